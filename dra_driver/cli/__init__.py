@@ -1,0 +1,1 @@
+"""The `rdma-dra` command: one thin module a subcommand."""

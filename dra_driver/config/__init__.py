@@ -1,0 +1,1 @@
+"""The administrator's config file and a claim's parameters."""

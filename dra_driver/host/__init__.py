@@ -1,0 +1,1 @@
+"""What the Linux host has, and how it is doing."""

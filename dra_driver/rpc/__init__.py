@@ -1,0 +1,1 @@
+"""Messages generated from `api/*.proto`, and the gRPC glue for them."""
