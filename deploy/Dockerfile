@@ -1,0 +1,41 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t rdma-dra .
+
+FROM debian:trixie-slim AS python
+# The package `python3-minimal` alone lacks much of the standard library.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        libpython3-stdlib libudev1 python3-minimal \
+    && rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/log/apt /var/log/dpkg.log
+
+FROM python AS builder
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        python3-pip python3-setuptools
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_IGNORE_INSTALLED=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
+WORKDIR /src
+
+# The root file system is read-only in a pod, so whatever is not compiled here is compiled at
+# every start. `unchecked-hash` keeps the bytecode valid whatever a builder does to timestamps.
+FROM builder AS dependencies
+COPY requirements/runtime.txt .
+# The driver sends raw JSON, so it never loads the generated models and APIs, nor the asyncio
+# client with its HTTP stack. Together they are larger than all the other packages.
+RUN pip install --root /out --no-deps --no-compile --only-binary :all: -r runtime.txt \
+    && cd /out/usr/local/lib/python3*/dist-packages \
+    && rm -rf /out/usr/local/bin kubernetes/aio aiohappyeyeballs* aiohttp* aiosignal* \
+        frozenlist* multidict* propcache* yarl* \
+    && find kubernetes/client/api kubernetes/client/models -type f ! -name __init__.py -delete \
+    && python3 -m compileall -q -j 0 -s /out -p / --invalidation-mode unchecked-hash "$PWD" \
+    && python3 -B -c "import grpc, kubernetes; kubernetes.client.ApiClient()"
+
+FROM builder AS source
+COPY LICENSE README.md pyproject.toml ./
+COPY dra_driver dra_driver
+RUN pip install --root /out --no-deps --no-compile --no-build-isolation . \
+    && python3 -m compileall -q -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
+
+FROM python
+COPY --from=dependencies /out /
+# Last, so that a change to the source replaces only this small layer.
+COPY --from=source /out /
+ENTRYPOINT ["rdma-dra"]
