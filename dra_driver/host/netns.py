@@ -1,0 +1,82 @@
+"""Network namespaces, entered one thread at a time.
+
+A socket stays in the namespace that it was opened in, and a new thread starts in its parent's.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+_CLONE_NEWNET = 0x40000000
+_CURRENT = "/proc/thread-self/ns/net"
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def host(host_root: Path) -> AbstractContextManager[None]:
+    """Puts the calling thread in the host's namespace, or leaves it be if there is none to enter."""
+    path = _host_path(host_root)
+    return entered(path) if path else nullcontext()
+
+
+@contextmanager
+def entered(path: str) -> Iterator[None]:
+    """Puts the calling thread in the namespace at `path`."""
+    if os.path.samefile(path, _CURRENT):  # then it takes no privilege
+        yield
+        return
+    with opened(_CURRENT) as home:
+        with opened(path) as target:
+            _setns(target, path)
+        try:
+            yield
+        finally:
+            _setns(home, _CURRENT)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[int]:
+    """A descriptor, which is how netlink names a namespace. It keeps the namespace alive."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def opened_host(host_root: Path) -> AbstractContextManager[int]:
+    """A descriptor of the host's namespace. Call it from outside any pod's."""
+    return opened(_host_path(host_root) or _CURRENT)
+
+
+def is_host(host_root: Path, path: str) -> bool:
+    return os.path.samefile(path, _host_path(host_root) or _CURRENT)
+
+
+def find(host_root: Path, path: str) -> str | None:
+    """Where this process can open the namespace that the host has at `path`, if it still exists."""
+    if path.startswith("/proc/"):
+        candidates = [f"{host_root}{path}"]
+    else:  # the second serves runtimes that keep their namespaces outside /var/run/netns
+        candidates = [path, f"{host_root}/proc/1/root{path}"]
+    return next(filter(_is_namespace, candidates), None)
+
+
+def _is_namespace(path: str) -> bool:
+    # An unmounted namespace can leave an ordinary file behind.
+    try:
+        return os.stat(path).st_dev == os.stat(_CURRENT).st_dev
+    except OSError:
+        return False
+
+
+def _host_path(host_root: Path) -> str | None:
+    path = f"{host_root}/proc/1/ns/net"
+    return path if host_root != Path("/") and _is_namespace(path) else None
+
+
+def _setns(descriptor: int, path: str) -> None:
+    if _libc.setns(descriptor, _CLONE_NEWNET):  # os.setns needs Python 3.12
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot enter the network namespace: {os.strerror(code)}", path)
