@@ -269,6 +269,52 @@ class Ref:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class HostRoute:
+    destination: str
+    gateway: str = ""
+    source: str = ""
+    table: int = 254
+    metric: int = 0
+    scope: int = 0
+    protocol: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Netdev:
+    """A netdev as the host had it. The kernel forgets most of this when it changes namespace."""
+
+    name: str
+    kind: str = ""  # such as "veth" or "ipoib"; empty for hardware
+    mac: str = ""
+    alias: str = ""
+    mtu: int = 0
+    up: bool = False
+    addresses: tuple[str, ...] = ()
+    routes: tuple[HostRoute, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Sandbox:
+    """One life of a pod's network namespace."""
+
+    id: str
+    pod: Ref
+    netns: str = ""  # a path on the host; empty for a host-network pod
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Attachment:
+    """A holding's presence in a sandbox. It is recorded before anything is moved or made."""
+
+    sandbox: Sandbox
+    saved: Netdev | None = None  # what to restore after a `move`
+    ready: bool = False
+    interface: str = ""  # this and the rest are known once it is ready
+    mac: str = ""
+    addresses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Holding:
     """One allocation result or device-plugin unit, on the terms in force when it was granted."""
 
@@ -283,6 +329,9 @@ class Holding:
     network: Network | None = None
     netdev_moved: bool = False  # set before the netdev enters a pod, cleared once it is back
     device_moved: bool = False  # likewise for the RDMA device, in exclusive netns mode
+    address: str = ""  # reserved as an IPAddress; with its prefix length
+    address_holder: str = ""  # the UID of the claim or pod that the IPAddress names
+    attachment: Attachment | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -297,7 +346,9 @@ class Grant:
 
     @property
     def id(self) -> str:
-        return claim_grant_id(self.claim.uid) if self.claim else unit_grant_id(self.holdings[0].unit)
+        return (
+            claim_grant_id(self.claim.uid) if self.claim else unit_grant_id(self.holdings[0].unit)
+        )
 
     @property
     def holder(self) -> str:

@@ -15,7 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def host(host_root: Path) -> AbstractContextManager[None]:
-    """Puts the calling thread in the host's namespace, or leaves it be if there is none to enter."""
+    """Puts the calling thread in the host's namespace, if `host_root` shows one."""
     path = _host_path(host_root)
     return entered(path) if path else nullcontext()
 
