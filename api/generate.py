@@ -1,0 +1,57 @@
+"""Writes every generated file. With --check, fails if one is out of date."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from dra_driver.config import native, parameters
+from dra_driver.demo import binaries
+
+ROOT = Path(__file__).resolve().parent.parent
+CHART = ROOT / "deploy/helm/rdma-dra"
+
+
+def stubs() -> Iterator[tuple[Path, str]]:
+    protos = [f"dra_driver/rpc/{path.name}" for path in sorted(ROOT.glob("api/*.proto"))]
+    with tempfile.TemporaryDirectory() as out:
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-Idra_driver/rpc={ROOT / 'api'}"]
+        subprocess.run([*protoc, f"--python_out={out}", f"--pyi_out={out}", *protos], check=True)
+        for path in Path(out).rglob("*_pb2.py*"):
+            yield ROOT / path.relative_to(out), path.read_text()
+
+
+def schemas() -> Iterator[tuple[Path, str]]:
+    for name, schema in (("node-config", native.SCHEMA), ("rdma-config", parameters.SCHEMA)):
+        document = {"$schema": "http://json-schema.org/draft-07/schema#", **schema.json_schema()}
+        yield ROOT / f"api/{name}.schema.json", json.dumps(document, indent=2) + "\n"
+
+
+def manifest() -> Iterator[tuple[Path, str]]:
+    helm = [str(binaries.find("helm")), "template", "rdma-dra", str(CHART)]
+    flags = ["--namespace=kube-system", f"--kube-version={binaries.KUBERNETES_VERSION}"]
+    flags.append("--api-versions=resource.k8s.io/v1")
+    rendered = subprocess.check_output([*helm, *flags], text=True)
+    header = "# Rendered from deploy/helm/rdma-dra by `make generate`. Do not edit.\n"
+    yield ROOT / "deploy/install.yaml", header + rendered
+
+
+def main() -> int:
+    stale = []
+    for generator in (stubs, schemas, manifest):
+        for path, text in generator():
+            if path.exists() and path.read_text() == text:
+                continue
+            if "--check" in sys.argv:
+                stale.append(path)
+            else:
+                path.write_text(text)
+    for path in stale:
+        print(f"{path.relative_to(ROOT)} is out of date: run `make generate`", file=sys.stderr)
+    return 1 if stale else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

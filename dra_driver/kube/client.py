@@ -1,0 +1,299 @@
+"""Requests to the API server, as plain JSON."""
+
+import json
+import logging
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+import prometheus_client
+import tenacity
+import urllib3
+
+from dra_driver import __version__
+from dra_driver.kube.credentials import Credentials
+from dra_driver.model import Error
+from dra_driver.service.logs import Condition
+
+log = logging.getLogger(__name__)
+
+Object = dict[str, Any]
+T = TypeVar("T")
+
+# Three tries at this fit in the 45 s that the kubelet gives a prepare.
+_TIMEOUT_SECONDS = 10.0
+_PAGE = 500
+# Keep-alives find a dead API server in half a minute, where a silent watch would wait for long.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, option), value)
+        for option, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3))
+        if hasattr(socket, option)  # `status` also runs on macOS
+    ),
+]
+
+_WRITES = prometheus_client.Counter(
+    "rdma_dra_api_writes", "Writes sent to the API server", ["resource", "method", "code"]
+)
+
+
+@dataclass(frozen=True)
+class Resource:
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        parts = ["apis" if "/" in self.api_version else "api", self.api_version]
+        parts += ["namespaces", quote(namespace, safe="")] if namespace else []
+        parts += [self.plural, quote(name, safe=":"), subresource]
+        return "/" + "/".join(filter(None, parts))
+
+
+NODES = Resource("v1", "nodes")
+PODS = Resource("v1", "pods")
+EVENTS = Resource("v1", "events")
+LEASES = Resource("coordination.k8s.io/v1", "leases")
+IP_ADDRESSES = Resource("networking.k8s.io/v1", "ipaddresses")
+CLAIMS = Resource("resource.k8s.io/v1", "resourceclaims")
+CLAIM_TEMPLATES = Resource("resource.k8s.io/v1", "resourceclaimtemplates")
+DEVICE_CLASSES = Resource("resource.k8s.io/v1", "deviceclasses")
+SLICES = Resource("resource.k8s.io/v1", "resourceslices")
+
+
+class ApiError(Error):
+    """A refusal, or with `status` 0 no answer at all."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= 500
+
+
+class Client:
+    """Safe to share between threads. It does not retry: see `persist`."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self.server = credentials.server.rstrip("/")
+        self.namespace = credentials.namespace
+        self._authorization = credentials.authorization
+        self._prefix = (urllib3.util.parse_url(self.server).path or "").rstrip("/")
+        options: dict[str, Any] = {"maxsize": 16, "socket_options": _SOCKET_OPTIONS}
+        if self.server.startswith("https:"):
+            options |= {"ssl_context": credentials.tls, "server_hostname": credentials.server_name}
+            options["cert_reqs"] = credentials.tls.verify_mode
+        manager = (
+            urllib3.ProxyManager(credentials.proxy, **options)
+            if credentials.proxy
+            else urllib3.PoolManager(**options)
+        )
+        self._pool = manager.connection_from_url(self.server)
+        # Connections past `maxsize` are closed after use, which is meant.
+        logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
+
+    def get(self, resource: Resource, name: str, namespace: str = "") -> Object:
+        return self.request("GET", resource, resource.path(namespace, name))
+
+    def find(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
+        """Like `get`, but None if there is no such object."""
+        try:
+            return self.get(resource, name, namespace)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    def pages(self, resource: Resource, namespace: str = "", **query: str) -> Iterator[Object]:
+        query["limit"] = str(_PAGE)
+        while True:
+            page = self.request("GET", resource, resource.path(namespace), query=query)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    def list(self, resource: Resource, namespace: str = "", **query: str) -> Iterator[Object]:
+        for page in self.pages(resource, namespace, **query):
+            yield from page["items"] or ()
+
+    def create(self, resource: Resource, body: Object, **query: str) -> Object:
+        path = resource.path(body["metadata"].get("namespace", ""))
+        return self.request("POST", resource, path, body=body, query=query)
+
+    def replace(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+        metadata = body["metadata"]
+        path = resource.path(metadata.get("namespace", ""), metadata["name"], subresource)
+        return self.request("PUT", resource, path, body=body)
+
+    def merge(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+        """Sends a JSON merge patch to the object that `body` names."""
+        return self._patch(resource, body, subresource, "application/merge-patch+json", {})
+
+    def apply(
+        self, resource: Resource, body: Object, manager: str, subresource: str = ""
+    ) -> Object:
+        """Sends a forced server-side apply."""
+        query = {"fieldManager": manager, "force": "true"}
+        return self._patch(resource, body, subresource, "application/apply-patch+yaml", query)
+
+    def delete(
+        self, resource: Resource, name: str, namespace: str = "", **preconditions: str
+    ) -> None:
+        """Succeeds if the object is already gone."""
+        body = {"preconditions": preconditions}
+        try:
+            self.request("DELETE", resource, resource.path(namespace, name), body=body)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+
+    def watch(
+        self, resource: Resource, namespace: str, version: str, seconds: int, **query: str
+    ) -> Iterator[Object]:
+        """Yields the events after `version`, until the server ends the watch after `seconds`."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
+        query["timeoutSeconds"] = str(seconds)
+        path = resource.path(namespace)
+        response = self._send("GET", path, query=query, stream_seconds=seconds)
+        try:
+            for line in response:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    status = event["object"]
+                    raise ApiError(
+                        status.get("code", 500), f"watch {path}: {status.get('message')}"
+                    )
+                yield event
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            raise self._unreachable(error) from error
+        finally:
+            response.close()
+            response.release_conn()
+
+    def request(self, method: str, resource: Resource, path: str, **options: Any) -> Object:
+        status = 0
+        try:
+            response = self._send(method, path, **options)
+            status = response.status
+            reply: Object = json.loads(response.data)
+            return reply
+        except ApiError as error:
+            status = error.status
+            raise
+        except ValueError as error:
+            raise ApiError(0, f"{self.server} did not answer {path} with JSON") from error
+        finally:
+            if method != "GET":
+                _WRITES.labels(resource.plural, method, str(status)).inc()
+
+    def _patch(
+        self,
+        resource: Resource,
+        body: Object,
+        subresource: str,
+        kind: str,
+        query: Mapping[str, str],
+    ) -> Object:
+        metadata = body["metadata"]
+        path = resource.path(metadata.get("namespace", ""), metadata["name"], subresource)
+        return self.request("PATCH", resource, path, body=body, query=query, content_type=kind)
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        *,
+        body: Object | None = None,
+        query: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+        stream_seconds: float = 0,
+    ) -> urllib3.BaseHTTPResponse:
+        url = self._prefix + (f"{path}?{urlencode(query)}" if query else path)
+        headers = {"Accept": "application/json", "User-Agent": f"rdma-dra/{__version__}"}
+        if body is not None:
+            headers["Content-Type"] = content_type
+        for refused in (False, True):  # after a 401 the token on disk may be newer than ours
+            if authorization := self._authorization(refused):
+                headers["Authorization"] = authorization
+            try:
+                response = self._pool.urlopen(
+                    method,
+                    url,
+                    body=None if body is None else json.dumps(body).encode(),
+                    headers=headers,
+                    retries=False,
+                    redirect=False,
+                    assert_same_host=False,
+                    timeout=urllib3.Timeout(connect=5, read=_TIMEOUT_SECONDS + stream_seconds),
+                    preload_content=not stream_seconds,
+                )
+                if response.status < HTTPStatus.MULTIPLE_CHOICES:
+                    return response
+                refusal = _refusal(method, path, response)
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                raise self._unreachable(error) from error
+            if refusal.status != HTTPStatus.UNAUTHORIZED:
+                break
+        raise refusal
+
+    def _unreachable(self, error: BaseException) -> ApiError:
+        while error.__cause__:  # urllib3's wrappers add only object addresses
+            error = error.__cause__
+        return ApiError(0, f"no answer from the API server at {self.server} ({error})")
+
+
+def _refusal(method: str, path: str, response: urllib3.BaseHTTPResponse) -> ApiError:
+    try:
+        detail = json.loads(response.data)["message"]
+    except (ValueError, LookupError, TypeError):
+        detail = response.data[:200].decode(errors="replace").strip()
+    delay = response.headers.get("Retry-After", "")
+    message = f"{method} {path} got {response.status}: {detail}"
+    return ApiError(response.status, message, min(int(delay), 30) if delay.isdecimal() else 0)
+
+
+def backoff(ceiling: float) -> Callable[[tenacity.RetryCallState], float]:
+    """Exponential with full jitter, so that nodes do not return in step. Honours Retry-After."""
+    jittered = tenacity.wait_random_exponential(multiplier=0.2, max=ceiling)
+
+    def wait(state: tenacity.RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        return 0.05 + jittered(state) + (error.retry_after if isinstance(error, ApiError) else 0)
+
+    return wait
+
+
+def persist(action: Callable[[], T], stop: threading.Event, condition: Condition) -> T | None:
+    """Repeats `action` until it raises no ApiError, which `condition` holds meanwhile.
+
+    Returns None if `stop` came first.
+    """
+
+    def report(state: tenacity.RetryCallState) -> None:
+        assert state.outcome
+        condition.set(str(state.outcome.exception()))
+
+    def sleep(seconds: float) -> None:
+        stop.wait(seconds)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(ApiError),
+        wait=backoff(15),
+        stop=tenacity.stop_when_event_set(stop),
+        sleep=sleep,
+        before_sleep=report,
+        retry_error_callback=lambda _: None,
+    )
+    result = retrying(action)
+    if not stop.is_set():
+        condition.clear()
+    return result

@@ -1,0 +1,116 @@
+"""List, then watch: a local copy of a set of objects."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+from dra_driver.kube.client import ApiError, Client, Object, Resource, persist
+from dra_driver.service.logs import Condition
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Key = tuple[str, str]  # namespace and name
+
+_WATCH_SECONDS = (300, 600)  # spread, so that a cluster's watches do not renew together
+_STEADY_SECONDS = 1.0
+
+
+class Informer(Generic[T]):
+    """Keeps `digest(object)` for each object, and nothing for one whose digest is None.
+
+    `on_change(key, old, new)` runs on the informer's thread whenever a digest changes.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        resource: Resource,
+        digest: Callable[[Object], T | None],
+        on_change: Callable[[Key, T | None, T | None], None] = lambda *_: None,
+        *,
+        namespace: str = "",
+        **selectors: str,
+    ) -> None:
+        self.synced = threading.Event()  # set after the first list
+        self.current = False  # false while the copy may be behind
+        self.condition = Condition(log, f"watching {resource.plural} again")
+        self._client = client
+        self._resource = resource
+        self._digest = digest
+        self._on_change = on_change
+        self._namespace = namespace
+        self._selectors = selectors
+        self._items: dict[Key, T] = {}
+        self._version = ""
+
+    def get(self, key: Key) -> T | None:
+        return self._items.get(key)
+
+    def items(self) -> dict[Key, T]:
+        return self._items.copy()
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            persist(self._follow, stop, self.condition)
+
+    def _follow(self) -> None:
+        """Returns if the watch held for a while, which resets the back-off."""
+        started = None
+        try:
+            if not self._version:
+                self._list()
+            started = time.monotonic()
+            self._watch()
+            if time.monotonic() - started < _STEADY_SECONDS:
+                raise ApiError(0, f"the watch of {self._resource.plural} ended at once")
+        except ApiError as error:
+            self.current = False
+            # Whatever failed, list again: after a restore of etcd our version may be in the future.
+            self._version = ""
+            if started is None or time.monotonic() - started < _STEADY_SECONDS:
+                raise
+            if error.status != HTTPStatus.GONE:
+                log.info("the watch of %s broke: %s", self._resource.plural, error)
+                time.sleep(random.uniform(0, 0.5))
+
+    def _list(self) -> None:
+        unseen = set(self._items)
+        for page in self._client.pages(self._resource, self._namespace, **self._selectors):
+            for item in page["items"] or ():
+                unseen.discard(_key(item))
+                self._store(_key(item), self._digest(item))
+        for key in unseen:
+            self._store(key, None)
+        self._version = page["metadata"]["resourceVersion"]
+        self.current = True
+        self.synced.set()
+        self.condition.clear()
+
+    def _watch(self) -> None:
+        seconds = random.randint(*_WATCH_SECONDS)
+        for event in self._client.watch(
+            self._resource, self._namespace, self._version, seconds, **self._selectors
+        ):
+            item = event["object"]
+            if event["type"] != "BOOKMARK":
+                self._store(_key(item), None if event["type"] == "DELETED" else self._digest(item))
+            self._version = item["metadata"]["resourceVersion"]
+
+    def _store(self, key: Key, new: T | None) -> None:
+        old = self._items.get(key)
+        if new == old:
+            return
+        if new is None:
+            del self._items[key]
+        else:
+            self._items[key] = new
+        self._on_change(key, old, new)
+
+
+def _key(item: Object) -> Key:
+    return item["metadata"].get("namespace", ""), item["metadata"]["name"]

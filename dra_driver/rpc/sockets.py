@@ -1,0 +1,88 @@
+"""gRPC over Unix sockets. Services are bound from their descriptors, so need no generated code."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+
+from dra_driver.model import Error
+
+MAX_PATH_BYTES = 107
+# Each open stream keeps a worker. Workers start on demand, so the high ceiling costs nothing.
+_WORKERS = 512
+# Go's gRPC server rejects the authority that grpcio derives from a socket path.
+_CHANNEL_OPTIONS = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
+
+
+def handler(
+    service: ServiceDescriptor, servicer: object, *, package: str = ""
+) -> grpc.GenericRpcHandler:
+    """Routes each RPC to the servicer's method of that name.
+
+    `package` serves the same messages under another version of the API.
+    """
+    methods = {}
+    for method in service.methods:
+        streams = method.server_streaming
+        kind = (
+            grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+        )
+        methods[method.name] = kind(getattr(servicer, method.name), *_codec(method, serving=True))
+    name = f"{package}.{service.name}" if package else service.full_name
+    return grpc.method_handlers_generic_handler(name, methods)
+
+
+class Server:
+    """Serves `handlers` at `path` from construction until `stop`."""
+
+    def __init__(self, path: Path, handlers: Sequence[grpc.GenericRpcHandler]) -> None:
+        if len(os.fsencode(path)) > MAX_PATH_BYTES:
+            raise Error(
+                f"the socket path {path} is longer than {MAX_PATH_BYTES} bytes: "
+                "give --kubelet-dir a shorter path"
+            )
+        self.path = path
+        self._server = grpc.server(ThreadPoolExecutor(_WORKERS, "rpc"), list(handlers))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._server.add_insecure_port(f"unix:{path}")
+        except (OSError, RuntimeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "bind failed"
+            raise Error(
+                f"cannot listen on {path} ({cause}): check that --kubelet-dir is the kubelet's "
+                "root directory and is mounted read-write"
+            ) from error
+        self._server.start()
+
+    def stop(self, grace: float = 0) -> None:
+        """Lets calls finish for `grace` seconds, and removes the socket."""
+        self._server.stop(grace).wait()
+        self.path.unlink(missing_ok=True)
+
+
+def channel(path: Path) -> grpc.Channel:
+    # A shared subchannel would carry its reconnect back-off over to the next channel.
+    options = [*_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.insecure_channel(f"unix:{path}", options)
+
+
+def stub(channel: grpc.Channel, service: ServiceDescriptor, name: str) -> Callable[..., Any]:
+    method = service.methods_by_name[name]
+    kind = channel.unary_stream if method.server_streaming else channel.unary_unary
+    return kind(f"/{service.full_name}/{name}", *_codec(method, serving=False))
+
+
+def describe(error: grpc.RpcError) -> str:
+    return f"{error.code().name}: {error.details()}"
+
+
+def _codec(method: MethodDescriptor, *, serving: bool) -> tuple[Any, Any]:
+    request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+    if serving:
+        return request.FromString, response.SerializeToString
+    return request.SerializeToString, response.FromString

@@ -1,0 +1,70 @@
+"""Log formats, and a way to report a lasting condition once."""
+
+import json
+import logging
+import re
+import time
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Strips control characters, with which text from outside could drive a terminal."""
+    return _CONTROL.sub("", text)
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = printable(record.getMessage().replace("\n", " "))
+        line = f"{_timestamp(record)} {record.levelname:<7} {_component(record)}: {message}"
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": _timestamp(record),
+            "level": record.levelname.lower(),
+            "component": _component(record),
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def _timestamp(record: logging.LogRecord) -> str:
+    seconds = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+    return f"{seconds}.{int(record.msecs):03d}Z"
+
+
+def _component(record: logging.LogRecord) -> str:
+    return record.name.rpartition(".")[2]
+
+
+def configure(level: str, style: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if style == "json" else _TextFormatter())
+    # Libraries stay at WARNING: their debug output holds request headers.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("dra_driver").setLevel(level.upper())
+
+
+class Condition:
+    """A problem that may last. It is logged when it appears, changes or ends, not at each retry."""
+
+    def __init__(self, log: logging.Logger, recovery: str = "", *, initially: str = "") -> None:
+        self.problem = initially
+        self._log = log
+        self._recovery = recovery
+        self._logged = False
+
+    def set(self, problem: str) -> None:
+        if problem != self.problem or not self._logged:
+            self._log.warning("%s", problem)
+        self.problem, self._logged = problem, True
+
+    def clear(self) -> None:
+        if self._logged and self._recovery:
+            self._log.info("%s", self._recovery)
+        self.problem, self._logged = "", False

@@ -1,0 +1,73 @@
+"""Background threads, and the means to wake and stop them."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """Runs a process's loops, and remembers any that died so that /healthz can fail."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self._deaths: list[str] = []
+
+    def spawn(self, name: str, target: Callable[[], object]) -> threading.Thread:
+        def run() -> None:
+            try:
+                target()
+            except Exception as error:
+                log.exception("thread %s died", name)
+                self._deaths.append(f"thread {name} died: {error!r}")
+
+        # Daemons, because a thread blocked in the kernel or on a watch must not delay the exit.
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def deaths(self) -> list[str]:
+        return list(self._deaths)
+
+
+class Signal:
+    """Says that something changed, but not what: each listener then looks for itself."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._listeners: tuple[threading.Event, ...] = ()
+
+    def connect(self, wake: threading.Event) -> None:
+        with self._lock:
+            self._listeners += (wake,)
+
+    @contextmanager
+    def connected(self, wake: threading.Event) -> Iterator[None]:
+        self.connect(wake)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners = tuple(other for other in self._listeners if other is not wake)
+
+    def send(self) -> None:
+        for wake in self._listeners:
+            if not wake.is_set():
+                wake.set()
+
+
+def wakeups(
+    wake: threading.Event, stop: threading.Event, *, every: float, settle: float = 0
+) -> Iterator[None]:
+    """Yields at once, then after each `wake` and at least `every` seconds, until `stop`.
+
+    Waiting `settle` seconds after a wake folds a burst into one pass, and keeps that pass from
+    competing for the interpreter with the call that caused it.
+    """
+    while not stop.is_set():
+        wake.clear()
+        yield
+        if wake.wait(every) and settle:
+            stop.wait(settle)
