@@ -1,0 +1,201 @@
+"""NodeConfig: the administrator's groups."""
+
+import re
+from typing import Any
+
+from dra_driver.config import network
+from dra_driver.config.document import Bare
+from dra_driver.config.parameters import API_VERSION
+from dra_driver.config.schema import (
+    Boolean,
+    Choice,
+    Field,
+    JsonSchema,
+    ListOf,
+    Number,
+    Place,
+    Record,
+    Text,
+    Type,
+)
+from dra_driver.model import (
+    ATTRIBUTES,
+    MAX_ATTRIBUTE_LENGTH,
+    STANDARD_ATTRIBUTES,
+    Config,
+    Group,
+    Value,
+)
+
+MAX_SHARES = 1024
+_MAX_OWN_ATTRIBUTES = 6  # with ours, that fills the API's 32
+_RESERVED = {*ATTRIBUTES, "simulated", "replica", "shares"}
+_GLOB = re.compile(r"[*?\[]")
+_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,%d}[a-z0-9])?"
+
+DEFAULT = Config(
+    groups=(
+        Group(name="ib", match={"linkLayer": ("InfiniBand",)}, resource_name="nvidia.com/ib0"),
+        Group(name="roce", match={"linkLayer": ("Ethernet",)}, resource_name="nvidia.com/rdma0"),
+        Group(name="other"),
+    )
+)
+
+
+def pci_id(text: str) -> str:
+    """A vendor or device ID as sysfs and the attributes spell it."""
+    digits = text.lower().removeprefix("0x")
+    if _GLOB.search(digits) or not digits:
+        return digits
+    if not re.fullmatch(r"[0-9a-f]{1,4}", digits):
+        raise ValueError(text)
+    return digits.zfill(4)
+
+
+class _Pattern(Type):
+    """A glob, or else a value that the attribute can have. Reads as text."""
+
+    def __init__(self, exact: Type) -> None:
+        self._exact = exact
+
+    def read(self, value: Any, place: Place) -> str | None:
+        if isinstance(value, str) and _GLOB.search(value):
+            return str.__str__(value)
+        exact = self._exact.read(Bare(value) if isinstance(value, str) else value, place)
+        return str(exact).lower() if isinstance(exact, bool) else str(exact)
+
+    def json_schema(self) -> JsonSchema:
+        return {"anyOf": [self._exact.json_schema(), {"type": "string", "pattern": _GLOB.pattern}]}
+
+
+def _pattern(name: str, unknown: Value) -> Type:
+    if name in ("vendorID", "deviceID"):
+        return Text("four hex digits such as 15b3, or a glob", clean=pci_id)
+    if name == "linkLayer":
+        return _Pattern(Choice(("InfiniBand", "Ethernet", "Unknown")))
+    if name == "transport":
+        return _Pattern(Choice(("ib", "roce", "iwarp", "efa")))
+    if isinstance(unknown, bool):
+        return _Pattern(Boolean())
+    return _Pattern(Number(0, 2**31)) if isinstance(unknown, int) else Text()
+
+
+_SELECTOR = Record(
+    {
+        name: Field(ListOf(_pattern(name, unknown), "is empty. List a value, or remove the key"))
+        for name, unknown in {**ATTRIBUTES, **STANDARD_ATTRIBUTES}.items()
+        if name not in ("group", "shared")  # these follow from the match
+    },
+    empty_is_absent=False,  # a forgotten value must not widen the group
+)
+
+
+class _OwnAttributes(Type):
+    _NAME = Text("a name of up to 32 letters, digits or '_'", r"[A-Za-z_][A-Za-z0-9_]{0,31}")
+
+    def read(self, value: Any, place: Place) -> dict[str, Value | None] | None:
+        if not isinstance(value, dict):
+            place.expected("a mapping such as {rail: 0}", value)
+            return None
+        if len(value) > _MAX_OWN_ATTRIBUTES:
+            place.fail(f"has {len(value)} entries, and a device has room for {_MAX_OWN_ATTRIBUTES}")
+        for name in getattr(value, "repeated", ()):
+            place.at(name).fail("is given twice. Keep one")
+        for name in value:
+            if self._NAME.read(name, place.at(name)) in _RESERVED:
+                place.at(name).fail("is one of the driver's own attributes. Choose another name")
+        return {name: self._value(item, place.at(name)) for name, item in value.items()}
+
+    def _value(self, value: Any, place: Place) -> Value | None:
+        if isinstance(value, Bare) and value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        if isinstance(value, Bare) and re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value):
+            return int(value)
+        if isinstance(value, str) and len(value.encode(errors="replace")) <= MAX_ATTRIBUTE_LENGTH:
+            return str.__str__(value)
+        place.expected(f"a whole number, true, false or up to {MAX_ATTRIBUTE_LENGTH} bytes", value)
+        return None
+
+    def json_schema(self) -> JsonSchema:
+        value = {"type": ["string", "integer", "boolean"], "maxLength": MAX_ATTRIBUTE_LENGTH}
+        return {
+            "type": "object",
+            "maxProperties": _MAX_OWN_ATTRIBUTES,
+            "propertyNames": self._NAME.json_schema(),
+            "additionalProperties": value,
+        }
+
+
+def _check_group(group: dict[str, Any], place: Place) -> None:
+    rejected = any(problem.startswith(f"{place.path}.resource") for problem in place.problems)
+    if group.get("dra") is False and "resourceName" not in group and not rejected:
+        place.at("dra").fail("false leaves no way to ask for these devices. Add a resourceName")
+    if group.get("shares", 1) > 1 and group.get("network", {}).get("type") == "move":
+        place.at("network.type").fail("move gives the netdev to one pod. Use macvlan, or shares: 1")
+
+
+def _check_groups(config: dict[str, Any], place: Place) -> None:
+    first: dict[str, int] = {}
+    for n, group in enumerate(config.get("groups", ())):
+        if group and "name" in group and first.setdefault(group["name"], n) != n:
+            other = f"groups[{first[group['name']]}]"
+            place.at("groups").at(n).at("name").fail(f"{other} has that name too. Rename one")
+    groups = [group or {} for group in config.get("groups", ())]
+    for n, group in enumerate(groups[:-1]):
+        if not group.get("match") and not group.get("exclude"):
+            place.at("groups").at(n).warn("matches every device, so the groups after it get none")
+
+
+RESOURCE_NAME = Text(
+    "an extended resource name such as nvidia.com/rdma0, outside kubernetes.io",
+    rf"(?![^/]*kubernetes\.io/|requests\.)(?=[^/]{{1,244}}/){_LABEL % 61}(?:\.{_LABEL % 61})*"
+    r"/[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?",
+)
+_GROUP = Record(
+    {
+        "name": Field(
+            Text("up to 58 lower-case letters, digits or '-'", _LABEL % 56),
+            "It becomes the `group` attribute and the DeviceClass rdma-<name>",
+            required=True,
+        ),
+        "match": Field(_SELECTOR, "Attributes and globs: AND across keys, OR within one"),
+        "exclude": Field(_SELECTOR, "Devices to leave out, written like match"),
+        "resourceName": Field(RESOURCE_NAME, "The extended resource. Leave it out for DRA only"),
+        "dra": Field(Boolean(), "false offers the devices as an extended resource only"),
+        "shares": Field(Number(1, MAX_SHARES), "How many holders a device can have at once"),
+        "minRateGbps": Field(Number(0, 100_000, whole=False), "A slower link is unhealthy"),
+        "management": Field(Boolean(), "true also gives holders the umad device nodes"),
+        "attributes": Field(_OwnAttributes(), "Attributes of your own, such as rail: 0"),
+        "network": Field(network.SCHEMA, "A netdev and an address for each holder"),
+    },
+    _check_group,
+)
+SCHEMA = Record(
+    {
+        "apiVersion": Field(Choice((API_VERSION,)), f"Write {API_VERSION}", required=True),
+        "kind": Field(Choice(("NodeConfig",)), "Write NodeConfig", required=True),
+        "groups": Field(
+            ListOf(_GROUP), "A device joins the first group that it matches", required=True
+        ),
+    },
+    _check_groups,
+)
+
+
+def build(fields: dict[str, Any], warnings: list[str]) -> Config:
+    return Config(groups=tuple(map(_group, fields["groups"])), warnings=tuple(warnings))
+
+
+def _group(fields: dict[str, Any]) -> Group:
+    return Group(
+        name=fields["name"],
+        match=fields.get("match", {}),
+        exclude=fields.get("exclude", {}),
+        resource_name=fields.get("resourceName", ""),
+        dra=fields.get("dra", True),
+        shares=fields.get("shares", 1),
+        min_rate_gbps=fields.get("minRateGbps", 0),
+        management=fields.get("management", False),
+        attributes=fields.get("attributes", {}),
+        network=network.build(fields["network"]) if "network" in fields else None,
+    )

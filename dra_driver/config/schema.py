@@ -1,0 +1,202 @@
+"""The types that configs are declared with. One declaration checks a file and documents it."""
+
+import difflib
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dra_driver.config.document import Bare
+
+JsonSchema = dict[str, Any]
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or "" if nothing is close."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:100].lower(), by_lower, n=1)
+    close = close or [key for key in by_lower if key.endswith(f"/{word.lower()}")]
+    return f'. Did you mean "{by_lower[close[0]]}"?' if close else ""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A field path, and the lists that findings there are added to."""
+
+    path: str = ""
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def at(self, step: str | int) -> "Place":
+        path = f"{self.path}[{step}]" if isinstance(step, int) else f"{self.path}.{step[:80]}"
+        return Place(path.removeprefix("."), self.problems, self.warnings)
+
+    def fail(self, message: str) -> None:
+        self.problems.append(f"{self.path}: {message}" if self.path else message)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(f"{self.path}: {message}")
+
+    def expected(self, wanted: str, value: Any, hint: str = "") -> None:
+        self.fail(f"expected {wanted}, found {_show(value)}{hint}")
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, str):
+        return value[:80] if isinstance(value, Bare) else f'"{value[:80]}"'
+    return "nothing" if value is None else "a list" if isinstance(value, list) else "a mapping"
+
+
+class Type(ABC):
+    @abstractmethod
+    def read(self, value: Any, place: Place) -> Any:
+        """The clean value, or None after telling `place` what is wrong."""
+
+    @abstractmethod
+    def json_schema(self) -> JsonSchema: ...
+
+
+@dataclass(frozen=True)
+class Text(Type):
+    wanted: str = "text"
+    pattern: str = ""
+    clean: Callable[[str], str] = str  # may raise ValueError
+
+    def read(self, value: Any, place: Place) -> str | None:
+        try:
+            if isinstance(value, str) and (not self.pattern or re.fullmatch(self.pattern, value)):
+                return self.clean(str.__str__(value))
+        except ValueError:
+            pass
+        place.expected(self.wanted, value)
+        return None
+
+    def json_schema(self) -> JsonSchema:
+        return {"type": "string"} | ({"pattern": f"^(?:{self.pattern})$"} if self.pattern else {})
+
+
+@dataclass(frozen=True)
+class Choice(Type):
+    choices: tuple[str, ...]
+
+    def read(self, value: Any, place: Place) -> str | None:
+        if value in self.choices:
+            return self.choices[self.choices.index(value)]
+        hint = did_you_mean(value, self.choices) if isinstance(value, str) else ""
+        place.expected(" or ".join(self.choices), value, hint)
+        return None
+
+    def json_schema(self) -> JsonSchema:
+        return {"enum": list(self.choices)}
+
+
+@dataclass(frozen=True)
+class Number(Type):
+    low: int
+    high: int
+    whole: bool = True
+
+    def read(self, value: Any, place: Place) -> float | None:
+        try:
+            number = (int if self.whole else float)(value)
+        except (ValueError, TypeError):
+            number = math.nan
+        if self.low <= number <= self.high and isinstance(value, Bare):
+            return number
+        hint = ". Remove the quotes" if self.low <= number <= self.high else ""
+        kind = "whole number" if self.whole else "number"
+        place.expected(f"a {kind} from {self.low} to {self.high}", value, hint)
+        return None
+
+    def json_schema(self) -> JsonSchema:
+        kind = "integer" if self.whole else "number"
+        return {"type": kind, "minimum": self.low, "maximum": self.high}
+
+
+class Boolean(Type):
+    def read(self, value: Any, place: Place) -> bool | None:
+        known = isinstance(value, str) and value.lower() in _BOOLEANS
+        if known and isinstance(value, Bare):
+            return _BOOLEANS[value.lower()]
+        place.expected("true or false", value, ". Remove the quotes" if known else "")
+        return None
+
+    def json_schema(self) -> JsonSchema:
+        return {"type": "boolean"}
+
+
+@dataclass(frozen=True)
+class ListOf(Type):
+    """One value stands for a list of one."""
+
+    item: Type
+    if_empty: str = ""  # the problem with an empty list, if it is one
+
+    def read(self, value: Any, place: Place) -> tuple[Any, ...]:
+        if not isinstance(value, list):
+            return (self.item.read(value, place),)
+        if not value and self.if_empty:
+            place.fail(self.if_empty)
+        return tuple(self.item.read(item, place.at(n)) for n, item in enumerate(value))
+
+    def json_schema(self) -> JsonSchema:
+        item = self.item.json_schema()
+        least = {"minItems": 1} if self.if_empty else {}
+        return {"anyOf": [{"type": "array", "items": item, **least}, item]}
+
+
+@dataclass(frozen=True)
+class Field:
+    type: Type
+    description: str = ""
+    required: bool = False
+
+
+@dataclass(frozen=True)
+class Record(Type):
+    """A mapping with known keys. Reads as a dict of those that are present and valid.
+
+    `lenient` follows Go's encoding/json: keys match in any case, and an unknown key, which Go
+    drops in silence, is only a warning.
+    """
+
+    fields: Mapping[str, Field]
+    check: Callable[[dict[str, Any], Place], None] = lambda *_: None  # for rules across fields
+    lenient: bool = False
+    empty_is_absent: bool = True
+
+    def read(self, value: Any, place: Place) -> dict[str, Any] | None:
+        if not isinstance(value, dict):
+            place.expected(f"a mapping with keys such as {next(iter(self.fields))}", value)
+            return None
+        report = Place.warn if self.lenient else Place.fail
+        for key in getattr(value, "repeated", ()):
+            report(place.at(key), "is given twice. Keep one")
+        names = {name.lower(): name for name in self.fields} if self.lenient else {}
+        given = {}
+        for key, item in value.items():
+            if (name := names.get(key.lower(), key)) not in self.fields:
+                hint = did_you_mean(key, self.fields) or f". Known keys: {', '.join(self.fields)}"
+                report(place.at(key), f"unknown key{', ignored' if self.lenient else ''}{hint}")
+            elif item is not None or not self.empty_is_absent:
+                given[name] = self.fields[name].type.read(item, place.at(name))
+        for name, spec in self.fields.items():
+            if spec.required and name not in given:
+                place.at(name).fail(f"is required. {spec.description}")
+        valid = {name: item for name, item in given.items() if item is not None}
+        self.check(valid, place)
+        return valid
+
+    def json_schema(self) -> JsonSchema:
+        properties = {
+            name: ({"description": spec.description} if spec.description else {})
+            | spec.type.json_schema()
+            for name, spec in self.fields.items()
+        }
+        required = [name for name, spec in self.fields.items() if spec.required]
+        schema = {"type": "object", "properties": properties, "additionalProperties": False}
+        return schema | ({"required": required} if required else {})
