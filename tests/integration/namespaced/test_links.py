@@ -1,0 +1,177 @@
+import subprocess
+
+import pytest
+
+from dra_driver.host import links, moved_links, netns
+from dra_driver.host.pod_links import PodLink
+from dra_driver.model import Error, HostRoute, Network
+from tests.integration.namespaced.namespaces import delivers
+
+MACVLAN = Network(type="macvlan")
+MOVE = Network(type="move")
+
+
+@pytest.fixture
+def root(tmp_path, host_netns):
+    (tmp_path / "proc/1/ns").mkdir(parents=True)
+    (tmp_path / "proc/1/ns/net").symlink_to(host_netns.path)
+    return tmp_path
+
+
+@pytest.fixture
+def pod(new_netns):
+    return new_netns()
+
+
+def macvlan(root, pod, parent, address, network=MACVLAN, routes=(), tag=""):
+    link = PodLink(root, pod.path, tag or f"tag-{parent}")
+    link.add("macvlan", parent)
+    link.configure(parent, network, [address], routes)
+    return link
+
+
+def configure_richly(host):
+    host.ip(
+        "link set dev rdma0 mtu 1400 alias storage",
+        "address add 10.1.0.5/24 dev rdma0",
+        "address add 10.1.0.6/24 dev rdma0",
+        "address add fd01::5/64 dev rdma0 nodad",
+        "route add 10.2.0.0/16 via 10.1.0.1 dev rdma0 metric 7 src 10.1.0.6",
+        "route add 10.3.0.0/16 dev rdma0",
+        "route add default via 10.1.0.1 table 300",
+        "route add fd02::/64 via fd01::1",
+    )
+
+
+def test_set_up_acts_on_the_host(root, host_netns):
+    host_netns.ip("link set dev rdma0 down")
+    links.set_up(root, "rdma0")
+    assert "UP" in host_netns.link("rdma0")["flags"]
+
+
+def test_a_namespace_that_is_gone_is_not_found(root, pod):
+    assert netns.find(root, pod.path) == pod.path
+    subprocess.run(["umount", "--", pod.path], check=True)
+    assert netns.find(root, pod.path) is None
+    (root / pod.path).unlink()
+
+
+@pytest.mark.parametrize(
+    "addresses", [("10.1.0.7/24", "10.1.0.8/24"), ("fd01::7/64", "fd01::8/64")]
+)
+def test_macvlans_on_two_nics_reach_each_other(root, host_netns, pod, new_netns, addresses):
+    other = new_netns()
+    link = macvlan(root, pod, "rdma0", addresses[0], Network(type="macvlan", mtu=1300))
+    macvlan(root, other, "rdma1", addresses[1])
+
+    assert pod.addresses("rdma0") == [addresses[0]]
+    assert pod.link("rdma0")["mtu"] == 1300
+    assert pod.link("rdma0")["linkinfo"]["info_data"]["mode"] == "bridge"
+    assert delivers(pod, addresses[0], other, addresses[1])
+    assert host_netns.names() == {"rdma0", "rdma1"}
+    link.delete()
+    link.delete()
+    assert not pod.names()
+
+
+@pytest.mark.parametrize(("prefix", "length"), [("10.1.0.", 24), ("fd01::", 64)])
+def test_two_nics_on_one_subnet_each_send_their_own_traffic(root, pod, prefix, length):
+    network = Network(type="macvlan", gateway=f"{prefix}1")
+    for n in (0, 1):
+        macvlan(root, pod, f"rdma{n}", f"{prefix}1{n}/{length}", network)
+    far = "10.9.9.9" if length == 24 else "fd09::9"
+    for n in (0, 1):
+        assert pod.show(f"route get {prefix}99 from {prefix}1{n}")[0]["dev"] == f"rdma{n}"
+        [route] = pod.show(f"route get {far} from {prefix}1{n}")
+        assert (route["dev"], route["gateway"]) == (f"rdma{n}", f"{prefix}1")
+
+
+def test_each_nic_answers_arp_for_its_own_address_only(root, pod, new_netns, switch):
+    peer = new_netns()
+    peer.add_nic("eth0", switch)
+    peer.ip("address add 10.1.0.99/24 dev eth0")
+    for n in (0, 1):
+        macvlan(root, pod, f"rdma{n}", f"10.1.0.1{n}/24")
+    for n in (0, 1):
+        assert delivers(peer, "10.1.0.99", pod, f"10.1.0.1{n}")
+        assert peer.show(f"neigh show 10.1.0.1{n}")[0]["lladdr"] == pod.link(f"rdma{n}")["address"]
+
+
+def test_routes_never_displace_the_pods_default_route(root, pod, switch):
+    pod.add_nic("eth0", switch)
+    pod.ip("address add 10.244.0.2/24 dev eth0", "route add default via 10.244.0.1")
+    routes = [HostRoute(destination=to, gateway="10.1.0.1") for to in ("10.2.0.0/16", "0.0.0.0/0")]
+    macvlan(root, pod, "rdma0", "10.1.0.7/24", routes=routes)
+    assert pod.show("route get 10.2.0.1")[0]["dev"] == "rdma0"
+    assert pod.show("route get 10.9.0.1")[0]["dev"] == "eth0"
+
+
+def test_configuring_again_changes_nothing(root, pod):
+    routes = [HostRoute(destination="10.2.0.0/16", gateway="10.1.0.1")]
+    link = macvlan(root, pod, "rdma0", "10.1.0.7/24", routes=routes)
+    before = pod.state("rdma0"), pod.show("rule")
+    link.configure("rdma0", MACVLAN, ["10.1.0.7/24"], routes)
+    assert (pod.state("rdma0"), pod.show("rule")) == before
+
+
+def test_a_name_that_is_taken_gets_a_number(root, pod):
+    for n in range(3):
+        macvlan(root, pod, "rdma0", f"10.1.0.1{n}/24", tag=f"share{n}")
+    assert pod.names() == {"rdma0", "rdma0-1", "rdma0-2"}
+
+
+def test_too_large_an_mtu_names_the_cure(root, pod):
+    with pytest.raises(Error, match=r"MTU 9000.*has 1500.*network\.mtu"):
+        macvlan(root, pod, "rdma0", "10.1.0.7/24", Network(type="macvlan", mtu=9000))
+
+
+@pytest.mark.parametrize("up", [True, False])
+def test_a_moved_netdev_returns_as_it_was(root, host_netns, pod, up):
+    configure_richly(host_netns)
+    if not up:
+        host_netns.ip("link set dev rdma0 down")
+    before = host_netns.state("rdma0")
+    saved = moved_links.save(root, "rdma0")
+    link = PodLink(root, pod.path, "tag")
+    link.move_in("rdma0")
+    link.configure("net1", Network(type="move", mtu=9000), ["10.7.0.7/24"], [])
+    assert (host_netns.names(), pod.names()) == ({"rdma1"}, {"net1"})
+    assert not moved_links.restore(root, saved, "tag")
+
+    pod.ip("link set dev net1 address 02:00:00:00:00:99")
+    link.move_out(saved)
+    for _ in range(2):
+        assert moved_links.restore(root, saved, "tag")
+        assert host_netns.state("rdma0") == before
+
+
+@pytest.mark.parametrize("meddling", ["alias mine", "address 02:00:00:00:00:99"])
+def test_a_netdev_that_the_kernel_returned_is_recognised(root, host_netns, pod, meddling):
+    configure_richly(host_netns)
+    before, saved = host_netns.state("rdma0"), moved_links.save(root, "rdma0")
+    link = PodLink(root, pod.path, "tag")
+    link.move_in("rdma0")
+    link.configure("net1", MOVE, saved.addresses, saved.routes)
+    # A veth would die with the namespace. This is what the kernel does with hardware.
+    pod.ip(f"link set dev net1 {meddling}", f"link set dev net1 netns {host_netns.path} name dev7")
+    assert moved_links.restore(root, saved, "tag")
+    assert host_netns.state("rdma0") == before
+
+
+@pytest.mark.parametrize(
+    ("commands", "reason"),
+    [
+        (["route add default dev rdma0"], "default route"),
+        (["route add ::/0 dev rdma0"], "default route"),
+        (["route add default nexthop dev rdma1 nexthop dev rdma0"], "default route"),
+        (
+            ["link add name top link rdma0 up type macvlan", "route add default dev top"],
+            "default route",
+        ),
+        (["link add name br0 type bridge", "link set dev rdma0 master br0"], "member of br0"),
+    ],
+)
+def test_a_netdev_that_the_host_needs_is_refused(root, host_netns, commands, reason):
+    host_netns.ip(*commands)
+    with pytest.raises(Error, match=reason):
+        moved_links.save(root, "rdma0")
