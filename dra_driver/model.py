@@ -330,7 +330,7 @@ class Holding:
     netdev_moved: bool = False  # set before the netdev enters a pod, cleared once it is back
     device_moved: bool = False  # likewise for the RDMA device, in exclusive netns mode
     address: str = ""  # reserved as an IPAddress; with its prefix length
-    address_holder: str = ""  # the UID of the claim or pod that the IPAddress names
+    address_holder: Ref | None = None  # the claim or pod that the IPAddress names
     attachment: Attachment | None = None
 
 

@@ -17,7 +17,10 @@ from dra_driver.model import Error, HostRoute, Netdev, Network
 _MAX_NAME = 15
 _FIRST_TABLE = 1000  # an interface's table, and its routes' metric, is this plus its index
 _RULE_PRIORITY = 32000  # just ahead of the main table's
-_MODES = {"macvlan": {"macvlan_mode": "bridge"}, "ipvlan": {"ipvlan_mode": 0}}  # 0 is L2
+_MODES: dict[str, dict[str, str | int]] = {
+    "macvlan": {"macvlan_mode": "bridge"},
+    "ipvlan": {"ipvlan_mode": 0},  # L2
+}
 # By default any interface answers ARP for any address of the pod, which sends RDMA traffic for one
 # NIC to another on the same subnet. 2 is loose reverse-path filtering.
 _IPV4_SETTINGS = {"arp_ignore": "1", "arp_announce": "2", "rp_filter": "2"}
@@ -149,8 +152,8 @@ def _route(
         own.insert(0, HostRoute(destination=str(address.network), scope=rtnetlink.SCOPE_LINK))
         rule = {"family": rtnetlink.family(address.version), "table": table}
         rule["priority"] = _RULE_PRIORITY
-        handle.add("rule", src=str(address.ip), src_len=address.max_prefixlen, **rule)
-        handle.add("rule", oifname=interface.name, **rule)
+        handle.add("rule", "add", src=str(address.ip), src_len=address.max_prefixlen, **rule)
+        handle.add("rule", "add", oifname=interface.name, **rule)
     if gateway:
         own.append(
             HostRoute(destination="::/0" if ":" in gateway else "0.0.0.0/0", gateway=gateway)

@@ -1,0 +1,160 @@
+"""Stays connected to the container runtime, and answers each of its calls in time."""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from dra_driver.model import Error
+from dra_driver.node.nri import ttrpc
+from dra_driver.rpc import nri_pb2, ttrpc_pb2
+from dra_driver.service.logs import Condition
+from dra_driver.service.threads import Signal
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+NAME = "rdma-dra"
+_INDEX = "80"  # late, so that a memlock limit from another plugin is there to be seen
+_PLUGIN = nri_pb2.DESCRIPTOR.services_by_name["Plugin"]
+_RUNTIME = nri_pb2.DESCRIPTOR.services_by_name["Runtime"]
+_DEFAULT_TIMEOUT_SECONDS = 2.0
+# A late answer is worse than an error: the runtime drops the plugin and starts the pod without it.
+_SHARE_OF_TIMEOUT = 0.7
+_HANDSHAKE_SECONDS = 30
+_RETRY_SECONDS = 0.5
+
+
+class OverdueError(Error):
+    """The work goes on, and the runtime's next try will find it done."""
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
+
+    def run(self, what: str, work: Callable[[], T]) -> T:
+        """Does `work` in another thread, and waits for it only as long as the runtime will."""
+        future: Future[T] = Future()
+
+        def settle() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                if time.monotonic() > self._end:
+                    log.warning("%s failed: %s", what, error)
+                future.set_exception(error)
+
+        thread = threading.Thread(target=settle, name="nri-call", daemon=True)
+        thread.start()
+        thread.join(max(0, self._end - time.monotonic()))
+        if not future.done():
+            raise OverdueError(f"{what} is taking a while; the kubelet will try again")
+        return future.result()
+
+
+class Connection:
+    """Routes each call to the servicer's method of that name, with a Deadline.
+
+    A method runs on the thread that reads the socket, so may block only through its Deadline.
+    """
+
+    def __init__(self, path: Path, servicer: object) -> None:
+        self.changed = Signal()
+        self.tried = threading.Event()  # set once the first attempt has an outcome
+        self._path = path
+        self._servicer = servicer
+        self._socket: socket.socket | None = None
+        self._condition = Condition(log, initially="NRI is not connected yet")
+
+    @property
+    def problem(self) -> str:
+        """Empty while the runtime tells this plugin of every pod."""
+        return self._condition.problem
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            try:
+                self._serve()
+                cause = "the runtime closed the connection"
+            except OSError as error:
+                cause = error.strerror or "no answer"
+            except Error as error:
+                cause = str(error)
+            if not stop.is_set():
+                self._report(
+                    f"NRI is not connected at {self._path} ({cause}): enable NRI in the container "
+                    "runtime, or correct --nri-socket"
+                )
+            stop.wait(_RETRY_SECONDS)
+
+    def close(self) -> None:
+        """Leaves the runtime to the next agent: two plugins' adjustments would conflict."""
+        if self._socket:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _report(self, problem: str) -> None:
+        if problem != self.problem:
+            if problem:
+                self._condition.set(problem)
+            else:
+                self._condition.clear()
+                log.info("connected to NRI at %s", self._path)
+            self.changed.send()
+        self.tried.set()
+
+    def _serve(self) -> None:
+        with socket.socket(socket.AF_UNIX) as self._socket:
+            self._socket.settimeout(_HANDSHAKE_SECONDS)
+            self._socket.connect(str(self._path))
+            peer = ttrpc.Connection(self._socket)
+            peer.call(ttrpc.Channel.RUNTIME, _registration())
+            for message in peer.messages():
+                if message.kind == ttrpc.Kind.REQUEST:
+                    self._answer(peer, message)
+                elif message.kind == ttrpc.Kind.RESPONSE and message.response().status.code:
+                    raise Error(f"registration was refused: {message.response().status.message}")
+
+    def _answer(self, peer: ttrpc.Connection, message: ttrpc.Message) -> None:
+        call = message.request()
+        if call.service != _PLUGIN.full_name or call.method not in _PLUGIN.methods_by_name:
+            peer.refuse(message, ttrpc.Code.UNIMPLEMENTED, f"{call.service}.{call.method}")
+            return
+        try:
+            response = self._dispatch(call)
+        except Exception as error:  # whatever went wrong, the pod must not start without its NIC
+            log.warning("%s: %s", call.method, error, exc_info=not isinstance(error, Error))
+            peer.refuse(message, ttrpc.Code.FAILED, f"{NAME}: {error}")
+            return
+        if isinstance(response, nri_pb2.SynchronizeResponse) and not response.more:
+            assert self._socket
+            self._socket.settimeout(None)
+            self._report("")
+        peer.answer(message, response.SerializeToString())
+
+    def _dispatch(self, call: ttrpc_pb2.Request) -> Message:
+        deadline = Deadline(
+            _SHARE_OF_TIMEOUT * (call.timeout_nano / 1e9 or _DEFAULT_TIMEOUT_SECONDS)
+        )
+        request = GetMessageClass(_PLUGIN.methods_by_name[call.method].input_type)
+        response: Message = getattr(self._servicer, call.method)(
+            request.FromString(call.payload), deadline
+        )
+        return response
+
+
+def _registration() -> ttrpc_pb2.Request:
+    request = nri_pb2.RegisterPluginRequest(plugin_name=NAME, plugin_idx=_INDEX)
+    return ttrpc_pb2.Request(
+        service=_RUNTIME.full_name, method="RegisterPlugin", payload=request.SerializeToString()
+    )
