@@ -1,10 +1,12 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t rdma-dra .
 
 FROM debian:trixie-slim AS python
-# The package `python3-minimal` alone lacks much of the standard library.
+# The root file system is read-only in a pod, so whatever is not compiled here is compiled at every
+# start. Debian leaves that to the package `python3` for most of the standard library.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         libpython3-stdlib libudev1 python3-minimal \
+    && python3 -m compileall -q -j 0 -x '/(_pyrepl|pydoc_data|test)/' /usr/lib/python3.* \
     && rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/log/apt /var/log/dpkg.log
 
 FROM python AS builder
@@ -14,8 +16,7 @@ RUN apt-get update \
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_IGNORE_INSTALLED=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /src
 
-# The root file system is read-only in a pod, so whatever is not compiled here is compiled at
-# every start. `unchecked-hash` keeps the bytecode valid whatever a builder does to timestamps.
+# `unchecked-hash` keeps bytecode valid whatever a copy between stages does to timestamps.
 FROM builder AS dependencies
 COPY requirements/runtime.txt .
 # The driver sends raw JSON, so it never loads the generated models and APIs, nor the asyncio
