@@ -1,0 +1,90 @@
+"""Fixtures for tests against real nodes. They need root; tests/e2e/lab has the machinery."""
+
+import re
+import secrets
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.lab import lifecycle, report, topology
+from tests.e2e.lab.cluster import Lab
+
+_TIMEOUT = 900
+_BOOTED = pytest.StashKey[list[Lab]]()
+
+
+@pytest.fixture(scope="session")
+def lab_turn() -> Iterator[None]:
+    """Waits until no other test run on this machine is using a lab."""
+    with lifecycle.turn():
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[Lab]:
+    """Two nodes, for set-up that outlives a test, such as installing the chart."""
+    with _use(topology.STANDARD, pytestconfig) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def exclusive_cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[Lab]:
+    """A separate cluster of one node, with a newer kernel in exclusive RDMA netns mode."""
+    with _use(topology.EXCLUSIVE, pytestconfig) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(cluster: Lab, request: pytest.FixtureRequest) -> Iterator[Lab]:
+    """`cluster`, with a namespace of this test's own as the default."""
+    yield from _with_namespace(cluster, request.node.name)
+
+
+@pytest.fixture
+def exclusive_lab(exclusive_cluster: Lab, request: pytest.FixtureRequest) -> Iterator[Lab]:
+    """`exclusive_cluster`, with a namespace of this test's own as the default."""
+    yield from _with_namespace(exclusive_cluster, request.node.name)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # Set-up is not timed: it includes a cold build, and waiting for another user of the lab.
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.timeout(_TIMEOUT, func_only=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Function,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    result = yield
+    if result.failed:
+        # After a failure in set-up, such as of the chart's install, the test has no lab yet.
+        own = [value for value in (item.funcargs or {}).values() if isinstance(value, Lab)]
+        labs = own or item.config.stash.get(_BOOTED, [])
+        for lab in {lab.pid: lab for lab in labs}.values():
+            result.sections.extend(report.sections(lab))
+    return result
+
+
+@contextmanager
+def _use(variant: topology.Variant, config: pytest.Config) -> Iterator[Lab]:
+    booted = config.stash.setdefault(_BOOTED, [])
+    with lifecycle.use(variant) as lab:
+        booted.append(lab)
+        yield lab
+        booted.remove(lab)
+
+
+def _with_namespace(cluster: Lab, test: str) -> Iterator[Lab]:
+    label = re.sub("[^a-z0-9]+", "-", test.lower())[:40].strip("-")
+    lab = cluster.in_namespace(f"{label}-{secrets.token_hex(2)}")
+    lab.kubectl("create", "namespace", lab.namespace)
+    lab.wait_for(lambda: lab.get("serviceaccount", "default"), "the default service account")
+    yield lab
+    # The next test needs the devices back, but need not wait for the namespace itself to go.
+    lab.kubectl("delete", "namespace", lab.namespace, "--wait=false")
+    lab.kubectl("delete", "pods", "--all", "--now", "--wait=false")
+    lab.wait_for(lambda: not lab.get("pods,resourceclaims")["items"], "the test's pods to go")
