@@ -134,6 +134,11 @@ class Device:
         umad = self.umad if management else ()
         return (self.uverbs, *umad, *filter(None, [self.rdma_cm]))
 
+    @property
+    def pool_nodes(self) -> tuple[DeviceNode, ...]:
+        """What a container gets from a shared-plugin pool: every node that the device has."""
+        return (*self.nodes(management=True), *self.legacy_nodes)
+
 
 class Reason(StrEnum):
     """Why a device cannot be had. These appear in taints, Events, conditions and metrics."""

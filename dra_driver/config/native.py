@@ -146,10 +146,17 @@ def _check_groups(config: dict[str, Any], place: Place) -> None:
             place.at("groups").at(n).warn("matches every device, so the groups after it get none")
 
 
+def _unreserved(name: str) -> str:
+    """The kubelet's own rules, which a pattern for Helm's regex engine cannot express."""
+    if "kubernetes.io/" in name or name.startswith("requests.") or name.index("/") > 244:
+        raise ValueError(name)
+    return name
+
+
 RESOURCE_NAME = Text(
     "an extended resource name such as nvidia.com/rdma0, outside kubernetes.io",
-    rf"(?![^/]*kubernetes\.io/|requests\.)(?=[^/]{{1,244}}/){_LABEL % 61}(?:\.{_LABEL % 61})*"
-    r"/[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?",
+    rf"{_LABEL % 61}(?:\.{_LABEL % 61})*/[A-Za-z0-9](?:[A-Za-z0-9_.-]{{0,61}}[A-Za-z0-9])?",
+    _unreserved,
 )
 _GROUP = Record(
     {

@@ -146,7 +146,8 @@ class ListOf(Type):
     def json_schema(self) -> JsonSchema:
         item = self.item.json_schema()
         least = {"minItems": 1} if self.if_empty else {}
-        return {"anyOf": [{"type": "array", "items": item, **least}, item]}
+        array = {"type": "array", "items": item, **least}
+        return array if isinstance(self.item, Record) else {"anyOf": [array, item]}
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,9 @@ class Scan:
         def of_kind(*kinds: str) -> tuple[DeviceNode, ...]:
             return tuple(node for node in nodes if os.path.basename(node.path).startswith(kinds))
 
-        marks = {"rdmaDevice": kernel_name, **({"simulated": True} if self._simulated else {})}
+        marks: dict[str, Value] = {"rdmaDevice": kernel_name}
+        if self._simulated:
+            marks["simulated"] = True
         return Device(
             name=name,
             attributes={k: _fit(v) for k, v in {**ATTRIBUTES, **attributes, **marks}.items()},
@@ -167,12 +169,12 @@ class Scan:
     def _pci_attributes(self, function: pci.Function) -> dict[str, Value]:
         numa_node = function.numa_node()
         physical = sysfs.link_name(f"{function.directory}/physfn")
-        standard = {
+        standard: dict[str, Value | None] = {
             PCIE_ROOT: function.root or None,
             PCI_BUS_ID: function.address,
             NUMA_NODE: numa_node,
         }
-        return {
+        always: dict[str, Value] = {
             "vendorID": function.identifier("vendor"),
             "deviceID": function.identifier("device"),
             "kernelDriver": function.driver(),
@@ -180,7 +182,8 @@ class Scan:
             "pfAddress": physical,
             "pcieSwitch": function.switch,
             "nearestGPU": pci.nearest_gpu(function, numa_node, self._gpus),
-        } | {name: value for name, value in standard.items() if value is not None}
+        }
+        return always | {name: value for name, value in standard.items() if value is not None}
 
     def _node(self, directory: str) -> DeviceNode | None:
         name = os.path.basename(directory)

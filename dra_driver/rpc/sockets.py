@@ -1,6 +1,7 @@
 """gRPC over Unix sockets. Services are bound from their descriptors, so need no generated code."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -63,6 +64,19 @@ class Server:
         """Lets calls finish for `grace` seconds, and removes the socket."""
         self._server.stop(grace).wait()
         self.path.unlink(missing_ok=True)
+
+
+def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threading.Event]:
+    """An event to wake a streaming call with, and one that says that the call has ended."""
+    wake, ended = threading.Event(), threading.Event()
+
+    def end() -> None:
+        ended.set()
+        wake.set()
+
+    if not context.add_callback(end):
+        end()
+    return wake, ended
 
 
 def channel(path: Path) -> grpc.Channel:

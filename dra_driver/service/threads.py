@@ -1,6 +1,7 @@
 """Background threads, and the means to wake and stop them."""
 
 import logging
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,11 @@ class Supervisor:
         thread = threading.Thread(target=run, name=name, daemon=True)
         thread.start()
         return thread
+
+    def stop_on_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            # From a thread, since the handler may interrupt code that holds the event's lock.
+            signal.signal(number, lambda *_: threading.Thread(target=self.stopping.set).start())
 
     def deaths(self) -> list[str]:
         return list(self._deaths)
@@ -66,8 +72,10 @@ def wakeups(
     Waiting `settle` seconds after a wake folds a burst into one pass, and keeps that pass from
     competing for the interpreter with the call that caused it.
     """
-    while not stop.is_set():
+    while True:
         wake.clear()
+        if stop.is_set():
+            return
         yield
         if wake.wait(every) and settle:
             stop.wait(settle)

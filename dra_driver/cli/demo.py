@@ -1,0 +1,105 @@
+"""`rdma-dra demo`."""
+
+import argparse
+import signal
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from dra_driver.cli import flags, terminal
+from dra_driver.demo import binaries, hosts, story
+from dra_driver.host.discovery import SIMULATED_MARKER
+from dra_driver.model import NUMA_NODE, PCIE_ROOT, Error
+
+_MAX_TEMPORARY_PATH = 40  # so that the sockets below it fit in a Unix address
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_switch(
+        parser, "--keep", help="leave the cluster up until Ctrl-C, and print a kubeconfig"
+    )
+    text = "only write the sample host there, for use with --host-root"
+    flags.add(parser, "--sample-host", type=Path, metavar="DIR", help=text)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.sample_host:
+        return _write_sample_host(options.sample_host)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    parent = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMPORARY_PATH else None
+    _step(f"Starting a Kubernetes {binaries.KUBERNETES_VERSION} control plane and the agent")
+    _say("The host is a sample with 8 GPUs and 8 NICs, and the kubelet is a stand-in.")
+    with (
+        tempfile.TemporaryDirectory(prefix="rdma-dra-", dir=parent) as directory,
+        story.stage(Path(directory), _say) as stage,
+    ):
+        _tell(stage)
+        if options.keep:
+            _keep(stage)
+    return 0
+
+
+def _tell(stage: story.Stage) -> None:
+    _step(f"The agent published a ResourceSlice for {story.NODE}")
+    keys = ("rdmaDevice", "ifName", "rateGbps", NUMA_NODE, PCIE_ROOT, "nearestGPU")
+    rows = [[name, *(str(each[key]) for key in keys)] for name, each in stage.published().items()]
+    header = ("DEVICE", "RDMA", "NETDEV", "GB/S", "NUMA", "PCIE ROOT", "NEAREST GPU")
+    print(textwrap.indent(terminal.table(header, rows), "   "))
+
+    _step("Pod trainer-0 asks for a NIC through a ResourceClaimTemplate")
+    _say(f"selector:   {story.SELECTOR}")
+    first = stage.run_pod("trainer-0")
+    _show(first)
+
+    spare = next(name for name in stage.published() if name != first.device)
+    _step(f"Two links fail: {first.device}, which trainer-0 holds, and {spare}, next in line")
+    stage.fail_link(first.device)
+    stage.fail_link(spare)
+    condition = stage.ready_condition(first.claim, "False")
+    _say(f"claim {first.claim}: Ready={condition['status']}, {condition['reason']}")
+    _say(condition["message"])
+
+    _step("Pod trainer-1 asks for the same, and is steered to a live link")
+    _show(stage.run_pod("trainer-1"))
+
+
+def _show(placement: story.Placement) -> None:
+    _say(f"scheduler:  {placement.device} on {story.NODE}")
+    _say(f"container:  {' '.join(placement.nodes)}")
+    for name, value in placement.variables.items():
+        _say(f"            {name}={value}")
+
+
+def _keep(stage: story.Stage) -> None:
+    _step("The cluster stays up until Ctrl-C. In another terminal:")
+    _say(f"export KUBECONFIG={stage.plane.kubeconfig}")
+    _say(f"{binaries.find('kubectl')} get resourceslices,resourceclaims")
+    _say(f"echo '4: ACTIVE' > {stage.host.sys}/class/infiniband/mlx5_0/ports/1/state")
+    try:
+        while True:
+            stage.check()
+            time.sleep(1)
+    except KeyboardInterrupt:
+        _step("Stopping")
+
+
+def _write_sample_host(directory: Path) -> int:
+    marked = (directory / SIMULATED_MARKER).exists()
+    if (directory / "sys").exists() and not marked:
+        raise Error(f"{directory} has a sys/ that is no sample host's: give an empty directory")
+    try:
+        hosts.gpu_server(directory)
+    except OSError as error:
+        raise Error(f"cannot write in {directory} ({error.strerror}): choose another") from error
+    print(f"Wrote a sample host. Try: rdma-dra devices --host-root {directory}")
+    return 0
+
+
+def _step(text: str) -> None:
+    print(terminal.paint(f"== {text}", "bold"), flush=True)
+
+
+def _say(text: str) -> None:
+    print(terminal.paint(f"   {text}"), flush=True)

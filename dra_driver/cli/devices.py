@@ -1,0 +1,74 @@
+"""`rdma-dra devices`."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from dra_driver.cli import flags, terminal
+from dra_driver.cli.terminal import Cell
+from dra_driver.config import loader
+from dra_driver.host.discovery import Host
+from dra_driver.host.survey import survey
+from dra_driver.model import NUMA_NODE, PCIE_ROOT, Offer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_host(parser)
+    flags.add_output(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    host, config = Host(options.host_root), loader.load(options.config)
+    offers = survey(host, config)
+    for warning in config.warnings:
+        print(terminal.paint(f"warning: {options.config}: {warning}"), file=sys.stderr)
+    if options.output == "json":
+        print(json.dumps({"devices": [_json(offer) for offer in offers]}, indent=2))
+    elif offers:
+        print(_table(offers))
+    if not offers:
+        stream = sys.stderr if options.output == "json" else sys.stdout
+        print(terminal.paint(f"No RDMA devices: {host.why_empty()}"), file=stream)
+    return 0
+
+
+def _reason(offer: Offer) -> str:
+    return "; ".join(filter(None, [offer.refusal, offer.fault.message if offer.fault else ""]))
+
+
+def _json(offer: Offer) -> dict[str, Any]:
+    device = offer.device
+    nodes = device.nodes(management=bool(offer.group and offer.group.management))
+    return {
+        "name": device.name,
+        "attributes": device.attributes,
+        "offered": offer.offered,
+        "healthy": not offer.fault,
+        "reason": _reason(offer),
+        "deviceNodes": [node.path for node in (device.pool_nodes if offer.pools else nodes)],
+    }
+
+
+def _table(offers: list[Offer]) -> str:
+    header = ("NAME", "RDMA", "NETDEV", "LINK", "GB/S", "NUMA", "ROOT", "GPU", "GROUP", "STATUS")
+    keys = ("rdmaDevice", "ifName", "linkLayer", "rateGbps", NUMA_NODE, PCIE_ROOT, "nearestGPU")
+    rows: list[list[str | Cell]] = []
+    for offer in offers:
+        values = [str(offer.device.attributes.get(key, "")) for key in keys]
+        group = offer.group.name if offer.group else ",".join(p.resource_name for p in offer.pools)
+        rows.append([offer.device.name, *values, group, _status(offer)])
+    names: dict[str, list[str]] = {}
+    for offer in offers:
+        if reason := _reason(offer):
+            names.setdefault(reason, []).append(offer.device.kernel_name)
+    notes = [terminal.paint(f"{', '.join(each)}: {reason}") for reason, each in names.items()]
+    return "\n".join([terminal.table(header, rows), *([""] if notes else []), *notes])
+
+
+def _status(offer: Offer) -> Cell:
+    if not offer.offered:
+        status = Cell("not offered", "yellow")
+    else:
+        status = Cell(offer.fault.reason, "red") if offer.fault else Cell("offered", "green")
+    return Cell(f"{status.text} (simulated)", status.colour) if offer.device.simulated else status

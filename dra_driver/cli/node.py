@@ -1,0 +1,26 @@
+"""`rdma-dra node`."""
+
+import argparse
+import dataclasses
+
+from dra_driver.cli import flags
+from dra_driver.node.agent import Agent, Options
+from dra_driver.service.threads import Supervisor
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_node_name(parser)
+    flags.add_host(parser)
+    flags.add_runtime(parser)
+    flags.add_kubeconfig(parser)
+    flags.add_http(parser)
+    text = "give a shared-plugin pool's devices through CDI"
+    flags.add_switch(parser, "--use-cdi", "-use-cdi", help=text)
+
+
+def run(options: argparse.Namespace) -> int:
+    supervisor = Supervisor()
+    supervisor.stop_on_signals()
+    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(Options)}
+    Agent(Options(**values), supervisor).run()
+    return 0

@@ -1,0 +1,57 @@
+"""The Kubernetes objects that the demo and the tests create."""
+
+from dra_driver.kube.client import NODES, Client, Object
+from dra_driver.model import DRIVER, Ref
+
+
+def ref(item: Object) -> Ref:
+    metadata = item["metadata"]
+    return Ref(uid=metadata["uid"], namespace=metadata.get("namespace", ""), name=metadata["name"])
+
+
+def add_node(client: Client, name: str) -> Object:
+    """A Node that the scheduler takes for a ready one, although no kubelet is behind it."""
+    room = {"cpu": "64", "memory": "512Gi", "pods": "1100"}
+    status = {
+        "capacity": room,
+        "allocatable": room,
+        "conditions": [{"type": "Ready", "status": "True"}],
+    }
+    metadata = {
+        "name": name,
+        "labels": {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"},
+    }
+    return client.create(NODES, {"metadata": metadata, "status": status})
+
+
+def device_class(name: str) -> Object:
+    selector = {"cel": {"expression": f'device.driver == "{DRIVER}"'}}
+    return {"metadata": {"name": name}, "spec": {"selectors": [selector]}}
+
+
+def devices(class_name: str = "rdma", *, count: int = 1, cel: str = "") -> Object:
+    """A claim's spec, with one request called `nic`."""
+    request: Object = {"deviceClassName": class_name, "count": count}
+    if cel:
+        request["selectors"] = [{"cel": {"expression": cel}}]
+    return {"devices": {"requests": [{"name": "nic", "exactly": request}]}}
+
+
+def template(namespace: str, name: str, spec: Object) -> Object:
+    return {"metadata": {"namespace": namespace, "name": name}, "spec": {"spec": spec}}
+
+
+def pod(
+    namespace: str, name: str, *, template: str = "", claim: str = "", **spec: object
+) -> Object:
+    container: Object = {"name": "main", "image": "example.invalid/trainer"}
+    if template or claim:
+        source = (
+            {"resourceClaimTemplateName": template} if template else {"resourceClaimName": claim}
+        )
+        spec["resourceClaims"] = [{"name": "rdma", **source}]
+        container["resources"] = {"claims": [{"name": "rdma"}]}
+    return {
+        "metadata": {"namespace": namespace, "name": name},
+        "spec": {"containers": [container], **spec},
+    }

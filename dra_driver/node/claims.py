@@ -1,0 +1,286 @@
+"""Prepares and unprepares ResourceClaims."""
+
+import dataclasses
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tenacity
+
+from dra_driver.config import parameters
+from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, backoff
+from dra_driver.model import (
+    DRIVER,
+    UNHEALTHY_TAINT,
+    Error,
+    Fault,
+    Grant,
+    Holding,
+    Offer,
+    Ref,
+    claim_grant_id,
+    device_of,
+)
+from dra_driver.node import capacity
+from dra_driver.node.cdi import Specs
+from dra_driver.node.inventory import Inventory
+from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import Hold, Ledger
+
+log = logging.getLogger(__name__)
+
+_UID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,126}[A-Za-z0-9])?")  # it becomes a file name
+# The kubelet waits a minute or more after a failed prepare, so a blip is worth riding out.
+_RETRY = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.transient),
+    wait=backoff(1),
+    stop=tenacity.stop_before_delay(4),
+    reraise=True,
+)
+
+
+class HeldError(Error):
+    def __init__(self, offer: Offer, holds: Sequence[Hold]) -> None:
+        super().__init__(
+            f"{capacity.describe(offer, holds)}. The pod starts when that ends; "
+            "or delete this pod, so that it is scheduled again"
+        )
+        self.holders = {hold.grant.id: hold.grant for hold in holds}.values()
+
+
+class Claims:
+    def __init__(
+        self,
+        *,
+        client: Client,
+        node_name: str,
+        inventory: Inventory,
+        ledger: Ledger,
+        specs: Specs,
+        kubelet: Kubelet,
+    ) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._inventory = inventory
+        self._ledger = ledger
+        self._specs = specs
+        self._kubelet = kubelet
+
+    def prepare(self, ref: Ref, still_wanted: Callable[[], bool] = lambda: True) -> Grant:
+        """Idempotent, because a restarted kubelet asks again. Raises Error to refuse.
+
+        `still_wanted` turns false once the kubelet has given up. It may then have unprepared the
+        claim already, and a late grant would never be released.
+        """
+        if not _UID.fullmatch(ref.uid):
+            raise Error(f"claim {ref} has the malformed UID {ref.uid[:64]!r}")
+        claim = self._fetch(ref)
+        try:
+            return self._commit(ref, claim, still_wanted)
+        except HeldError as error:
+            if not any(self.release_if_orphaned(holder) for holder in error.holders):
+                raise
+        return self._commit(ref, claim, still_wanted)
+
+    def unprepare(self, uid: str) -> None:
+        """Works from the ledger alone: the claim may be gone, and so may the API server."""
+        if not _UID.fullmatch(uid):
+            return
+        with self._ledger.transaction():
+            grant = self._ledger.get(claim_grant_id(uid))
+            # The spec goes first, so that no container can start with a device that is free.
+            self._specs.remove(claim_grant_id(uid))
+            self._ledger.remove(claim_grant_id(uid))
+        if grant:
+            log.info("unprepared %s: released %s", grant.holder, _labels(grant))
+
+    def release_if_orphaned(self, grant: Grant) -> bool:
+        """Releases a grant whose unprepare never came: its claim and its pods are all gone."""
+        if not grant.claim or any(self._kubelet.has_pod(pod.uid) for pod in grant.pods):
+            return False
+        try:
+            claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
+        except ApiError:
+            return False
+        if claim and claim["metadata"]["uid"] == grant.claim.uid and _results(claim):
+            return False
+        with self._ledger.transaction():
+            if self._ledger.get(grant.id) != grant:
+                return False
+            log.warning("claim %s is gone or deallocated, but was never unprepared", grant.claim)
+            self.unprepare(grant.claim.uid)
+        return True
+
+    def restore(self, claim: Object) -> None:
+        """Writes a damaged grant anew. Its pod may be running, so nothing is refused."""
+        with self._ledger.transaction():
+            if claim_grant_id(claim["metadata"]["uid"]) in self._ledger.doubts():
+                self._ledger.put(self._build(claim))
+
+    def devices_of(self, claim: Object) -> frozenset[str]:
+        """The devices that the claim was allocated on this node."""
+        here = [result for result in _results(claim) if result["pool"] == self._node_name]
+        return frozenset(device_of(result["device"]) for result in here)
+
+    def _fetch(self, ref: Ref) -> Object | None:
+        """None if the API server is away, but the ledger already has this claim."""
+        known = self._ledger.get(claim_grant_id(ref.uid)) is not None
+        try:
+            find = partial(self._client.find, CLAIMS, ref.name, ref.namespace)
+            claim = find() if known else _RETRY(find)
+        except ApiError as error:
+            if known:
+                return None
+            raise Error(f"cannot read claim {ref}: {error}. The kubelet will try again") from error
+        if claim is None:
+            raise Error(f"claim {ref} does not exist: delete the pod, so that it gets a new one")
+        if claim["metadata"]["uid"] != ref.uid:
+            raise Error(
+                f"claim {ref} was replaced: its UID is {claim['metadata']['uid']}, not {ref.uid}. "
+                "Delete the pod, so that it is scheduled with the new claim"
+            )
+        if not claim.get("status", {}).get("allocation"):
+            raise Error(
+                f"claim {ref} is not allocated: let the scheduler place the pod (no nodeName)"
+            )
+        return claim
+
+    def _commit(self, ref: Ref, claim: Object | None, still_wanted: Callable[[], bool]) -> Grant:
+        if claim and not _results(claim):
+            return Grant(claim=ref, holdings=())
+        with self._ledger.transaction():
+            old = self._ledger.get(claim_grant_id(ref.uid))
+            if not still_wanted():
+                raise Error("the kubelet stopped waiting")
+            if old and (claim is None or _same_allocation(old, claim)):
+                grant = dataclasses.replace(old, pods=_pods(claim)) if claim else old
+            elif claim:
+                grant = self._build(claim)
+                self._admit(grant, _results(claim))
+            else:
+                raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
+            # The spec goes first here too: nothing uses it before our reply, and if the grant
+            # then fails there is only a derived file to take back.
+            self._specs.write(grant)
+            try:
+                if grant != old:
+                    self._ledger.put(grant)
+            except Error:
+                if not old:
+                    self._specs.remove(grant.id)
+                raise
+        log.info("prepared %s: %s", grant.holder, _labels(grant))
+        return grant
+
+    def _build(self, claim: Object) -> Grant:
+        metadata = claim["metadata"]
+        configs = claim["status"]["allocation"]["devices"].get("config") or ()
+        holdings = []
+        for result in _results(claim):
+            offer = self._offer(result)
+            group, admin = offer.group, bool(result.get("adminAccess"))
+            wishes = parameters.resolve(configs, result["request"])
+            holdings.append(
+                Holding(
+                    unit=result["device"],
+                    device=offer.device,
+                    exclusive=offer.shares == 1,
+                    management=bool(group and group.management),
+                    request=result["request"],
+                    share_id=result.get("shareID", ""),
+                    admin=admin,
+                    parameters=wishes,
+                    network=group.network
+                    if group and wishes.attach_network and not admin
+                    else None,
+                )
+            )
+        return Grant(
+            claim=Ref(uid=metadata["uid"], namespace=metadata["namespace"], name=metadata["name"]),
+            holdings=tuple(holdings),
+            pods=_pods(claim),
+            granted_at=time.time(),
+        )
+
+    def _offer(self, result: Object) -> Offer:
+        if result["pool"] != self._node_name:
+            raise Error(
+                f"{result['device']} was allocated on {result['pool']}, not {self._node_name}: "
+                "pods that share a claim must run on one node. Give each its own"
+            )
+        offer = self._inventory.snapshot.offers.get(device_of(result["device"]))
+        if not offer:
+            raise Error(
+                f"{result['device']} is not on this node any more: delete the pod to get another "
+                "device, and run `rdma-dra doctor` on the node"
+            )
+        return offer
+
+    def _admit(self, grant: Grant, results: Sequence[Object]) -> None:
+        taken: list[Hold] = []  # by this claim's earlier results
+        for holding, result in zip(grant.holdings, results, strict=True):
+            offer = self._offer(result)
+            _check_fit(offer, holding, result)
+            if holding.admin:
+                continue
+            name = offer.device.name
+            if doubt := self._ledger.doubt(name, besides=grant.id):
+                raise Error(doubt)
+            holds = [hold for hold in self._ledger.holds(name) if hold.grant.claim != grant.claim]
+            holds += [hold for hold in taken if hold.holding.device.name == name]
+            if not capacity.room(offer, holds):
+                raise HeldError(offer, holds)
+            if holding.unit != name:
+                rivals = [h for h in holds if h.holding.unit == holding.unit and h.grant.claim]
+                if rivals:
+                    raise HeldError(offer, rivals)
+            taken.append(Hold(grant, holding))
+
+
+def _check_fit(offer: Offer, holding: Holding, result: Object) -> None:
+    if offer.refusal or not offer.group or not offer.group.dra:
+        raise Error(
+            f"{offer.device.label} is no longer offered to claims, as "
+            f"{offer.refusal or 'the config keeps it for an extended resource'}. "
+            "Delete the pod to get another device"
+        )
+    if offer.fault and not holding.admin and not _tolerates(result, offer.fault):
+        raise Error(
+            f"{offer.device.label} is unhealthy: {offer.fault.message}. "
+            "The pod starts when it recovers; or delete the pod to get another device"
+        )
+
+
+def _tolerates(result: Object, fault: Fault) -> bool:
+    return any(
+        toleration.get("key", "") in ("", UNHEALTHY_TAINT)
+        and toleration.get("effect", "") in ("", "NoSchedule")
+        and (toleration.get("operator") == "Exists" or toleration.get("value") == fault.reason)
+        for toleration in result.get("tolerations") or ()
+    )
+
+
+def _results(claim: Object) -> list[Object]:
+    allocation = claim.get("status", {}).get("allocation") or {}
+    results = allocation.get("devices", {}).get("results") or ()
+    return [result for result in results if result["driver"] == DRIVER]
+
+
+def _same_allocation(grant: Grant, claim: Object) -> bool:
+    """A claim keeps its UID when it is deallocated and allocated again."""
+    granted = [(each.request, each.unit, each.share_id) for each in grant.holdings]
+    return granted == [(r["request"], r["device"], r.get("shareID", "")) for r in _results(claim)]
+
+
+def _pods(claim: Object) -> tuple[Ref, ...]:
+    return tuple(
+        Ref(uid=consumer["uid"], namespace=claim["metadata"]["namespace"], name=consumer["name"])
+        for consumer in claim["status"].get("reservedFor") or ()
+        if consumer["resource"] == "pods"
+    )
+
+
+def _labels(grant: Grant) -> str:
+    return ", ".join(holding.device.label for holding in grant.holdings)

@@ -1,0 +1,68 @@
+"""A grant as the bytes of its ledger file. docs/ledger.md describes the format.
+
+Keys are the model's field names, so renaming a field there is a change of format. A new field with
+a default is not: readers ignore keys that they do not know.
+"""
+
+import dataclasses
+import json
+import types
+import typing
+import zlib
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from dra_driver.model import Grant
+
+VERSION = 1
+
+
+def encode(grant: Grant) -> bytes:
+    body = _compact(grant)
+    return f'{{"version":{VERSION},"crc32":{zlib.crc32(body.encode())},"grant":{body}}}\n'.encode()
+
+
+def decode(data: bytes) -> Grant:
+    """Raises ValueError, saying what is wrong, unless `data` is a whole grant."""
+    try:
+        document = json.loads(data)
+        if document["version"] != VERSION:
+            raise ValueError(f"it has format version {document['version']}, not {VERSION}")
+        if document["crc32"] != zlib.crc32(_compact(document["grant"]).encode()):
+            raise ValueError("its checksum does not match")
+        grant: Grant = _build(Grant, document["grant"])
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"it is not a grant ({error!r})") from error
+    if not grant.holdings:
+        raise ValueError("it holds no device")
+    return grant
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), default=_fields)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in _hints(value.__class__)}
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _build(kind: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple:
+        return tuple(_build(arguments[0], item) for item in value)
+    if origin is Mapping:
+        return dict(value)
+    if origin is types.UnionType and types.NoneType in arguments:
+        return None if value is None else _build(arguments[0], value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = _hints(kind)
+        return kind(
+            **{key: _build(hints[key], item) for key, item in value.items() if key in hints}
+        )
+    return value

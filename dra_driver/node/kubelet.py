@@ -1,0 +1,96 @@
+"""The kubelet's directory, and what it tells about pods and their devices."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from dra_driver.model import DRIVER, Ref
+from dra_driver.rpc import pod_resources_pb2, sockets
+
+_POD_RESOURCES = pod_resources_pb2.DESCRIPTOR.services_by_name["PodResourcesLister"]
+_TIMEOUT_SECONDS = 1.0
+
+
+class Assignment(NamedTuple):
+    """A device-plugin unit that the kubelet gave to a container."""
+
+    pod: Ref
+    container: str
+    resource_name: str
+    unit: str
+
+
+@dataclass(frozen=True)
+class Kubelet:
+    root: Path
+
+    @property
+    def registry(self) -> Path:
+        return self.root / "plugins_registry"
+
+    @property
+    def plugin_directory(self) -> Path:
+        return self.root / "plugins" / DRIVER
+
+    @property
+    def device_plugins(self) -> Path:
+        return self.root / "device-plugins"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.device_plugins / "kubelet_internal_checkpoint"
+
+    def has_pod(self, uid: str) -> bool | None:
+        """Whether the pod's directory exists. The kubelet removes it only after every container
+        has stopped, even for a force-deleted pod. None if that cannot be seen."""
+        try:
+            pods = self.root / "pods"
+            return (pods / uid).exists() if uid and pods.is_dir() else None
+        except OSError:
+            return None
+
+    def checkpoint(self) -> list[Assignment] | None:
+        """By pod UID, with init containers, and with stale entries. None if it cannot be read."""
+        try:
+            entries = json.loads(self.checkpoint_file.read_bytes())["Data"]["PodDeviceEntries"]
+            return [
+                Assignment(Ref(uid=e["PodUID"]), e["ContainerName"], e["ResourceName"], unit)
+                for e in entries or ()
+                for unit in _units(e["DeviceIDs"])
+            ]
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    def pod_resources(self) -> list[Assignment] | None:
+        """By pod name. It omits live holders at times, so it can only confirm. None if down."""
+        path = self.root / "pod-resources/kubelet.sock"
+        if not path.exists():
+            return None
+        try:
+            with sockets.channel(path) as channel:
+                request = pod_resources_pb2.ListPodResourcesRequest()
+                reply = sockets.stub(channel, _POD_RESOURCES, "List")(request, _TIMEOUT_SECONDS)
+        except grpc.RpcError:
+            return None
+        return [each for pod in reply.pod_resources for each in _assignments(pod)]
+
+
+def _units(by_numa_node: dict[str, list[str]] | list[str]) -> list[str]:
+    if isinstance(by_numa_node, list):  # the form before Kubernetes 1.20
+        return by_numa_node
+    return [unit for units in by_numa_node.values() for unit in units]
+
+
+def _assignments(pod: pod_resources_pb2.PodResources) -> list[Assignment]:
+    ref = Ref(namespace=pod.namespace, name=pod.name)
+    return [
+        Assignment(ref, container.name, devices.resource_name, unit)
+        for container in pod.containers
+        for devices in container.devices
+        for unit in devices.device_ids
+    ]

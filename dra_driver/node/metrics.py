@@ -1,0 +1,150 @@
+"""The node agent's Prometheus metrics. Those of devices are worked out at each scrape."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dra_driver.host import ports
+from dra_driver.host.discovery import Host
+from dra_driver.host.prober import Prober
+from dra_driver.model import Offer, Ref
+from dra_driver.node.config_file import ConfigFile
+from dra_driver.node.inventory import Inventory
+from dra_driver.node.ledger import Ledger
+
+PREPARE_SECONDS = Histogram(
+    "rdma_dra_prepare_duration_seconds",
+    "Time to prepare one claim",
+    buckets=(0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 45),
+)
+PREPARE_ERRORS = Counter("rdma_dra_prepare_errors", "Claims that could not be prepared")
+UNPREPARE_ERRORS = Counter("rdma_dra_unprepare_errors", "Claims that could not be unprepared")
+ALLOCATE_ERRORS = Counter("rdma_dra_allocate_errors", "Device-plugin Allocate calls refused")
+
+# Metric, sysfs counter and scale. The data counters count 4-byte words.
+_TRAFFIC = (
+    ("transmit_bytes", "port_xmit_data", 4),
+    ("receive_bytes", "port_rcv_data", 4),
+    ("transmit_packets", "port_xmit_packets", 1),
+    ("receive_packets", "port_rcv_packets", 1),
+)
+# Drivers that keep no standard counters, such as EFA and Soft-RoCE, have these in hw_counters.
+_TRAFFIC_ALIASES = {
+    "transmit_bytes": ("tx_bytes", "sent_bytes"),
+    "receive_bytes": ("rx_bytes", "rcvd_bytes"),
+    "transmit_packets": ("tx_pkts", "sent_pkts"),
+    "receive_packets": ("rx_pkts", "rcvd_pkts"),
+}
+_ERROR_WORDS = ("err", "discard", "drop", "downed", "out_of_", "timeout")
+
+
+class NodeCollector(Collector):
+    def __init__(
+        self,
+        *,
+        host: Host,
+        inventory: Inventory,
+        ledger: Ledger,
+        config_file: ConfigFile,
+        readiness: Callable[[], Sequence[str]],
+    ) -> None:
+        self._host = host
+        self._inventory = inventory
+        self._ledger = ledger
+        self._config_file = config_file
+        self._readiness = readiness
+        self._prober = Prober[dict[tuple[int, str], int]]()
+        self._scraping = threading.Lock()
+
+    def describe(self) -> list[Metric]:
+        return []  # or else registering would read every counter, at start
+
+    def collect(self) -> Iterator[Metric]:
+        offers = list(self._inventory.snapshot.offers.values())
+        yield from self._agent()
+        yield from self._states(offers)
+        yield from self._counters([offer for offer in offers if not offer.gone])
+        yield self._holders()
+
+    def _agent(self) -> Iterator[Metric]:
+        for name, text, value in (
+            ("ready", "1 if /readyz passes", not self._readiness()),
+            ("config_valid", "0 if the last edit was bad", not self._config_file.condition.problem),
+            (
+                "ledger_writable",
+                "0 if its disk is full or read-only",
+                not self._ledger.disk.problem,
+            ),
+            ("ledger_damaged_files", "Damaged grants not yet settled", len(self._ledger.doubts())),
+        ):
+            yield GaugeMetricFamily(f"rdma_dra_{name}", text, value=value)
+
+    def _states(self, offers: list[Offer]) -> Iterator[Metric]:
+        info = _gauge(
+            "info", "Its names", "rdma_device", "netdev", "group", "link_layer", "firmware"
+        )
+        offered = _gauge("offered", "1 if it is in a group or pool, and has a uverbs node")
+        healthy = _gauge("healthy", "1 if its link is fit for work")
+        fault = _gauge("fault", "Why it is unhealthy", "reason")
+        state = _gauge("port_state", "1 DOWN, 2 INIT, 3 ARMED, 4 ACTIVE, 0 unknown")
+        rate = _gauge("rate_bits_per_second", "Its link's rate")
+        shares = _gauge("shares", "How many holders it can have")
+        holders = _gauge("holders", "How many holders it has")
+        for offer in offers:
+            name, attributes = offer.device.name, offer.device.attributes
+            keys = ("rdmaDevice", "ifName", "group", "linkLayer", "firmware")
+            info.add_metric([name, *(str(attributes[key]) for key in keys)], 1)
+            offered.add_metric([name], offer.offered)
+            healthy.add_metric([name], not offer.fault)
+            if offer.fault:
+                fault.add_metric([name, offer.fault.reason], 1)
+            state.add_metric([name], offer.link.state or 0)
+            rate.add_metric([name], offer.link.rate_gbps * 1e9)
+            shares.add_metric([name], offer.shares)
+            holders.add_metric([name], len(self._ledger.holds(name)))
+        yield from (info, offered, healthy, fault, state, rate, shares, holders)
+
+    def _counters(self, offers: list[Offer]) -> Iterator[Metric]:
+        directories = {o.device.name: self._host.directory(o.device.kernel_name) for o in offers}
+        jobs = {name: partial(ports.counters, path) for name, path in directories.items()}
+        with self._scraping:
+            readings = self._prober.run(jobs, linger=1)
+        traffic = {name: _counter(name, f"The port's {source}") for name, source, _ in _TRAFFIC}
+        errors = _counter("errors", "The port's error counters, which saturate", "counter")
+        for device, counters in readings.items():
+            for (port, counter), value in counters.items():
+                if any(word in counter for word in _ERROR_WORDS):
+                    errors.add_metric([device, str(port), counter], value)
+            for port in {port for port, _ in counters}:
+                for name, source, scale in _TRAFFIC:
+                    sources = {source: scale} | dict.fromkeys(_TRAFFIC_ALIASES[name], 1)
+                    values = [
+                        counters[port, s] * n for s, n in sources.items() if (port, s) in counters
+                    ]
+                    if values:
+                        traffic[name].add_metric([device, str(port)], values[0])
+        yield from (*traffic.values(), errors)
+
+    def _holders(self) -> Metric:
+        info = _gauge("holder_info", "Who holds it", "namespace", "pod", "claim", "resource")
+        series = set()
+        for device, holds in self._ledger.held().items():
+            for grant, _ in holds:
+                claim = grant.claim or Ref()
+                for pod in grant.pods or [Ref(namespace=claim.namespace)]:
+                    series.add((device, pod.namespace, pod.name, claim.name, grant.resource_name))
+        for labels in sorted(series):
+            info.add_metric(labels, 1)
+        return info
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"rdma_dra_device_{name}", text, labels=["device", *labels])
+
+
+def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"rdma_dra_device_{name}", text, labels=["device", "port", *labels])

@@ -1,0 +1,48 @@
+"""The API server's view of this node's pods, watched only once someone asks."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dra_driver.kube.client import PODS, Client, Object
+from dra_driver.kube.informer import Informer
+from dra_driver.model import Ref
+from dra_driver.service.threads import Supervisor
+
+_MIRROR = "kubernetes.io/config.mirror"
+
+
+class Pod(NamedTuple):
+    ref: Ref
+    finished: bool  # the kubelet reports this only after every container has stopped
+    resource_names: frozenset[str]  # those that it asks device plugins for
+
+
+class Pods:
+    def __init__(self, client: Client | None, node_name: str, supervisor: Supervisor) -> None:
+        selector = f"spec.nodeName={node_name}"
+        self._informer = client and Informer(client, PODS, _digest, fieldSelector=selector)
+        self._supervisor = supervisor
+        self._started = False
+
+    def by_uid(self) -> dict[str, Pod] | None:
+        """None while the API server cannot tell."""
+        if not (informer := self._informer):
+            return None
+        if not self._started:
+            self._started = True
+            self._supervisor.spawn("pod-watch", lambda: informer.run(self._supervisor.stopping))
+        return {pod.ref.uid: pod for pod in informer.items().values()} if informer.current else None
+
+
+def _digest(pod: Object) -> Pod | None:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    if _MIRROR in metadata.get("annotations", {}):
+        return None  # the kubelet knows a static pod by another UID, and by its directory
+    containers: Iterable[Object] = [*spec["containers"], *spec.get("initContainers", ())]
+    names = {name for each in containers for name in each.get("resources", {}).get("limits", {})}
+    by_claim = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
+    return Pod(
+        Ref(uid=metadata["uid"], namespace=metadata["namespace"], name=metadata["name"]),
+        finished=status.get("phase") in ("Succeeded", "Failed"),
+        resource_names=frozenset(names - {mapping["resourceName"] for mapping in by_claim}),
+    )
