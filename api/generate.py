@@ -27,6 +27,14 @@ def schemas() -> Iterator[tuple[Path, str]]:
     for name, schema in (("node-config", native.SCHEMA), ("rdma-config", parameters.SCHEMA)):
         document = {"$schema": "http://json-schema.org/draft-07/schema#", **schema.json_schema()}
         yield ROOT / f"api/{name}.schema.json", json.dumps(document, indent=2) + "\n"
+    yield CHART / "values.schema.json", _with_config(CHART / "values.schema.json")
+
+
+def _with_config(path: Path) -> str:
+    """The chart's schema is edited by hand, but for `config`, which is NodeConfig's."""
+    schema, config = json.loads(path.read_text()), native.SCHEMA.json_schema()
+    schema["properties"]["config"] = config | {"required": ["groups"]}
+    return json.dumps(schema, indent=2) + "\n"
 
 
 def manifest() -> Iterator[tuple[Path, str]]:

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: rdma-dra
+description: Gives pods RDMA NICs, through DRA and the device-plugin API
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [rdma, infiniband, roce, dra, device-plugin]

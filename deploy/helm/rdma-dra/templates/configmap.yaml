@@ -1,0 +1,13 @@
+{{- if not .Values.existingConfigMap.name }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "rdma-dra.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+data:
+  config.yaml: |
+    apiVersion: rdma.dra.internal/v1alpha1
+    kind: NodeConfig
+    {{- omit .Values.config "apiVersion" "kind" | toYaml | nindent 4 }}
+{{- end }}

@@ -1,0 +1,36 @@
+{{- if and .Values.deviceClasses.extendedResourceNames (ne .Values.mode "dra") }}
+{{- fail "deviceClasses.extendedResourceNames needs mode: dra, because a device plugin that serves the same name wins over the class" }}
+{{- end }}
+{{- if and .Values.deviceClasses.create (include "rdma-dra.servesClaims" .) }}
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal"
+{{- $names := dict }}
+{{- range .Values.config.groups }}
+{{- if ne (toString .dra) "false" }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma-{{ .name }}
+  labels: {{- include "rdma-dra.labels" $ | nindent 4 }}
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == {{ quote .name }}
+  {{- if and $.Values.deviceClasses.extendedResourceNames .resourceName }}
+  {{- if hasKey $names .resourceName }}
+  {{- fail (printf "groups %s and %s both have the resourceName %s, but only one DeviceClass can serve it: merge the groups, or rename one resource" (get $names .resourceName) .name .resourceName) }}
+  {{- end }}
+  {{- $_ := set $names .resourceName .name }}
+  extendedResourceName: {{ .resourceName }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,48 @@
+{{- if and .Values.admissionPolicy.create (include "rdma-dra.servesClaims" .) }}
+{{- $name := printf "%s-node" (include "rdma-dra.name" .) }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodes/status]
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
+    - name: target
+      expression: 'dyn(request.operation == "DELETE" ? oldObject : object)'
+  validations:
+    - expression: variables.node != ""
+      message: the agent's token must be bound to a pod or a node
+    - expression: >-
+        request.resource.resource != "resourceslices" ||
+        (variables.target.spec.?nodeName.orValue("") == variables.node &&
+        variables.target.spec.pool.name == variables.node &&
+        variables.target.spec.driver == "rdma.dra.internal")
+      messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
+    - expression: request.resource.resource != "nodes" || request.name == variables.node
+      messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}

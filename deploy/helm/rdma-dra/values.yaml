@@ -1,0 +1,75 @@
+image:
+  # No image is published. Build deploy/Dockerfile, and push it to a registry of yours.
+  repository: rdma-dra
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Which APIs the nodes serve: both, dra or device-plugin.
+mode: both
+
+# The kubelet's --root-dir, and where the runtime reads CDI specs.
+kubeletDir: /var/lib/kubelet
+cdiDir: /var/run/cdi
+
+# The NodeConfig, which docs/config.md describes. Agents apply an edit without a restart.
+# Quote vendorID and deviceID here: Helm would read 0x15b3 as the number 5555.
+config:
+  groups:
+    - name: ib
+      match: {linkLayer: [InfiniBand]}
+      resourceName: nvidia.com/ib0
+    - name: roce
+      match: {linkLayer: [Ethernet]}
+      resourceName: nvidia.com/rdma0
+    - name: other
+
+# A ConfigMap in the release's namespace to use in place of `config`, such as
+# k8s-rdma-shared-dev-plugin's rdma-devices.
+existingConfigMap:
+  name: ""
+  key: config.json
+
+deviceClasses:
+  # Makes the class `rdma`, and `rdma-<group>` for each group in `config`.
+  create: true
+  # With mode: dra, serves each group's resourceName through its class, so that pods which ask in
+  # resources.limits need no change. It needs the gate DRAExtendedResource (on from 1.36).
+  extendedResourceNames: false
+
+# Confines each node's agent to writing that node's objects.
+admissionPolicy:
+  create: true
+
+# Runs the agents on a sample host, to try claims on a cluster with no RDMA. Its devices have the
+# attribute `simulated`, and carry no traffic.
+simulate: false
+
+log:
+  level: info
+  format: text
+
+metrics:
+  port: 8080
+  podMonitor:
+    create: false  # it needs the Prometheus Operator
+    interval: 30s
+    labels: {}
+
+node:
+  # From docs/performance.md. There is no CPU limit: throttling would delay pod starts.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 256Mi}
+  priorityClassName: system-node-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  affinity: {}
+  podAnnotations: {}
+  extraArgs: []
+  # The new agent starts beside the old one, so that the kubelet never sees the driver leave.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}

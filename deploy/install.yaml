@@ -1,0 +1,312 @@
+# Rendered from deploy/helm/rdma-dra by `make generate`. Do not edit.
+---
+# Source: rdma-dra/templates/node-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: rdma-dra-node
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: rdma-dra/templates/configmap.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: rdma-dra
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+data:
+  config.yaml: |
+    apiVersion: rdma.dra.internal/v1alpha1
+    kind: NodeConfig
+    groups:
+    - match:
+        linkLayer:
+        - InfiniBand
+      name: ib
+      resourceName: nvidia.com/ib0
+    - match:
+        linkLayer:
+        - Ethernet
+      name: roce
+      resourceName: nvidia.com/rdma0
+    - name: other
+---
+# Source: rdma-dra/templates/node-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: rdma-dra-node
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # To see the holder of an extended resource end.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # For the owner reference of its slices.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, update, delete]
+  # list is used only to find the claim of a damaged ledger file.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status]
+    verbs: [patch]
+  # Kubernetes 1.36 also asks for this, to write status.devices.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: [rdma.dra.internal]
+    verbs: ["associated-node:patch", "associated-node:update"]
+---
+# Source: rdma-dra/templates/node-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: rdma-dra-node
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rdma-dra-node}
+subjects:
+  - {kind: ServiceAccount, name: rdma-dra-node, namespace: kube-system}
+---
+# Source: rdma-dra/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: rdma-dra-node
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: rdma-dra
+      app.kubernetes.io/instance: rdma-dra
+      app.kubernetes.io/component: node
+  updateStrategy:
+    rollingUpdate:
+      maxSurge: 10%
+      maxUnavailable: 0
+    type: RollingUpdate
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: rdma-dra
+        app.kubernetes.io/instance: rdma-dra
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: node
+    spec:
+      serviceAccountName: rdma-dra-node
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      containers:
+        - name: agent
+          image: "rdma-dra:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - node
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - {name: RDMA_DRA_MODE, value: "both"}
+            - {name: RDMA_DRA_HOST_ROOT, value: /host}
+            - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
+            - {name: RDMA_DRA_KUBELET_DIR, value: "/var/lib/kubelet"}
+            - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
+            - {name: RDMA_DRA_LOG_LEVEL, value: info}
+            - {name: RDMA_DRA_LOG_FORMAT, value: text}
+          ports:
+            - name: http
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: true  # to enter the host's and pods' network namespaces
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/rdma-dra, readOnly: true}
+            - {name: cdi, mountPath: /var/run/cdi}
+            - {name: plugin, mountPath: "/var/lib/kubelet/plugins/rdma.dra.internal"}
+            - {name: plugins-registry, mountPath: "/var/lib/kubelet/plugins_registry"}
+            - {name: device-plugins, mountPath: "/var/lib/kubelet/device-plugins"}
+            - {name: pod-resources, mountPath: "/var/lib/kubelet/pod-resources", readOnly: true}
+            # A pod's directory is the proof that it still runs. Without propagation, this mount
+            # would keep the volumes of ended pods busy.
+            - {name: pods, mountPath: "/var/lib/kubelet/pods", readOnly: true, mountPropagation: HostToContainer}
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            - {name: dev, mountPath: /host/dev, readOnly: true}
+            - {name: proc, mountPath: /host/proc, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: "rdma-dra"}
+        - name: cdi
+          hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}
+        - name: plugin
+          hostPath: {path: "/var/lib/kubelet/plugins/rdma.dra.internal", type: DirectoryOrCreate}
+        - name: plugins-registry
+          hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}
+        - name: device-plugins
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pod-resources
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: pods
+          hostPath: {path: "/var/lib/kubelet/pods", type: Directory}
+        - name: sys
+          hostPath: {path: /sys, type: Directory}
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+        - name: proc
+          hostPath: {path: /proc, type: Directory}
+---
+# Source: rdma-dra/templates/deviceclasses.yaml
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal"
+---
+# Source: rdma-dra/templates/deviceclasses.yaml
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma-ib
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == "ib"
+---
+# Source: rdma-dra/templates/deviceclasses.yaml
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma-roce
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == "roce"
+---
+# Source: rdma-dra/templates/deviceclasses.yaml
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma-other
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == "other"
+---
+# Source: rdma-dra/templates/node-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rdma-dra-node
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [resourceslices]
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodes/status]
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:rdma-dra-node"
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
+    - name: target
+      expression: 'dyn(request.operation == "DELETE" ? oldObject : object)'
+  validations:
+    - expression: variables.node != ""
+      message: the agent's token must be bound to a pod or a node
+    - expression: >-
+        request.resource.resource != "resourceslices" ||
+        (variables.target.spec.?nodeName.orValue("") == variables.node &&
+        variables.target.spec.pool.name == variables.node &&
+        variables.target.spec.driver == "rdma.dra.internal")
+      messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
+    - expression: request.resource.resource != "nodes" || request.name == variables.node
+      messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+---
+# Source: rdma-dra/templates/node-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rdma-dra-node
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: rdma-dra-node
+  validationActions: [Deny]
