@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The demo needs only the locked runtime and py-rattler, so it does not wait for the test tools.
+RUNTIME := $(VENV)/.runtime
+DEV := $(VENV)/.dev
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: demo test e2e bench lint generate lock
+
+demo: $(RUNTIME)  ## ARGS=--keep leaves the cluster up
+	@$(BIN)/rdma-dra demo $(ARGS)
+
+test: $(DEV)  ## unit and integration layers
+	$(BIN)/pytest $(ARGS)
+
+e2e: $(DEV)  ## needs root
+	$(BIN)/pytest tests/e2e $(ARGS)
+
+bench: $(DEV)  ## ARGS="--peer PATH"
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python api/generate.py --check
+
+generate: $(DEV)  ## stubs, JSON Schemas and deploy/install.yaml
+	$(BIN)/python api/generate.py
+
+lock: $(DEV)
+	$(LOCK) pyproject.toml -o requirements/runtime.txt
+	$(LOCK) --extra dev pyproject.toml -o requirements/dev.txt
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rdma-dra needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(RUNTIME): pyproject.toml requirements/dev.txt | $(BIN)/pip
+	@echo "Installing rdma-dra in $(VENV)"
+	@$(PIP) --constraint requirements/dev.txt --editable '.[demo]'
+	@touch $@
+
+$(DEV): pyproject.toml requirements/dev.txt | $(BIN)/pip
+	@echo "Installing rdma-dra and its test tools in $(VENV)"
+	@$(PIP) --requirement requirements/dev.txt --editable .
+	@touch $@ $(RUNTIME)
