@@ -55,6 +55,13 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # For a group's network.subnet, which must not overlap the service range.
+  - apiGroups: [networking.k8s.io]
+    resources: [ipaddresses]
+    verbs: [list, create, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
   # For the owner reference of its slices.
   - apiGroups: [""]
     resources: [nodes]
@@ -137,6 +144,8 @@ spec:
             - {name: RDMA_DRA_HOST_ROOT, value: /host}
             - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
             - {name: RDMA_DRA_KUBELET_DIR, value: "/var/lib/kubelet"}
+            - {name: RDMA_DRA_NRI_SOCKET, value: "/var/run/nri/nri.sock"}
+            - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "true"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}
             - {name: RDMA_DRA_LOG_FORMAT, value: text}
@@ -169,6 +178,8 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/rdma-dra, readOnly: true}
             - {name: cdi, mountPath: /var/run/cdi}
+            - {name: nri, mountPath: /var/run/nri, readOnly: true}
+            - {name: netns, mountPath: /var/run/netns, readOnly: true, mountPropagation: HostToContainer}
             - {name: plugin, mountPath: "/var/lib/kubelet/plugins/rdma.dra.internal"}
             - {name: plugins-registry, mountPath: "/var/lib/kubelet/plugins_registry"}
             - {name: device-plugins, mountPath: "/var/lib/kubelet/device-plugins"}
@@ -184,6 +195,10 @@ spec:
           configMap: {name: "rdma-dra"}
         - name: cdi
           hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}
+        - name: nri  # its directory, because a restarted runtime makes the socket anew
+          hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}
+        - name: netns
+          hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
         - name: plugin
           hostPath: {path: "/var/lib/kubelet/plugins/rdma.dra.internal", type: DirectoryOrCreate}
         - name: plugins-registry
@@ -257,6 +272,46 @@ spec:
     - cel:
         expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == "other"
 ---
+# Source: rdma-dra/templates/address-policy.yaml
+# RBAC cannot tell our IPAddress objects from those of Services, or one node's from another's.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rdma-dra-addresses
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [networking.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [ipaddresses]
+  matchConditions:
+    - name: driver
+      expression: request.userInfo.username in ["system:serviceaccount:kube-system:rdma-dra-node", "system:serviceaccount:kube-system:rdma-dra-controller"]
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][0].orValue("")
+    - name: target
+      expression: 'dyn(request.operation == "CREATE" ? object : oldObject)'
+  validations:
+    - expression: >-
+        variables.target.metadata.?labels[?"ipaddress.kubernetes.io/managed-by"].orValue("") ==
+        "rdma.dra.internal"
+      message: rdma-dra may write only the addresses that it manages
+    # A name too long for a label is hashed there.
+    - expression: >-
+        request.userInfo.username == "system:serviceaccount:kube-system:rdma-dra-controller" ||
+        (variables.target.spec.parentRef.resource == "nodes" &&
+        variables.target.spec.parentRef.name == variables.node &&
+        (size(variables.node) > 63 ||
+        variables.target.metadata.?labels[?"rdma.dra.internal/node"].orValue("") == variables.node))
+      messageExpression: '"the agent on " + variables.node + " may write only the addresses of that node"'
+---
 # Source: rdma-dra/templates/node-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -297,6 +352,19 @@ spec:
       messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
     - expression: request.resource.resource != "nodes" || request.name == variables.node
       messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+---
+# Source: rdma-dra/templates/address-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rdma-dra-addresses
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: rdma-dra-addresses
+  validationActions: [Deny]
 ---
 # Source: rdma-dra/templates/node-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1

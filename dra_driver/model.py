@@ -356,6 +356,11 @@ class Grant:
         )
 
     @property
+    def attached(self) -> bool:
+        """Part of it is in a sandbox, or not yet back from one."""
+        return any(holding.attachment for holding in self.holdings)
+
+    @property
     def holder(self) -> str:
         """Who holds it, for messages."""
         pods = ", ".join(map(str, self.pods))

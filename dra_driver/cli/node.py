@@ -16,6 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_http(parser)
     text = "give a shared-plugin pool's devices through CDI"
     flags.add_switch(parser, "--use-cdi", "-use-cdi", help=text)
+    text = "lift the memlock limit of containers that hold a device, through NRI"
+    flags.add_switch(parser, "--unlimited-memlock", help=text, on=True)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -40,6 +40,7 @@ class StandInKubelet:
         self.units: dict[str, dict[str, device_plugin_pb2.Device]] = {}  # by resource, then ID
         self.checkpointed: list[Assignment] = []
         self.listed: list[Assignment] = []  # what PodResources admits to
+        self.listed_claims: list[tuple[Ref, str, Ref]] = []  # likewise: pod, container, claim
         self._drivers: dict[Path, tuple[object, grpc.Channel]] = {}  # by registration socket
         self._plugins: dict[str, grpc.Channel] = {}
         self._servers: list[sockets.Server] = []
@@ -185,6 +186,11 @@ class StandInKubelet:
             entry = response.pod_resources.add(name=pod.name, namespace=pod.namespace)
             entry.containers.add(name=container).devices.add(
                 resource_name=resource_name, device_ids=[unit]
+            )
+        for pod, container, claim in self.listed_claims:
+            entry = response.pod_resources.add(name=pod.name, namespace=pod.namespace)
+            entry.containers.add(name=container).dynamic_resources.add(
+                claim_name=claim.name, claim_namespace=claim.namespace
             )
         return response
 

@@ -40,6 +40,8 @@ def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
         if not (interface := _recognise(handle, saved, tag)):
             # A VF comes back from a reboot with another MAC, and has nothing to restore.
             return handle.find(saved.name) is not None
+        if (interface.name, interface.up) == (saved.name, True) and interface.alias != tag:
+            return True  # it never left, or the host has rebooted: one that returns is down
         index = interface.index
         if interface.name != saved.name:
             handle.set(index, state="down")

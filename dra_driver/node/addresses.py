@@ -23,6 +23,7 @@ _SERVICE_CIDRS = Resource("networking.k8s.io/v1", "servicecidrs")
 _SERVICE_RANGE_SECONDS = 300  # how long a subnet's check against them stands
 # A random address is usually free. Only after this many conflicts is the subnet worth listing.
 _GUESSES = 3
+_PASS_SECONDS = 2.0  # a pass asks nothing of the API server unless an address was released
 
 
 class Range:
@@ -104,7 +105,7 @@ class Addresses:
 
     def run(self, stop: threading.Event) -> None:
         condition = Condition(log, "releasing addresses again")
-        for _ in wakeups(self.wake, stop, every=60, settle=0.05):
+        for _ in wakeups(self.wake, stop, every=_PASS_SECONDS, settle=0.05):
             held = self._held().keys()
             if self._client and (self._audit or self._known - held):
                 persist(self.reconcile, stop, condition)

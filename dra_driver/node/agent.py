@@ -26,6 +26,7 @@ from dra_driver.node.holders import Holders
 from dra_driver.node.inventory import POLL_SECONDS, Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger import Ledger
+from dra_driver.node.networking import Networking
 from dra_driver.node.pods import Pods
 from dra_driver.node.resources import Backend
 from dra_driver.node.slice_publisher import SlicePublisher
@@ -47,6 +48,7 @@ class Options:
     kubelet_dir: Path
     cdi_dir: Path
     nri_socket: Path
+    unlimited_memlock: bool
     http_address: tuple[str, int] | None
     use_cdi: bool  # for shared-plugin pools
 
@@ -83,6 +85,16 @@ class Agent:
             inventory=self._inventory,
             ledger=self._ledger,
             config_file=self._config_file,
+        )
+        self._networking = Networking(
+            client=self._client,
+            node_name=options.node_name,
+            host_root=options.host_root,
+            nri_socket=options.nri_socket,
+            memlock=options.unlimited_memlock,
+            inventory=self._inventory,
+            ledger=self._ledger,
+            kubelet=self._kubelet,
         )
         serves_claims = options.mode != "device-plugin"
         self._dra = self._build_dra(self._client) if self._client and serves_claims else None
@@ -140,6 +152,7 @@ class Agent:
             ledger=ledger,
             specs=self._specs,
             kubelet=self._kubelet,
+            attachments=self._networking.attachments,
         )
         instance = "" if self._turn.ours else secrets.token_hex(4)
         return _Dra(
@@ -152,7 +165,7 @@ class Agent:
         backend = Backend(
             inventory=self._inventory,
             ledger=self._ledger,
-            units=Units(self._inventory, self._ledger),
+            units=Units(self._inventory, self._ledger, self._networking.attachments.refusal),
             pool_specs=self._specs if self._options.use_cdi else None,
         )
         return DevicePlugin(self._kubelet, backend)
@@ -173,6 +186,7 @@ class Agent:
         recovery.narrow_doubts(self._ledger, self._specs, can_ask=self._dra is not None)
         if self._turn.ours:
             self._holders.reconcile(first=True)
+            self._networking.start(self._loop)
         self._specs.sync(with_pools=options.use_cdi)
         if parts := self._dra:
             if self._serves_claims():
@@ -192,6 +206,7 @@ class Agent:
             self._turn.wait()
             log.info("the other agent stopped: taking over")
             self._ledger.refresh()
+            self._networking.start(self._loop)
             self._holders.reconcile(first=True)
         if self._device_plugin:
             self._loop("device-plugin", self._device_plugin.run)

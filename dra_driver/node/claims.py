@@ -24,6 +24,7 @@ from dra_driver.model import (
     device_of,
 )
 from dra_driver.node import capacity
+from dra_driver.node.attachments import Attachments
 from dra_driver.node.cdi import Specs
 from dra_driver.node.inventory import Inventory
 from dra_driver.node.kubelet import Kubelet
@@ -60,6 +61,7 @@ class Claims:
         ledger: Ledger,
         specs: Specs,
         kubelet: Kubelet,
+        attachments: Attachments,
     ) -> None:
         self._client = client
         self._node_name = node_name
@@ -67,6 +69,7 @@ class Claims:
         self._ledger = ledger
         self._specs = specs
         self._kubelet = kubelet
+        self._attachments = attachments
 
     def prepare(self, ref: Ref, still_wanted: Callable[[], bool] = lambda: True) -> Grant:
         """Idempotent, because a restarted kubelet asks again. Raises Error to refuse.
@@ -77,17 +80,26 @@ class Claims:
         if not _UID.fullmatch(ref.uid):
             raise Error(f"claim {ref} has the malformed UID {ref.uid[:64]!r}")
         claim = self._fetch(ref)
+        repeated = self._ledger.get(claim_grant_id(ref.uid)) is not None
         try:
-            return self._commit(ref, claim, still_wanted)
+            grant = self._commit(ref, claim, still_wanted)
         except HeldError as error:
             if not any(self.release_if_orphaned(holder) for holder in error.holders):
                 raise
-        return self._commit(ref, claim, still_wanted)
+            grant = self._commit(ref, claim, still_wanted)
+        try:
+            self._attachments.reserve(grant.id)
+        except Error:
+            if not repeated:
+                self.unprepare(ref.uid)
+            raise
+        return grant
 
     def unprepare(self, uid: str) -> None:
         """Works from the ledger alone: the claim may be gone, and so may the API server."""
         if not _UID.fullmatch(uid):
             return
+        self._attachments.detach(claim_grant_id(uid))
         with self._ledger.transaction():
             grant = self._ledger.get(claim_grant_id(uid))
             # The spec goes first, so that no container can start with a device that is free.
@@ -99,6 +111,8 @@ class Claims:
     def release_if_orphaned(self, grant: Grant) -> bool:
         """Releases a grant whose unprepare never came: its claim and its pods are all gone."""
         if not grant.claim or any(self._kubelet.has_pod(pod.uid) for pod in grant.pods):
+            return False
+        if grant.attached:  # its sandbox still exists
             return False
         try:
             claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
@@ -161,6 +175,7 @@ class Claims:
                 self._admit(grant, _results(claim))
             else:
                 raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
+            self._attachments.check(grant, old)
             # The spec goes first here too: nothing uses it before our reply, and if the grant
             # then fails there is only a derived file to take back.
             self._specs.write(grant)

@@ -113,7 +113,7 @@ class Holders:
 
     def _review(self, grant: Grant, witnesses: _Witnesses) -> None:
         pods = self._live_pods(grant, witnesses)
-        if pods or not self._is_unclaimed(grant, witnesses):
+        if pods or grant.attached or not self._is_unclaimed(grant, witnesses):
             self._idle_since.pop(grant.id, None)
             # The last pod's name stays until the release, for whoever asks what holds the device.
             if pods and pods != grant.pods:

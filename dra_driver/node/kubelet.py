@@ -68,6 +68,21 @@ class Kubelet:
 
     def pod_resources(self) -> list[Assignment] | None:
         """By pod name. It omits live holders at times, so it can only confirm. None if down."""
+        pods = self._list()
+        return None if pods is None else [each for pod in pods for each in _assignments(pod)]
+
+    def claims_of(self, pod: Ref) -> dict[str, set[str]]:
+        """Each container's claims, as namespace/name. Like `pod_resources`, it can only confirm."""
+        return {
+            container.name: {
+                f"{c.claim_namespace}/{c.claim_name}" for c in container.dynamic_resources
+            }
+            for listed in self._list() or ()
+            if (listed.namespace, listed.name) == (pod.namespace, pod.name)
+            for container in listed.containers
+        }
+
+    def _list(self) -> list[pod_resources_pb2.PodResources] | None:
         path = self.root / "pod-resources/kubelet.sock"
         if not path.exists():
             return None
@@ -77,7 +92,7 @@ class Kubelet:
                 reply = sockets.stub(channel, _POD_RESOURCES, "List")(request, _TIMEOUT_SECONDS)
         except grpc.RpcError:
             return None
-        return [each for pod in reply.pod_resources for each in _assignments(pod)]
+        return list(reply.pod_resources)
 
 
 def _units(by_numa_node: dict[str, list[str]] | list[str]) -> list[str]:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dra_driver.host import pci, sysfs
@@ -52,7 +52,13 @@ class Units:
     So `advertised` and `allocate` ask the same question, `_refusal`.
     """
 
-    def __init__(self, inventory: Inventory, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        ledger: Ledger,
+        network_refusal: Callable[[Offer], str] = lambda _: "",
+    ) -> None:
+        self._network_refusal = network_refusal
         self._inventory = inventory
         self._ledger = ledger
 
@@ -132,7 +138,8 @@ class Units:
     def _refusal(self, offer: Offer) -> str:
         if offer.fault:
             return f"{offer.device.label} is unhealthy: {offer.fault.message}"
-        return self._ledger.disk.problem or self._ledger.doubt(offer.device.name)
+        refusal = self._ledger.disk.problem or self._ledger.doubt(offer.device.name)
+        return refusal or self._network_refusal(offer)
 
     def _admit(self, offer: Offer, unit: str, resource_name: str, old: Grant | None) -> None:
         repeated = old is not None and old.resource_name == resource_name
@@ -149,7 +156,7 @@ def _renewed(old: Grant | None, new: Grant) -> Grant:
     if not old:
         return new
     holding = old.holdings[0]
-    if not holding.netdev_moved and not holding.device_moved:
+    if not old.attached:
         holding = new.holdings[0]
     return dataclasses.replace(old, holdings=(holding,), granted_at=new.granted_at)
 

@@ -12,6 +12,11 @@ mode: both
 kubeletDir: /var/lib/kubelet
 cdiDir: /var/run/cdi
 
+# The runtime's Node Resource Interface, which docs/networking.md describes. It can be absent.
+nri:
+  socket: /var/run/nri/nri.sock
+  unlimitedMemlock: true
+
 # The NodeConfig, which docs/config.md describes. Agents apply an edit without a restart.
 # Quote vendorID and deviceID here: Helm would read 0x15b3 as the number 5555.
 config:

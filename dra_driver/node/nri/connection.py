@@ -1,6 +1,5 @@
 """Stays connected to the container runtime, and answers each of its calls in time."""
 
-import contextlib
 import logging
 import socket
 import threading
@@ -17,7 +16,6 @@ from dra_driver.model import Error
 from dra_driver.node.nri import ttrpc
 from dra_driver.rpc import nri_pb2, ttrpc_pb2
 from dra_driver.service.logs import Condition
-from dra_driver.service.threads import Signal
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +30,7 @@ _DEFAULT_TIMEOUT_SECONDS = 2.0
 _SHARE_OF_TIMEOUT = 0.7
 _HANDSHAKE_SECONDS = 30
 _RETRY_SECONDS = 0.5
+_NOT_YET = "NRI is not connected yet, as the agent is starting. The kubelet will try again"
 
 
 class OverdueError(Error):
@@ -68,13 +67,12 @@ class Connection:
     A method runs on the thread that reads the socket, so may block only through its Deadline.
     """
 
-    def __init__(self, path: Path, servicer: object) -> None:
-        self.changed = Signal()
+    def __init__(self, path: Path, servicer: object, on_change: Callable[[], None]) -> None:
         self.tried = threading.Event()  # set once the first attempt has an outcome
         self._path = path
         self._servicer = servicer
-        self._socket: socket.socket | None = None
-        self._condition = Condition(log, initially="NRI is not connected yet")
+        self._on_change = on_change
+        self._condition = Condition(log, initially=_NOT_YET)
 
     @property
     def problem(self) -> str:
@@ -87,7 +85,7 @@ class Connection:
                 self._serve()
                 cause = "the runtime closed the connection"
             except OSError as error:
-                cause = error.strerror or "no answer"
+                cause = error.strerror or str(error)
             except Error as error:
                 cause = str(error)
             if not stop.is_set():
@@ -97,12 +95,6 @@ class Connection:
                 )
             stop.wait(_RETRY_SECONDS)
 
-    def close(self) -> None:
-        """Leaves the runtime to the next agent: two plugins' adjustments would conflict."""
-        if self._socket:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-
     def _report(self, problem: str) -> None:
         if problem != self.problem:
             if problem:
@@ -110,18 +102,19 @@ class Connection:
             else:
                 self._condition.clear()
                 log.info("connected to NRI at %s", self._path)
-            self.changed.send()
+            self._on_change()
         self.tried.set()
 
     def _serve(self) -> None:
-        with socket.socket(socket.AF_UNIX) as self._socket:
-            self._socket.settimeout(_HANDSHAKE_SECONDS)
-            self._socket.connect(str(self._path))
-            peer = ttrpc.Connection(self._socket)
+        with socket.socket(socket.AF_UNIX) as handle:
+            handle.settimeout(_HANDSHAKE_SECONDS)
+            handle.connect(str(self._path))
+            peer = ttrpc.Connection(handle)
             peer.call(ttrpc.Channel.RUNTIME, _registration())
             for message in peer.messages():
                 if message.kind == ttrpc.Kind.REQUEST:
                     self._answer(peer, message)
+                    handle.settimeout(_HANDSHAKE_SECONDS if self.problem else None)
                 elif message.kind == ttrpc.Kind.RESPONSE and message.response().status.code:
                     raise Error(f"registration was refused: {message.response().status.message}")
 
@@ -137,8 +130,6 @@ class Connection:
             peer.refuse(message, ttrpc.Code.FAILED, f"{NAME}: {error}")
             return
         if isinstance(response, nri_pb2.SynchronizeResponse) and not response.more:
-            assert self._socket
-            self._socket.settimeout(None)
             self._report("")
         peer.answer(message, response.SerializeToString())
 

@@ -47,6 +47,8 @@ spec:
             - {name: RDMA_DRA_HOST_ROOT, value: /host}
             - {name: RDMA_DRA_CONFIG, value: {{ printf "/etc/rdma-dra/%s" (.Values.existingConfigMap.name | empty | ternary "config.yaml" .Values.existingConfigMap.key) | quote }}}
             - {name: RDMA_DRA_KUBELET_DIR, value: {{ quote $kubelet }}}
+            - {name: RDMA_DRA_NRI_SOCKET, value: {{ printf "/var/run/nri/%s" (base .Values.nri.socket) | quote }}}
+            - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "{{ .Values.nri.unlimitedMemlock }}"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
             - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
             - {name: RDMA_DRA_LOG_FORMAT, value: {{ .Values.log.format }}}
@@ -59,6 +61,8 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/rdma-dra, readOnly: true}
             - {name: cdi, mountPath: /var/run/cdi}
+            - {name: nri, mountPath: /var/run/nri, readOnly: true}
+            - {name: netns, mountPath: /var/run/netns, readOnly: true, mountPropagation: HostToContainer}
             - {name: plugin, mountPath: {{ printf "%s/plugins/rdma.dra.internal" $kubelet | quote }}}
             - {name: plugins-registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
             - {name: device-plugins, mountPath: {{ printf "%s/device-plugins" $kubelet | quote }}}
@@ -78,6 +82,10 @@ spec:
           configMap: {name: {{ .Values.existingConfigMap.name | default (include "rdma-dra.name" .) | quote }}}
         - name: cdi
           hostPath: {path: {{ quote .Values.cdiDir }}, type: DirectoryOrCreate}
+        - name: nri  # its directory, because a restarted runtime makes the socket anew
+          hostPath: {path: {{ dir .Values.nri.socket | quote }}, type: DirectoryOrCreate}
+        - name: netns
+          hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
         - name: plugin
           hostPath: {path: {{ printf "%s/plugins/rdma.dra.internal" $kubelet | quote }}, type: DirectoryOrCreate}
         {{- range list "plugins_registry" "device-plugins" "pod-resources" "pods" }}

@@ -19,6 +19,13 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # For a group's network.subnet, which must not overlap the service range.
+  - apiGroups: [networking.k8s.io]
+    resources: [ipaddresses]
+    verbs: [list, create, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
   {{- if ne .Values.mode "device-plugin" }}
   # For the owner reference of its slices.
   - apiGroups: [""]

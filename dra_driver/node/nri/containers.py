@@ -1,0 +1,121 @@
+"""What a container holds, and the limit and the variable that it gets for that.
+
+The witnesses are the ledger, the kubelet, and the device nodes that the kubelet had the runtime
+give the container. A pod can set none of them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dra_driver.host import sysfs
+from dra_driver.model import Device, Error, Holding, Ref, unit_grant_id
+from dra_driver.node.inventory import Inventory
+from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import Hold, Ledger
+from dra_driver.rpc import nri_pb2
+
+_UVERBS = "/dev/infiniband/uverbs"
+_MEMLOCK = "RLIMIT_MEMLOCK"
+_UNLIMITED = 2**64 - 1
+_NCCL_IB_HCA = "NCCL_IB_HCA"
+_MAX_NCCL_DEVICES = 32
+
+
+@dataclass(frozen=True)
+class Possessions:
+    holds: tuple[Hold, ...] = ()
+    pooled: bool = False  # it has a unit of a shared-plugin pool, which is in no ledger
+    complete: bool = True  # it was given no RDMA device besides `holds`
+
+
+def uverbs_nodes(container: nri_pb2.Container) -> set[str]:
+    return {device.path for device in container.linux.devices if device.path.startswith(_UVERBS)}
+
+
+class Containers:
+    def __init__(
+        self, inventory: Inventory, ledger: Ledger, kubelet: Kubelet, *, memlock: bool
+    ) -> None:
+        self._inventory = inventory
+        self._ledger = ledger
+        self._kubelet = kubelet
+        self._memlock = memlock
+
+    def possessions(self, pod: Ref, container: nri_pb2.Container) -> Possessions:
+        nodes = uverbs_nodes(container)
+        # The runtime lists the host's every device for a privileged container, and only for that.
+        privileged = any(device.path == "/dev/null" for device in container.linux.devices)
+        units, pooled = self._units(pod, container.name, privileged)
+        claims = self._claims(pod, container.name, nodes, privileged)
+        explained = privileged or nodes <= self._nodes([*units, *claims])
+        return Possessions((*units, *claims), pooled, complete=explained and not pooled)
+
+    def adjustment(
+        self, container: nri_pb2.Container, owned: Possessions
+    ) -> nri_pb2.ContainerAdjustment:
+        adjustment = nri_pb2.ContainerAdjustment()
+        # The runtime refuses a container for which two plugins set one limit.
+        limited = any(limit.type == _MEMLOCK for limit in container.rlimits)
+        if self._memlock and (owned.holds or owned.pooled) and not limited:
+            adjustment.rlimits.add(type=_MEMLOCK, hard=_UNLIMITED, soft=_UNLIMITED)
+        own_value = any(entry.partition("=")[0] == _NCCL_IB_HCA for entry in container.env)
+        if not own_value and (value := self._hca_list(owned)):
+            adjustment.env.add(key=_NCCL_IB_HCA, value=value)
+        return adjustment
+
+    def _hca_list(self, owned: Possessions) -> str:
+        """Empty unless it is sure to name every device: NCCL ignores those left out."""
+        holdings = [hold.holding for hold in owned.holds]
+        names = sorted({_hca(self._device(holding)) for holding in holdings}, key=sysfs.natural)
+        wanted = all(holding.parameters.nccl_env for holding in holdings)
+        if owned.complete and wanted and 0 < len(names) <= _MAX_NCCL_DEVICES:
+            return "=" + ",".join(names)  # without the "=", mlx5_1 also matches mlx5_10
+        return ""
+
+    def _claims(self, pod: Ref, container: str, nodes: set[str], privileged: bool) -> list[Hold]:
+        holds = (Hold(g, h) for g in self._ledger.grants() if g.claim for h in g.holdings)
+        candidates = [hold for hold in holds if self._nodes([hold]) & nodes]
+        own = [hold for hold in candidates if pod.uid in (each.uid for each in hold.grant.pods)]
+        if not candidates or (not privileged and nodes <= self._nodes(own)):
+            return own
+        # A claim is prepared only for its first pod, so only the kubelet knows the later ones.
+        listed = self._kubelet.claims_of(pod)
+        if privileged and container in listed:
+            return [hold for hold in candidates if str(hold.grant.claim) in listed[container]]
+        names = set().union(*listed.values())  # it leaves out plain init containers
+        return [hold for hold in candidates if hold in own or str(hold.grant.claim) in names]
+
+    def _units(self, pod: Ref, container: str, privileged: bool) -> tuple[list[Hold], bool]:
+        pools = {pool.resource_name for pool in self._inventory.snapshot.config.pools}
+        if not pools and all(grant.claim for grant in self._ledger.grants()):
+            return [], False
+        if (checkpoint := self._kubelet.checkpoint()) is None:
+            if privileged:  # most such hold nothing of ours, and the node may depend on them
+                return [], False
+            raise Error(
+                f"cannot read {self._kubelet.checkpoint_file} to learn which RDMA devices this "
+                "container holds: restart the kubelet, which writes it anew"
+            )
+        own = [a for a in checkpoint if (a.pod.uid, a.container) == (pod.uid, container)]
+        holds = [
+            Hold(grant, grant.holdings[0])
+            for each in own
+            if (grant := self._ledger.get(unit_grant_id(each.unit)))
+            and grant.resource_name == each.resource_name
+        ]
+        return holds, any(each.resource_name in pools for each in own)
+
+    def _device(self, holding: Holding) -> Device:
+        """As it is now: a reboot can rename and renumber it."""
+        offer = self._inventory.snapshot.offers.get(holding.device.name)
+        return offer.device if offer else holding.device
+
+    def _nodes(self, holds: Sequence[Hold]) -> set[str]:
+        nodes = (self._device(hold.holding).uverbs for hold in holds)
+        return {node.path for node in nodes if node}
+
+
+def _hca(device: Device) -> str:
+    """A holder has every port, so one is named only if it is the only one."""
+    several = device.attributes.get("ports", 1) not in (0, 1)
+    return device.kernel_name if several else f"{device.kernel_name}:{device.port}"
