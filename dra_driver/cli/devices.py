@@ -5,28 +5,39 @@ import json
 import sys
 from typing import Any
 
-from dra_driver.cli import flags, terminal
+from dra_driver.cli import flags, terminal, topology
 from dra_driver.cli.terminal import Cell
 from dra_driver.config import loader
+from dra_driver.host import pci
 from dra_driver.host.discovery import Host
 from dra_driver.host.survey import survey
-from dra_driver.model import NUMA_NODE, PCIE_ROOT, Offer
+from dra_driver.model import NUMA_NODE, PCIE_ROOT, Offer, UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_host(parser)
     flags.add_output(parser)
+    text = "draw NUMA nodes, PCIe switches, GPUs and NICs as a tree"
+    flags.add_switch(parser, "--topology", help=text)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.topology and options.output == "json":
+        raise UsageError(
+            "--topology draws a tree, which has no JSON form: use -o json alone, and read each "
+            "device's numaNode, pcieRoot, pcieSwitch and nearestGPU"
+        )
     host, config = Host(options.host_root), loader.load(options.config)
     offers = survey(host, config)
     for warning in config.warnings:
         print(terminal.paint(f"warning: {options.config}: {warning}"), file=sys.stderr)
     if options.output == "json":
         print(json.dumps({"devices": [_json(offer) for offer in offers]}, indent=2))
+    elif options.topology:
+        if tree := topology.draw([(o.device, _status(o)) for o in offers], pci.gpus(host.sys)):
+            print("\n".join([tree, *_notes(offers)]))
     elif offers:
-        print(_table(offers))
+        print("\n".join([_table(offers), *_notes(offers)]))
     if not offers:
         stream = sys.stderr if options.output == "json" else sys.stdout
         print(terminal.paint(f"No RDMA devices: {host.why_empty()}"), file=stream)
@@ -58,12 +69,16 @@ def _table(offers: list[Offer]) -> str:
         values = [str(offer.device.attributes.get(key, "")) for key in keys]
         group = offer.group.name if offer.group else ",".join(p.resource_name for p in offer.pools)
         rows.append([offer.device.name, *values, group, _status(offer)])
+    return terminal.table(header, rows)
+
+
+def _notes(offers: list[Offer]) -> list[str]:
     names: dict[str, list[str]] = {}
     for offer in offers:
         if reason := _reason(offer):
             names.setdefault(reason, []).append(offer.device.kernel_name)
     notes = [terminal.paint(f"{', '.join(each)}: {reason}") for reason, each in names.items()]
-    return "\n".join([terminal.table(header, rows), *([""] if notes else []), *notes])
+    return ["", *notes] if notes else []
 
 
 def _status(offer: Offer) -> Cell:

@@ -16,6 +16,7 @@ from dra_driver.service import logs
 COMMANDS = {
     "node": "Run the node agent",
     "devices": "List this host's RDMA devices, and why any is not offered",
+    "doctor": "Check this node, or a pod from the inside, and name the cure",
     "config": "Check a config file, or convert a shared-plugin one",
     "demo": "Claim a NIC on this machine, with no cluster, hardware or root",
 }

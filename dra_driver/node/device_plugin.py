@@ -28,13 +28,16 @@ _REFUSED_SECONDS = 2.0
 _DROPPED_SECONDS = 2.0
 
 
+def socket_name(resource_name: str) -> str:
+    """Short, since a socket's whole path has to fit in 107 bytes."""
+    digest = hashlib.sha256(resource_name.encode()).hexdigest()[:6]
+    return f"rdma-{resource_name.partition('/')[2][:11]}-{digest}.sock"
+
+
 class _Endpoint:
     def __init__(self, resource: Resource, kubelet: Kubelet) -> None:
-        digest = hashlib.sha256(resource.name.encode()).hexdigest()[:6]
         self.resource = resource
-        self._path = (
-            kubelet.device_plugins / f"rdma-{resource.name.split('/')[1][:11]}-{digest}.sock"
-        )
+        self._path = kubelet.device_plugins / socket_name(resource.name)
         self._kubelet_socket = kubelet.device_plugins / "kubelet.sock"
         self.condition = Condition(log, initially=f"{resource.name} is not registered yet")
         self._server: sockets.Server | None = None

@@ -1,0 +1,80 @@
+"""`rdma-dra doctor`."""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections import Counter
+from typing import Any
+
+from dra_driver.cli import flags, terminal
+from dra_driver.config import loader
+from dra_driver.doctor import pod
+from dra_driver.doctor.findings import Finding, Report, Status
+
+_COLOURS = {
+    Status.PROBLEM: "red",
+    Status.WARNING: "yellow",
+    Status.UNKNOWN: "cyan",
+    Status.OK: "green",
+}
+_MAX_SUBJECTS = 8
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_switch(parser, "--in-pod", help="check this container, and not a node")
+    flags.add_output(parser)
+    flags.add_host(parser)
+    flags.add_runtime(parser)
+    flags.add_switch(parser, "--use-cdi", "-use-cdi", help="as given to the agent")
+
+
+def run(options: argparse.Namespace) -> int:
+    report = pod.examine(options.host_root, os.environ) if options.in_pod else _examine(options)
+    counts = Counter(finding.status for findings in report.values() for finding in findings)
+    print(_json(report, counts) if options.output == "json" else _text(report, counts))
+    return 1 if counts[Status.PROBLEM] else 0
+
+
+def _examine(options: argparse.Namespace) -> Report:
+    from dra_driver.doctor import node  # it loads gRPC, which a pod's checks can do without
+
+    values = {each.name: getattr(options, each.name) for each in dataclasses.fields(node.Settings)}
+    return node.examine(node.Settings(**values), loader.load(options.config))
+
+
+def _json(report: Report, counts: Counter[Status]) -> str:
+    findings: list[dict[str, Any]] = [
+        {"check": check, **dataclasses.asdict(finding)}
+        for check, found in report.items()
+        for finding in found
+    ]
+    summary = {status: counts[status] for status in _COLOURS}
+    return json.dumps({"findings": findings, "summary": summary}, indent=2)
+
+
+def _text(report: Report, counts: Counter[Status]) -> str:
+    width = max(map(len, report))
+    lines = []
+    for check, findings in report.items():
+        for finding in findings:
+            status = terminal.paint(f"{finding.status:<7}", _COLOURS[finding.status])
+            lines.append(f"{status}  {check:<{width}}  {terminal.paint(_sentence(finding))}")
+            if finding.cure:
+                lines.append(" " * (width + 11) + terminal.paint(f"-> {finding.cure}", "bold"))
+    return "\n".join([*lines, "", _summary(counts)])
+
+
+def _sentence(finding: Finding) -> str:
+    subjects = ", ".join(finding.subjects[:_MAX_SUBJECTS])
+    if (more := len(finding.subjects) - _MAX_SUBJECTS) > 0:
+        subjects += f" and {more} more"
+    return f"{subjects}: {finding.message}" if subjects else finding.message
+
+
+def _summary(counts: Counter[Status]) -> str:
+    problems, warnings = counts[Status.PROBLEM], counts[Status.WARNING]
+    return (
+        f"{problems} problem{'s' * (problems != 1)}, {warnings} warning{'s' * (warnings != 1)}, "
+        f"{counts[Status.UNKNOWN]} unknown, {counts[Status.OK]} ok"
+    )

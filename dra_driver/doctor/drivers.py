@@ -1,0 +1,147 @@
+"""Whether the kernel has what it takes to turn each NIC into a device node."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
+from dra_driver.host import pci, sysfs
+from dra_driver.host.discovery import Host
+from dra_driver.model import Offer
+
+
+class _Family(NamedTuple):
+    modules: str
+    plain_ethernet: bool = False  # often installed with no thought of RDMA
+
+
+_NETWORK_CLASS, _INFINIBAND_CLASSES = 0x02, (0x0207, 0x0C06)
+_MELLANOX = "15b3"
+# By vendor, then device. No PCI class tells that an Ethernet NIC can do RDMA.
+_FAMILIES = (
+    (_MELLANOX, "1002 1003 1004 1007 673c 6750", _Family("mlx4_core mlx4_ib")),
+    ("1d0f", "efa0 efa1 efa2 efa3", _Family("efa")),
+    ("8086", "1591 1592 1593 1599 159a 159b", _Family("ice irdma", plain_ethernet=True)),
+    ("8086", "37d0 37d1 37d2 37d3", _Family("i40e irdma", plain_ethernet=True)),
+    ("14e4", "16d7 1750 1751 1752 1760", _Family("bnxt_en bnxt_re", plain_ethernet=True)),
+)
+# These keep a function from the kernel on purpose, for a virtual machine or DPDK.
+_PASS_THROUGH = ("vfio", "uio", "stub")
+
+
+def devices(host: Host, offers: Sequence[Offer], exclusive: bool | None) -> Iterator[Finding]:
+    if any(offer.device.simulated for offer in offers):
+        yield Finding(
+            Status.WARNING,
+            f"this is a sample host: its {len(offers)} devices are simulated, and carry no traffic",
+            "for real NICs, set the chart value `simulate: false`",
+        )
+    elif offers:
+        yield ok(f"{len(offers)} found, {sum(offer.offered for offer in offers)} offered")
+    elif exclusive and any(
+        name.startswith("uverbs") for name in sysfs.entries(f"{host.sys}/class/infiniband_verbs")
+    ):
+        yield unknown(
+            "every RDMA device is inside a pod's network namespace",
+            "run `rdma-dra doctor --in-pod` there",
+        )
+    else:
+        yield from_message(Status.PROBLEM, host.why_empty())
+
+
+def pci_drivers(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
+    bus = f"{host.sys}/bus/pci/devices"
+    if not Path(bus).is_dir():
+        yield unknown(f"cannot list PCI devices, as {bus} does not exist", "check --host-root")
+        return
+    # A hardware bond is one RDMA device, on the first of its card's functions.
+    bonded = {o.device.pci_path[-1][:-2] for o in offers if o.device.bonded and o.device.pci_path}
+    findings = []
+    for address in sysfs.entries(bus):
+        function = pci.Function(os.path.realpath(f"{bus}/{address}"), ("", address))
+        if (family := _family(function)) and not _serves_rdma(function, bonded):
+            findings.append(_undriven(function, family, others_work=bool(offers)))
+    yield from findings or [ok("no RDMA-capable NIC of a known model lacks its driver")]
+
+
+def _family(function: pci.Function) -> _Family | None:
+    code = sysfs.hexadecimal(f"{function.directory}/class") or 0
+    infiniband = code >> 8 in _INFINIBAND_CLASSES
+    if code >> 16 != _NETWORK_CLASS and not infiniband:
+        return None
+    vendor, device = function.identifier("vendor"), function.identifier("device")
+    for maker, models, family in _FAMILIES:
+        if vendor == maker and device in models.split():
+            return family
+    if vendor == _MELLANOX:
+        return _Family("mlx5_core mlx5_ib")
+    return _Family("") if infiniband else None
+
+
+def _serves_rdma(function: pci.Function, bonded_cards: set[str]) -> bool:
+    """Or is not meant to. A device that is away in a pod still has its uverbs entry here."""
+    directory, driver = function.directory, function.driver()
+    if any(sysfs.entries(f"{directory}/{kind}") for kind in ("infiniband", "infiniband_verbs")):
+        return True
+    if any(word in driver for word in _PASS_THROUGH):
+        return True
+    return bool(driver) and function.address[:-2] in bonded_cards
+
+
+def _undriven(function: pci.Function, family: _Family, *, others_work: bool) -> Finding:
+    model = f"{function.identifier('vendor')}:{function.identifier('device')}"
+    load = f"run `modprobe -a {family.modules}`" if family.modules else "load its vendor's driver"
+    if driver := function.driver():
+        cause = f"is bound to {driver}, but has no RDMA device"
+        cure = f"{load}, and check that RDMA is enabled in its firmware"
+    else:
+        cause, cure = "has no driver", f"{load}, and check dmesg if it does not bind"
+    spare = family.plain_ethernet or bool(sysfs.link_name(f"{function.directory}/physfn"))
+    status = Status.WARNING if spare and others_work else Status.PROBLEM
+    return Finding(status, f"this RDMA-capable NIC ({model}) {cause}", cure, (function.address,))
+
+
+def ib_uverbs(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
+    lacking = [offer.device.kernel_name for offer in offers if not offer.device.uverbs]
+    if offers and not lacking:
+        yield ok("every device has its uverbs node")
+    elif not offers and _is_loaded(host, "ib_uverbs", "infiniband_verbs"):
+        yield ok("the module is loaded")
+    else:
+        loss = "no pod can get the device"
+        yield _no_node(host, "ib_uverbs", "infiniband_verbs", "uverbs", loss).about(*lacking)
+
+
+def rdma_ucm(host: Host) -> Iterator[Finding]:
+    if "rdma_cm" in sysfs.entries(f"{host.root}/dev/infiniband"):
+        yield ok("/dev/infiniband/rdma_cm exists")
+    else:
+        loss = "programs that use librdmacm fail"
+        yield _no_node(host, "rdma_ucm", "misc/rdma_cm", "rdma_cm", loss)
+
+
+def _is_loaded(host: Host, module: str, class_entry: str) -> bool:
+    """A built-in module may have no entry in sys/module."""
+    return Path(f"{host.sys}/module/{module}").is_dir() or bool(
+        sysfs.entries(f"{host.sys}/class/{class_entry}")
+    )
+
+
+def _no_node(host: Host, module: str, class_entry: str, node: str, loss: str) -> Finding:
+    shows_nodes = Path(f"{host.root}/dev").is_dir()
+    loaded = _is_loaded(host, module, class_entry)
+    if not loaded and (shows_nodes or Path(f"{host.sys}/module").is_dir()):
+        return problem(
+            f"the module {module} is not loaded, so {loss}",
+            f"run `modprobe {module}`, and add it to /etc/modules-load.d",
+        )
+    if not shows_nodes:
+        return unknown(
+            f"cannot look for {node} nodes, as {host.root}/dev does not exist",
+            "mount the host's /dev there",
+        )
+    return problem(
+        f"{module} is loaded, but /dev/infiniband lacks the {node} node, so {loss}",
+        f"mount the host's /dev if this is a container; else reload {module} and check dmesg",
+    )

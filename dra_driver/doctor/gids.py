@@ -1,0 +1,55 @@
+"""A port's GID table, and the addresses of this network namespace."""
+
+import re
+from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_driver.doctor import machine
+from dra_driver.host import sysfs
+from dra_driver.host.discovery import Host
+from dra_driver.model import Device
+
+Address = IPv4Address | IPv6Address
+
+ROCE_V2 = "RoCE v2"
+_LOCAL_ROUTE = re.compile(r"\|-- (\d+\.\d+\.\d+\.\d+)\n(?: +/.*\n)*? +/32 host LOCAL")
+
+
+class Gid(NamedTuple):
+    slot: int
+    address: Address
+    kind: str  # empty if unreadable
+    netdev: str
+
+    @property
+    def automatic(self) -> bool:
+        """The kernel makes such a GID for every port. It reaches only the local segment."""
+        return self.address.version == 6 and self.address.is_link_local
+
+
+def table(host: Host, device: Device) -> list[Gid]:
+    """The slots in use. There are gaps among them, and reads may block."""
+    port = f"{host.directory(device.kernel_name)}/ports/{device.port}"
+    found = []
+    for slot in sysfs.numbered(f"{port}/gids"):
+        try:
+            gid = IPv6Address(sysfs.text(f"{port}/gids/{slot}"))
+        except ValueError:
+            continue
+        if gid not in (IPv6Address("::"), IPv6Address("fe80::")):  # both mark an unused slot
+            kind, netdev = (sysfs.text(f"{port}/gid_attrs/{n}/{slot}") for n in ("types", "ndevs"))
+            found.append(Gid(slot, gid.ipv4_mapped or gid, kind, netdev))
+    return found
+
+
+def local_addresses(host: Host) -> set[Address] | None:
+    """None if they cannot be read. A netdev's name is no guide: the host has an rdma0 too."""
+    net = Path(f"{host.root}/proc/net")
+    if not (net / "fib_trie").exists():
+        return None
+    found: set[Address] = {
+        IPv4Address(address) for address in _LOCAL_ROUTE.findall(machine.read(net / "fib_trie"))
+    }
+    digits = re.findall(r"^[0-9a-f]{32}", machine.read(net / "if_inet6"), re.MULTILINE)
+    return found | {IPv6Address(int(each, 16)) for each in digits}

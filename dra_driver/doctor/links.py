@@ -1,0 +1,105 @@
+"""Whether each link is up, addressed, and like its peers."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from dra_driver.doctor import gids
+from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
+from dra_driver.host import sysfs
+from dra_driver.host.discovery import Host
+from dra_driver.model import Offer, Reason
+
+
+def state(offers: Sequence[Offer]) -> Iterator[Finding]:
+    for offer in offers:
+        if fault := offer.fault:
+            # A device that does not answer has no attributes to join a group by.
+            matters = _in_use(offer) or fault.reason is Reason.UNRESPONSIVE
+            finding = from_message(Status.PROBLEM if matters else Status.WARNING, fault.message)
+        else:
+            finding = ok(f"active at {offer.link.rate_gbps:g} Gb/s")
+        yield finding.about(offer.device.kernel_name)
+
+
+def rates(offers: Sequence[Offer]) -> Iterator[Finding]:
+    active = [offer for offer in offers if offer.link.active]
+    mute = _names(offer for offer in active if not offer.link.rate_gbps)
+    findings = [unknown("its rate cannot be read").about(*mute)] if mute else []
+    for peers in _peers(offer for offer in active if offer.link.rate_gbps):
+        fastest = max(peers, key=lambda offer: offer.link.rate_gbps)
+        findings += [
+            problem(
+                f"the link runs at {offer.link.rate_gbps:g} Gb/s, and its peer "
+                f"{fastest.device.kernel_name} at {fastest.link.rate_gbps:g}",
+                "check the cable and the switch port's speed. If it is meant to be slower, give "
+                "its group a minRateGbps",
+            ).about(offer.device.kernel_name)
+            for offer in peers
+            if offer.link.rate_gbps < fastest.link.rate_gbps
+            and not (offer.group and offer.group.min_rate_gbps)
+        ]
+    if active:
+        yield from findings or [ok("no link is slower than its peers")]
+
+
+def firmware(offers: Sequence[Offer]) -> Iterator[Finding]:
+    hardware = [o for o in offers if o.device.pci_path or o.device.attributes["firmware"]]
+    known = [offer for offer in hardware if offer.device.attributes["firmware"]]
+    mute = _names(offer for offer in hardware if not offer.device.attributes["firmware"])
+    findings = [unknown("its firmware version cannot be read").about(*mute)] if mute else []
+    for peers in _peers(known):
+        versions = defaultdict(list)
+        for offer in peers:
+            versions[str(offer.device.attributes["firmware"])].append(offer)
+        newest = max(versions, key=sysfs.natural)
+        findings += [
+            problem(
+                f"mixed firmware: it has {version}, and its peer "
+                f"{versions[newest][0].device.kernel_name} has {newest}",
+                "give NICs of one model the same firmware",
+            ).about(*_names(older))
+            for version, older in versions.items()
+            if version != newest
+        ]
+    if hardware:
+        yield from findings or [ok("NICs of one model have the same firmware")]
+
+
+def roce_addresses(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
+    for offer in offers:
+        if offer.device.attributes["transport"] == "roce" and offer.link.active and _in_use(offer):
+            yield _roce_address(host, offer).about(offer.device.kernel_name)
+
+
+def _roce_address(host: Host, offer: Offer) -> Finding:
+    if offer.group and offer.group.network and offer.group.network.subnet:
+        return ok(f"each pod gets its own address, from {offer.group.network.subnet}")
+    table, netdev = gids.table(host, offer.device), offer.device.netdev or "NETDEV"
+    if not table:
+        return unknown("its GID table cannot be read", f"run `ip address show {netdev}`")
+    if routable := [gid for gid in table if not gid.automatic]:
+        return ok(f"it has the address {routable[0].address}")
+    return Finding(
+        # A VF usually gets its address inside a pod, from a CNI plugin.
+        Status.WARNING if offer.device.attributes["isVF"] else Status.PROBLEM,
+        "this RoCE port has no IP address, so it has only link-local GIDs",
+        f"run `ip address add ADDRESS/PREFIX dev {netdev}`, or give its group a `network` with "
+        "a subnet",
+    )
+
+
+def _in_use(offer: Offer) -> bool:
+    return bool(offer.group or offer.pools)
+
+
+def _peers(offers: Iterable[Offer]) -> list[list[Offer]]:
+    """Devices in use, by model and link layer. A bond's rate is the sum of its ports'."""
+    kinds = defaultdict(list)
+    for offer in filter(_in_use, offers):
+        model = (offer.device.attributes[key] for key in ("vendorID", "deviceID", "linkLayer"))
+        kinds[(*model, offer.device.bonded)].append(offer)
+    return list(kinds.values())
+
+
+def _names(offers: Iterable[Offer]) -> list[str]:
+    return [offer.device.kernel_name for offer in offers]

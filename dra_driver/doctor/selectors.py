@@ -1,0 +1,59 @@
+"""Whether each group or pool of the config gets a device on this host."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from dra_driver.config import matching, native
+from dra_driver.doctor.findings import Finding, ok, problem, unknown, warning
+from dra_driver.model import Config, Group, Offer
+
+_MAX_VALUES = 8
+_CURE = "correct it with the values from `rdma-dra devices -o json`"
+
+
+def check(config: Config, offers: Sequence[Offer]) -> Iterator[Finding]:
+    yield from (warning(text, "correct the config") for text in config.warnings)
+    for group in config.groups:
+        if members := sum(offer.group is group for offer in offers):
+            yield _matched(members).about(group.name)
+        # The default groups suit any host, so some are empty on most.
+        elif group not in native.DEFAULT.groups and (group.match or group.exclude):
+            reasons = (_why_not_in(group, offer) for offer in offers)
+            yield _unmatched(reasons, offers).about(group.name)
+    for pool in config.pools:
+        if members := sum(pool in offer.pools for offer in offers):
+            yield _matched(members).about(pool.resource_name)
+        else:
+            reasons = (matching.pool_mismatch(offer.device, pool) for offer in offers)
+            yield _unmatched(reasons, offers).about(pool.resource_name)
+
+
+def _matched(members: int) -> Finding:
+    return ok(f"matches {members} device{'s' * (members != 1)}")
+
+
+def _why_not_in(group: Group, offer: Offer) -> str:
+    if mismatch := matching.mismatch(offer.device, group.match):
+        return mismatch
+    if offer.group and (not group.exclude or matching.mismatch(offer.device, group.exclude)):
+        return f"the earlier group {offer.group.name} takes what it matches"
+    return "its `exclude` removes what it matches"
+
+
+def _unmatched(reasons: Iterable[str], offers: Sequence[Offer]) -> Finding:
+    if not offers:
+        return unknown("there is no device to match it against")
+    if mute := [offer.device.kernel_name for offer in offers if offer.link.state is None]:
+        return unknown(f"matches nothing so far, but {', '.join(mute)} cannot be read")
+    found: dict[str, dict[str, None]] = {}
+    for reason in reasons:
+        wanted, _, value = reason.partition(", found ")
+        found.setdefault(wanted, {})[value] = None
+    summary = "; ".join(_with_values(wanted, list(values)) for wanted, values in found.items())
+    return problem(f"matches nothing: {summary}", _CURE)
+
+
+def _with_values(wanted: str, values: list[str]) -> str:
+    if not any(values):
+        return wanted
+    more = f" and {len(values) - _MAX_VALUES} more" if len(values) > _MAX_VALUES else ""
+    return f"{wanted}, found {', '.join(values[:_MAX_VALUES])}{more}"
