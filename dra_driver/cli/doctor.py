@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_host(parser)
     flags.add_runtime(parser)
     flags.add_switch(parser, "--use-cdi", "-use-cdi", help="as given to the agent")
+    flags.add_switch(parser, "--unlimited-memlock", on=True, help="as given to the agent")
 
 
 def run(options: argparse.Namespace) -> int:

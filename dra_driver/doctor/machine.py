@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from dra_driver.host import sysfs
@@ -20,7 +21,7 @@ class Process:
     def flag(self, *names: str) -> str | None:
         """The last value given, as `--name value` or `--name=value`."""
         value = None
-        for argument, following in zip(self.arguments, (*self.arguments[1:], ""), strict=True):
+        for argument, following in pairwise((*self.arguments, "")):
             name, equals, attached = argument.partition("=")
             if name.startswith("-") and name.lstrip("-") in names:
                 value = attached if equals else following

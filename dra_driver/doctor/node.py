@@ -24,6 +24,7 @@ class Settings:
     cdi_dir: Path
     nri_socket: Path
     use_cdi: bool
+    unlimited_memlock: bool
 
 
 def examine(settings: Settings, config: Config) -> findings.Report:
@@ -49,6 +50,6 @@ def examine(settings: Settings, config: Config) -> findings.Report:
             "cdi": partial(runtime.cdi, settings.cdi_dir, needed=needs_cdi),
             "nri": runtime.nri,
             "netns-mode": partial(runtime.netns_mode, exclusive),
-            "memlock": runtime.memlock,
+            "memlock": partial(runtime.memlock, lifted=settings.unlimited_memlock),
         }
     )

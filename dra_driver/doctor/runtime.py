@@ -81,7 +81,7 @@ class RuntimeChecks:
         if listening(self._machine.path(runtime.nri_socket)):
             return (
                 f"{runtime.name} serves NRI at {runtime.nri_socket} on the host, but {silence}",
-                "set --nri-socket to that socket, and mount its directory in the agent's pod",
+                "set --nri-socket (chart value nri.socket) to that socket",
             )
         if runtime.nri:
             cause = f"NRI is on in {runtime.name}'s config, but {silence}"
@@ -101,26 +101,28 @@ class RuntimeChecks:
         else:
             cause, cure = self._why_no_nri()
             yield problem(
-                f"in exclusive RDMA netns mode a pod sees its device only if NRI moves it in, "
+                "in exclusive RDMA netns mode a pod sees its device only if NRI moves it in, "
                 f"and {cause}",
                 f"{cure}; or boot with `options ib_core netns_mode=1` for shared mode",
             )
 
-    def memlock(self) -> Iterator[Finding]:
+    def memlock(self, *, lifted: bool) -> Iterator[Finding]:
         runtime = self._runtime
-        if self._nri_answers:
-            yield ok("the agent can lift the limit through NRI")
+        if lifted and self._nri_answers:
+            yield ok("the agent lifts the limit through NRI")
         elif isinstance(runtime, Finding):
             yield runtime
         elif not (limit := runtime.process.memlock() if runtime.process else ""):
             yield unknown(f"{runtime.name}'s limit cannot be read", "run this as root on the node")
         elif limit == "unlimited":
             yield ok(f"pods inherit an unlimited memlock from {runtime.name}")
-        elif self._nri_answers is None:
+        elif lifted and self._nri_answers is None:
             yield unknown("it depends on NRI, which is unknown", "run this as root")
         else:
-            yield problem(
-                f"without NRI, pods inherit {runtime.name}'s memlock of {memlock.size(int(limit))}"
-                ", and can register no more memory than that unless they have CAP_IPC_LOCK",
-                f"enable NRI, or set LimitMEMLOCK=infinity in {runtime.name}'s systemd unit",
+            lift = "enable NRI" if lifted else "set the chart value nri.unlimitedMemlock"
+            yield Finding(
+                Status.PROBLEM if lifted else Status.WARNING,
+                f"pods inherit {runtime.name}'s memlock of {memlock.size(int(limit))}, and can "
+                "register no more memory than that unless they have CAP_IPC_LOCK",
+                f"{lift}, or set LimitMEMLOCK=infinity in {runtime.name}'s systemd unit",
             )

@@ -51,7 +51,7 @@ def find(machine: Machine) -> Runtime:
             return _containerd(machine, next(iter(containerd), None))
         if machine.matches(f"{_CRIO_CONFIG}*"):
             return _crio(machine, None)
-    except (TypeError, AttributeError, ValueError) as error:
+    except (TypeError, AttributeError) as error:
         raise Error("the runtime's config has a value of the wrong type: correct it") from error
     raise Error(
         "neither containerd nor CRI-O is in sight: run this on the node, or in the agent's pod"
