@@ -19,6 +19,7 @@ from dra_driver.model import UsageError
 from dra_driver.node import dra, metrics, node_status, pools, recovery
 from dra_driver.node.announcer import Announcer
 from dra_driver.node.cdi import Specs
+from dra_driver.node.claim_status import ClaimStatus
 from dra_driver.node.claims import Claims
 from dra_driver.node.config_file import ConfigFile
 from dra_driver.node.device_plugin import DevicePlugin
@@ -60,6 +61,7 @@ class _Dra:
     endpoint: dra.Endpoint
     publisher: SlicePublisher
     recovery: recovery.Recovery
+    status: ClaimStatus
 
 
 class Agent:
@@ -159,6 +161,7 @@ class Agent:
             dra.Endpoint(self._kubelet, dra.Plugin(name, claims, inventory, ledger), instance),
             SlicePublisher(client, name, inventory, ledger),
             recovery.Recovery(client, ledger, self._specs, claims),
+            ClaimStatus(client, name, inventory, ledger),
         )
 
     def _build_device_plugin(self) -> DevicePlugin:
@@ -213,6 +216,7 @@ class Agent:
         if parts := self._dra:
             self._loop("slices", lambda stop: self._publish_slices(parts.publisher, stop))
             self._loop("recovery", parts.recovery.run)
+            self._loop("claim-status", parts.status.run)
             parts.endpoint.remove_dead_sockets()
         if (client := self._client) and options.mode == "dra":
             arguments = client, options.node_name, self._inventory, supervisor

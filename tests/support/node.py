@@ -261,6 +261,14 @@ class Node:
         status = self.client.get(CLAIMS, claim.name, claim.namespace)["status"]
         return [result["device"] for result in status["allocation"]["devices"]["results"]]
 
+    def device_status(self, claim):
+        return self.client.get(CLAIMS, claim.name, claim.namespace)["status"].get("devices", [])
+
+    def ready(self, claim):
+        """The status and reason of each device's Ready condition."""
+        conditions = [c for e in self.device_status(claim) for c in e.get("conditions") or ()]
+        return [(c["status"], c["reason"]) for c in conditions if c["type"] == "Ready"]
+
     def wait_unschedulable(self, pod):
         def refused():
             found = self.client.get(PODS, pod.name, pod.namespace)
