@@ -33,14 +33,15 @@ def check(kubelet: Kubelet, config: Config, offers: Sequence[Offer]) -> Iterator
         return
     registered = _registered(kubelet)
     ours = {"kubelet.sock", *map(socket_name, (*names, *registered))}
-    others = {path: "" for path in _live(kubelet.device_plugins) if path.name not in ours}
+    known = [*sorted(registered.keys() - names), *names]
+    others = {p: _namesake(p, known) for p in _live(kubelet.device_plugins) if p.name not in ours}
     others |= _watched(kubelet)
     nameless = [path for path, name in others.items() if not name]
     # Each nameless plugin, such as a GPU's, should account for one resource that is not ours.
     unaccounted = len(nameless) > len(registered.keys() - {*names, *others.values()})
     for name in names:
         units = _foreign(name, registered, config, offers) if nameless else []
-        if path := next((path for path in others if _serves(path, others[path], name)), None):
+        if path := next((path for path in others if others[path] == name), None):
             finding = problem(f"another plugin serves this name, at {path}", _CURE)
         elif unaccounted and units:
             finding = problem(
@@ -56,11 +57,9 @@ def check(kubelet: Kubelet, config: Config, offers: Sequence[Offer]) -> Iterator
         yield finding.about(name)
 
 
-def _serves(path: Path, declared: str, name: str) -> bool:
-    """The shared and SR-IOV plugins name their sockets after the resource."""
-    if declared:
-        return declared == name
-    return path.stem in (name.partition("/")[2], name.replace("/", "_"))
+def _namesake(path: Path, names: Sequence[str]) -> str:
+    """The shared and SR-IOV plugins name a socket after its resource, the first with no prefix."""
+    return next((n for n in names if path.stem in (n.partition("/")[2], n.replace("/", "_"))), "")
 
 
 def _foreign(

@@ -66,6 +66,12 @@ def test_the_shared_plugin_serves_our_name_until_it_stops(node):
     assert node.is_fine("other-plugin")
 
 
+def test_the_same_name_under_another_prefix_is_no_rival(node):
+    node.listen(node.kubelet_dir / "device-plugins/ib0.sock")
+    register(node, {"rdma/ib0": ["0"]})
+    assert node.is_fine("other-plugin")
+
+
 @pytest.mark.parametrize(("name", "fine"), [("nvidia.com/ib0", False), ("other.io/ib0", True)])
 def test_a_plugin_in_the_registry_is_asked_its_name(node, name, fine):
     info = registration_pb2.PluginInfo(type="DevicePlugin", name=name)
