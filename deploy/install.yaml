@@ -1,5 +1,16 @@
 # Rendered from deploy/helm/rdma-dra by `make generate`. Do not edit.
 ---
+# Source: rdma-dra/templates/controller-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: rdma-dra-controller
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+---
 # Source: rdma-dra/templates/node-rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -37,6 +48,42 @@ data:
       name: roce
       resourceName: nvidia.com/rdma0
     - name: other
+---
+# Source: rdma-dra/templates/controller-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: rdma-dra-controller
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # It watches only pods that are not scheduled. get finds the holder of an extended resource.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
+  # A new leader lists the earlier Events, and a repeat raises the count of one.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, get, list, patch]
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaimtemplates, resourceslices]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/status]
+    verbs: [patch]
+  # Kubernetes 1.36 also asks for this, to write status.devices.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/driver]
+    resourceNames: [rdma.dra.internal]
+    verbs: ["arbitrary-node:patch", "arbitrary-node:update"]
 ---
 # Source: rdma-dra/templates/node-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -82,6 +129,19 @@ rules:
     resourceNames: [rdma.dra.internal]
     verbs: ["associated-node:patch", "associated-node:update"]
 ---
+# Source: rdma-dra/templates/controller-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: rdma-dra-controller
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rdma-dra-controller}
+subjects:
+  - {kind: ServiceAccount, name: rdma-dra-controller, namespace: kube-system}
+---
 # Source: rdma-dra/templates/node-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -94,6 +154,39 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rdma-dra-node}
 subjects:
   - {kind: ServiceAccount, name: rdma-dra-node, namespace: kube-system}
+---
+# Source: rdma-dra/templates/controller-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: rdma-dra-controller
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]  # which cannot be confined to a name
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [rdma-dra-controller]
+    verbs: [get, update]
+---
+# Source: rdma-dra/templates/controller-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: rdma-dra-controller
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rdma-dra-controller}
+subjects:
+  - {kind: ServiceAccount, name: rdma-dra-controller, namespace: kube-system}
 ---
 # Source: rdma-dra/templates/daemonset.yaml
 apiVersion: apps/v1
@@ -215,6 +308,98 @@ spec:
           hostPath: {path: /dev, type: Directory}
         - name: proc
           hostPath: {path: /proc, type: Directory}
+---
+# Source: rdma-dra/templates/controller.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: rdma-dra-controller
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: rdma-dra
+      app.kubernetes.io/instance: rdma-dra
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: rdma-dra
+        app.kubernetes.io/instance: rdma-dra
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: controller
+    spec:
+      serviceAccountName: rdma-dra-controller
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - effect: NoSchedule
+        key: node-role.kubernetes.io/control-plane
+        operator: Exists
+      # A standby is of use only on another node than the leader's.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: rdma-dra
+              app.kubernetes.io/instance: rdma-dra
+              app.kubernetes.io/component: controller
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: controller
+          image: "rdma-dra:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - controller
+          env:
+            - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
+            - {name: RDMA_DRA_GRACE_SECONDS, value: "30"}
+            - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
+            - {name: RDMA_DRA_LOG_LEVEL, value: info}
+            - {name: RDMA_DRA_LOG_FORMAT, value: text}
+          ports:
+            - name: http
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 10m
+              memory: 128Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/rdma-dra, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: "rdma-dra"}
 ---
 # Source: rdma-dra/templates/deviceclasses.yaml
 apiVersion: resource.k8s.io/v1

@@ -124,7 +124,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
 def add_node_name(parser: argparse.ArgumentParser) -> None:
     default = os.environ.get("NODE_NAME") or socket.gethostname().lower()
     text = "this node's name; also $NODE_NAME"
-    add(parser, "--node-name", type=_node_name, default=default, metavar="NAME", help=text)
+    add(parser, "--node-name", type=node_name, default=default, metavar="NAME", help=text)
 
 
 def add_kubeconfig(parser: argparse.ArgumentParser) -> None:
@@ -163,7 +163,7 @@ def _boolean(text: str) -> bool:
     return text.lower() in ("true", "t", "1")
 
 
-def _node_name(text: str) -> str:
+def node_name(text: str) -> str:
     if not _NODE_NAME.fullmatch(text):
         raise ValueError("is not a node name: give it as `kubectl get nodes` shows it")
     return text

@@ -15,6 +15,8 @@ from dra_driver.service import logs
 # Each is a module here, with configure(parser) and run(options) -> exit status.
 COMMANDS = {
     "node": "Run the node agent",
+    "controller": "Run the controller, which explains stuck pods and failed devices",
+    "status": "Show the cluster's RDMA devices, their health and their holders",
     "devices": "List this host's RDMA devices, and why any is not offered",
     "doctor": "Check this node, or a pod from the inside, and name the cure",
     "config": "Check a config file, or convert a shared-plugin one",
@@ -37,6 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `rdma-dra devices | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def kubectl_plugin() -> int:
+    """`kubectl rdma`, with or without the word `status`."""
+    arguments = sys.argv[1:]
+    return main(arguments if arguments[:1] == ["status"] else ["status", *arguments])
 
 
 def _run(arguments: list[str]) -> int:

@@ -22,6 +22,27 @@ def timestamp(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+def manifest(
+    subject: Mapping[str, str], reason: str, message: str, warning: bool, source: Mapping[str, str]
+) -> Object:
+    now = timestamp()
+    return {
+        "metadata": {
+            # Named here, so that a retry of a write that did land makes no second Event.
+            "name": f"{subject['name'][:200].rstrip('.-')}.{time.time_ns():x}",
+            "namespace": subject.get("namespace") or "default",
+        },
+        "involvedObject": dict(subject),
+        "reason": reason,
+        "message": message[:_MAX_MESSAGE],
+        "type": "Warning" if warning else "Normal",
+        "source": dict(source),
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }
+
+
 class Recorder:
     """`record` never blocks or fails: an Event is not worth delaying the work that it reports."""
 
@@ -34,22 +55,7 @@ class Recorder:
         self, subject: Mapping[str, str], reason: str, message: str, *, warning: bool = True
     ) -> None:
         """`subject` is an ObjectReference: apiVersion, kind, name, uid and any namespace."""
-        now = timestamp()
-        event = {
-            "metadata": {
-                # Named here, so that a retry of a write that did land makes no second Event.
-                "name": f"{subject['name'][:200].rstrip('.-')}.{time.time_ns():x}",
-                "namespace": subject.get("namespace") or "default",
-            },
-            "involvedObject": dict(subject),
-            "reason": reason,
-            "message": message[:_MAX_MESSAGE],
-            "type": "Warning" if warning else "Normal",
-            "source": self._source,
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
+        event = manifest(subject, reason, message, warning, self._source)
         with contextlib.suppress(queue.Full):
             self._queue.put_nowait(event)
 

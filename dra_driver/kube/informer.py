@@ -56,17 +56,17 @@ class Informer(Generic[T]):
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            persist(self._follow, stop, self.condition)
+            persist(lambda: self._follow(stop), stop, self.condition)
 
-    def _follow(self) -> None:
+    def _follow(self, stop: threading.Event) -> None:
         """Returns if the watch held for a while, which resets the back-off."""
         started = None
         try:
             if not self._version:
                 self._list()
             started = time.monotonic()
-            self._watch()
-            if time.monotonic() - started < _STEADY_SECONDS:
+            self._watch(stop)
+            if not stop.is_set() and time.monotonic() - started < _STEADY_SECONDS:
                 raise ApiError(0, f"the watch of {self._resource.plural} ended at once")
         except ApiError as error:
             self.current = False
@@ -91,11 +91,13 @@ class Informer(Generic[T]):
         self.synced.set()
         self.condition.clear()
 
-    def _watch(self) -> None:
+    def _watch(self, stop: threading.Event) -> None:
         seconds = random.randint(*_WATCH_SECONDS)
         for event in self._client.watch(
             self._resource, self._namespace, self._version, seconds, **self._selectors
         ):
+            if stop.is_set():
+                return
             item = event["object"]
             if event["type"] != "BOOKMARK":
                 self._store(_key(item), None if event["type"] == "DELETED" else self._digest(item))

@@ -78,3 +78,22 @@ node:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+
+# It runs only where claims are served. No pod waits for it: without it there are fewer Events.
+controller:
+  create: true
+  replicas: 1  # with more, one leads and the others stand by
+  # How long a node or its agent may be gone before the devices that it holds turn not Ready.
+  graceSeconds: 30
+  # From docs/performance.md, for 1,000 nodes.
+  resources:
+    requests: {cpu: 10m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  priorityClassName: ""
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  podAnnotations: {}
+  extraArgs: []

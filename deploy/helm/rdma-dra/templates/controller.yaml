@@ -1,0 +1,62 @@
+{{- if and .Values.controller.create (include "rdma-dra.servesClaims" .) }}
+{{- $name := printf "%s-controller" (include "rdma-dra.name" .) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels: {{- include "rdma-dra.selector" . | nindent 6 }}
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels: {{- include "rdma-dra.labels" . | nindent 8 }}
+        app.kubernetes.io/component: controller
+      {{- with .Values.controller.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- include "rdma-dra.placement" .Values.controller | trim | nindent 6 }}
+      # A standby is of use only on another node than the leader's.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "rdma-dra.selector" . | nindent 14 }}
+              app.kubernetes.io/component: controller
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: controller
+          {{- include "rdma-dra.image" . | nindent 10 }}
+          args: {{- prepend .Values.controller.extraArgs "controller" | toYaml | nindent 12 }}
+          env:
+            - {name: RDMA_DRA_CONFIG, value: {{ printf "/etc/rdma-dra/%s" (.Values.existingConfigMap.name | empty | ternary "config.yaml" .Values.existingConfigMap.key) | quote }}}
+            - {name: RDMA_DRA_GRACE_SECONDS, value: "{{ .Values.controller.graceSeconds }}"}
+            - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
+            - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
+            - {name: RDMA_DRA_LOG_FORMAT, value: {{ .Values.log.format }}}
+          {{- include "rdma-dra.probes" . | nindent 10 }}
+          resources: {{- toYaml .Values.controller.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/rdma-dra, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: {{ .Values.existingConfigMap.name | default (include "rdma-dra.name" .) | quote }}}
+{{- end }}

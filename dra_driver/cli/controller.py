@@ -1,0 +1,43 @@
+"""`rdma-dra controller`."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from dra_driver.cli import flags
+from dra_driver.controller.replica import Replica
+from dra_driver.controller.term import Options
+from dra_driver.service.threads import Supervisor
+
+_MAX_SECONDS = 86400
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_kubeconfig(parser)
+    flags.add_http(parser)
+    text = "the agents' config, for the names of their extended resources"
+    flags.add(parser, "--config", type=Path, metavar="FILE", help=text)
+    text = "act only while holding the Lease"
+    flags.add_switch(parser, "--leader-elect", on=True, help=text)
+    text = "of the Lease; by default the pod's own, or the kubeconfig's"
+    flags.add(parser, "--namespace", metavar="NAME", help=text)
+    for name, default, text in (
+        ("--lease-seconds", "15", "how long a dead leader keeps the Lease"),
+        ("--grace-seconds", "30", "how long a node or agent may be gone before its devices fail"),
+        ("--pending-seconds", "5", "how long a cause of waiting must last to get an Event"),
+    ):
+        flags.add(parser, name, type=_seconds, default=default, metavar="N", help=text)
+
+
+def run(options: argparse.Namespace) -> int:
+    supervisor = Supervisor()
+    supervisor.stop_on_signals()
+    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(Options)}
+    Replica(Options(**values), supervisor).run()
+    return 0
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_SECONDS:
+        raise ValueError(f"is not a whole number of seconds from 1 to {_MAX_SECONDS}")
+    return int(text)

@@ -1,0 +1,169 @@
+"""The little that the controller keeps of Nodes, and of the NICs in their ResourceSlices."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from sys import intern
+from typing import NamedTuple
+
+from dra_driver.kube.client import Object
+from dra_driver.model import WITHHELD_ANNOTATION, Fault, Reason, Ref, device_of
+
+log = logging.getLogger(__name__)
+
+# Why a node cannot speak for its devices.
+NODE_GONE, AGENT_GONE = "NodeGone", "AgentGone"
+
+_MULTIPLIERS = {"k": 1000, "Ki": 1024}
+
+
+class Node(NamedTuple):
+    reachable: bool  # false once its kubelet has stopped reporting
+    labels: Mapping[str, str]
+    resource_names: frozenset[str]  # the extended resources that it has
+
+
+class Holder(NamedTuple):
+    """A holder through an extended resource. Its pods are known by name alone."""
+
+    resource_name: str
+    pods: tuple[Ref, ...]
+
+    def __str__(self) -> str:
+        pods = ", ".join(map(str, self.pods))
+        return f"{f'pod {pods}' if pods else 'a pod'} through {self.resource_name}"
+
+
+class Nic(NamedTuple):
+    name: str
+    rdma_device: str = ""
+    netdev: str = ""
+    group: str = ""
+    link_layer: str = ""
+    rate_gbps: int = 0
+    simulated: bool = False
+    shares: int = 1
+    units: tuple[tuple[str, int], ...] = ()  # each name in the slice, and how many may hold it
+    for_claims: bool = True
+    fault: Fault | None = None
+    holders: tuple[Holder, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({', '.join(filter(None, (self.rdma_device, self.netdev)))})"
+
+
+class Slice(NamedTuple):
+    node: str
+    generation: int
+    nics: tuple[Nic, ...]
+
+
+def read_node(item: Object) -> Node:
+    status = item.get("status", {})
+    conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
+    labels = item["metadata"].get("labels", {})
+    amounts = status.get("allocatable", {}) | status.get("capacity", {})
+    return Node(
+        # False would mean that the kubelet is there, and unhappy about something else.
+        reachable=conditions.get("Ready") != "Unknown",
+        labels={intern(key): intern(value) for key, value in labels.items()},
+        resource_names=frozenset(intern(n) for n in amounts if "/" in n and amounts[n] != "0"),
+    )
+
+
+def read_slice(item: Object) -> Slice:
+    spec, nics = item["spec"], list[Nic]()
+    for device in spec.get("devices") or ():
+        typed = device.get("attributes", {})
+        attributes = {key: next(iter(value.values())) for key, value in typed.items()}
+        units = ((intern(device["name"]), _capacity(device)),)
+        nic = _nic(device_of(device["name"]), attributes)
+        nics.append(nic._replace(shares=units[0][1], units=units))
+    nics += _withheld(item["metadata"])
+    return Slice(intern(spec["pool"]["name"]), spec["pool"]["generation"], _merge(nics))
+
+
+def nics_of(slices: Iterable[Slice]) -> dict[str, Nic]:
+    """Of one node. As for the scheduler, only the newest generation counts."""
+    slices = list(slices)
+    newest = max((each.generation for each in slices), default=0)
+    nics = [nic for each in slices if each.generation == newest for nic in each.nics]
+    return {nic.name: nic for nic in (_merge(nics) if len(slices) > 1 else nics)}
+
+
+def absence(name: str, node: Node | None, *, published: bool) -> tuple[str, str] | None:
+    """The reason and the message, if the node cannot speak for its devices."""
+    if node is None:
+        return NODE_GONE, f"node {name} no longer exists: delete the pod to get another device"
+    if not node.reachable:
+        return NODE_GONE, f"node {name} has stopped reporting: check the machine and its kubelet"
+    if not published:
+        cure = "check the agent's pod on that node"
+        return AGENT_GONE, f"the rdma-dra agent on node {name} publishes nothing: {cure}"
+    return None
+
+
+def _nic(name: str, attributes: Object) -> Nic:
+    return Nic(
+        name=intern(name),
+        rdma_device=intern(str(attributes.get("rdmaDevice", ""))),
+        netdev=intern(str(attributes.get("ifName", ""))),
+        group=intern(str(attributes.get("group", ""))),
+        link_layer=intern(str(attributes.get("linkLayer", ""))),
+        rate_gbps=attributes.get("rateGbps", 0),
+        simulated=bool(attributes.get("simulated")),
+    )
+
+
+def _capacity(device: Object) -> int:
+    quantity = device.get("capacity", {}).get("shares", {}).get("value", "1")
+    digits = quantity.rstrip("kKi")
+    return int(digits) * _MULTIPLIERS.get(quantity[len(digits) :], 1) if digits.isdecimal() else 1
+
+
+def _withheld(metadata: Object) -> list[Nic]:
+    try:
+        notes = json.loads(metadata.get("annotations", {}).get(WITHHELD_ANNOTATION, "[]"))
+        return [_from_note(note) for note in notes]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        # The API server does not check annotations. The agent rewrites one that is not its own.
+        log.warning("ignoring %s of %s: %r", WITHHELD_ANNOTATION, metadata["name"], error)
+        return []
+
+
+def _from_note(note: Object) -> Nic:
+    reason = Reason(note["reason"])
+    healthy = reason in (Reason.HELD, Reason.EXTENDED_RESOURCE_ONLY)
+    holders = (
+        Holder(str(each["resourceName"]), tuple(map(_pod, each["pods"])))
+        for each in note["holders"]
+    )
+    return _nic(note["name"], note["attributes"])._replace(
+        shares=int(note["shares"]),
+        for_claims=reason is not Reason.EXTENDED_RESOURCE_ONLY,
+        fault=None if healthy else Fault(reason, str(note["message"])),
+        holders=tuple(holders),
+    )
+
+
+def _pod(text: str) -> Ref:
+    namespace, slash, name = text.partition("/")
+    return Ref(namespace=namespace, name=name) if slash else Ref(uid=text)
+
+
+def _merge(parts: Iterable[Nic]) -> tuple[Nic, ...]:
+    """Joins what a NIC's replicas and its note say, which can be in several slices."""
+    merged: dict[str, Nic] = {}
+    for part in parts:
+        if other := merged.get(part.name):
+            units = other.units + part.units
+            part = part._replace(
+                shares=max(other.shares, part.shares, sum(room for _, room in units)),
+                units=units,
+                for_claims=other.for_claims and part.for_claims,
+                fault=other.fault or part.fault,
+                holders=other.holders + part.holders,
+            )
+        merged[part.name] = part
+    return tuple(merged.values())

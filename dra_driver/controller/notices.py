@@ -1,0 +1,192 @@
+"""Events, level-triggered: reconcilers declare what is true, and only news is written."""
+
+import hashlib
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from http import HTTPStatus
+from typing import NamedTuple
+
+import prometheus_client
+
+from dra_driver.kube import events
+from dra_driver.kube.client import CLAIMS, EVENTS, ApiError, Client, Object
+from dra_driver.kube.work_queue import WorkQueue
+from dra_driver.model import DRIVER, Ref
+
+log = logging.getLogger(__name__)
+
+COMPONENT = "rdma-dra-controller"
+_TOPIC_ANNOTATION, _TIME_ANNOTATION = f"{DRIVER}/topic", f"{DRIVER}/told-at"
+_PER_SECOND = 20
+# For each topic: this many at once, and then one in each interval.
+_BURST, _INTERVAL_SECONDS = 6, 300.0
+# The API server drops an Event after an hour, so a warning that still holds is repeated.
+_REPEAT_SECONDS = 3000.0
+_MEMORY_SECONDS = 3600.0
+
+_WRITTEN = prometheus_client.Counter("rdma_dra_controller_events", "Events written", ["reason"])
+
+Topic = tuple[str, str]  # the subject's UID, and what about it
+
+
+class Notice(NamedTuple):
+    kind: str
+    subject: Ref
+    about: str  # a later notice about the same replaces this one
+    reason: str
+    message: str
+    warning: bool = True  # else it is written only to follow a warning
+
+    @property
+    def topic(self) -> Topic:
+        return self.subject.uid, self.about
+
+    @property
+    def event_name(self) -> str:
+        """The same for the same words, so that a repeat only raises that Event's count."""
+        words = "\n".join((*self.topic, self.reason, self.message)).encode(errors="replace")
+        return f"{self.subject.name[:200].rstrip('.-')}.{hashlib.sha256(words).hexdigest()[:16]}"
+
+
+class _Told(NamedTuple):
+    event_name: str = ""
+    warning: bool = False
+    at: float = 0  # Unix time
+    rested_at: float = 0  # when the topic has its whole burst again
+
+
+class Notices:
+    def __init__(self, client: Client) -> None:
+        self.queue = WorkQueue[Topic]("events")
+        self._client = client
+        self._lock = threading.Lock()
+        self._topics: dict[Hashable, set[Topic]] = {}
+        self._wanted: dict[Topic, Notice] = {}
+        self._told: dict[Topic, _Told] = {}
+        self._subjects: Counter[str] = Counter()  # of `_told`, for each `about`
+
+    def recall(self) -> None:
+        """Learns what earlier leaders said, so that a failover repeats none of it."""
+        told: dict[Topic, _Told] = {}
+        for event in self._client.list(EVENTS, fieldSelector=f"source={COMPONENT}"):
+            about = event["metadata"].get("annotations", {}).get(_TOPIC_ANNOTATION, "")
+            topic = event["involvedObject"].get("uid", ""), about
+            at = _time_of(event)
+            if at >= told.get(topic, _Told()).at:
+                told[topic] = _Told(event["metadata"]["name"], event.get("type") == "Warning", at)
+        self._told, self._subjects = told, Counter(about for _, about in told)
+        for topic in told:
+            self.queue.add_after(topic, _MEMORY_SECONDS)
+
+    def declare(self, owner: Hashable, notices: Iterable[Notice], *, urgent: bool = False) -> None:
+        """Replaces all that `owner` has to say. It never blocks."""
+        with self._lock:
+            wanted = {each.topic: each for each in notices if self._matters(each)}
+            for topic in self._topics.pop(owner, set()) - wanted.keys():
+                self._wanted.pop(topic, None)
+            if wanted:
+                self._topics[owner] = set(wanted)
+            for topic, notice in wanted.items():
+                if self._wanted.get(topic) != notice:
+                    self._wanted[topic] = notice
+                    self.queue.add(topic, first=urgent)
+
+    def has_warned(self, about: str) -> bool:
+        """Whether any subject has lately heard about this."""
+        return about in self._subjects
+
+    def standing(self) -> list[Notice]:
+        """The warnings that hold now."""
+        with self._lock:
+            return [notice for notice in self._wanted.values() if notice.warning]
+
+    def run(self, stop: threading.Event) -> None:
+        def tell(topic: Topic) -> None:
+            if self._tell(topic):
+                stop.wait(1 / _PER_SECOND)
+
+        self.queue.run(stop, tell)
+
+    def _matters(self, notice: Notice) -> bool:
+        """Spares us from keeping good news for every healthy claim."""
+        topic = notice.topic
+        return notice.warning or topic in self._wanted or topic in self._told
+
+    def _tell(self, topic: Topic) -> bool:
+        """Returns whether it wrote."""
+        notice, told, now = self._wanted.get(topic), self._told.get(topic, _Told()), time.time()
+        if notice is None or not (notice.warning or told.warning):
+            if now - told.at < _MEMORY_SECONDS:
+                self.queue.add_after(topic, told.at + _MEMORY_SECONDS - now)
+            else:
+                self._forget(topic)
+            return False
+        due = told.rested_at - (_BURST - 1) * _INTERVAL_SECONDS
+        if notice.event_name == told.event_name:
+            due = max(due, told.at + _REPEAT_SECONDS)
+        if now < due:
+            self.queue.add_after(topic, due - now)
+            return False
+        if topic not in self._told:  # before the write, during which good news may come
+            self._told[topic] = told
+            self._subjects[notice.about] += 1
+        self._write(notice, now)
+        rested_at = max(told.rested_at, now) + _INTERVAL_SECONDS
+        self._told[topic] = _Told(notice.event_name, notice.warning, now, rested_at)
+        self.queue.add_after(topic, _REPEAT_SECONDS)
+        return True
+
+    def _forget(self, topic: Topic) -> None:
+        if self._told.pop(topic, None):
+            self._subjects[topic[1]] -= 1
+            if not self._subjects[topic[1]]:
+                del self._subjects[topic[1]]
+
+    def _write(self, notice: Notice, now: float) -> None:
+        event = _manifest(notice, now)
+        try:
+            self._create_or_count(event)
+        except ApiError as error:
+            if error.transient or error.status == HTTPStatus.UNAUTHORIZED:
+                raise
+            # Such as in a namespace that is being deleted.
+            log.warning("dropped the Event %r: %s", notice.message, error)
+        else:
+            _WRITTEN.labels(notice.reason).inc()
+            log.info("%s %s: %s", notice.kind, str(notice.subject).lstrip("/"), notice.message)
+
+    def _create_or_count(self, event: Object) -> None:
+        try:
+            self._client.create(EVENTS, event)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            metadata = event["metadata"]
+            old = self._client.get(EVENTS, metadata["name"], metadata["namespace"])
+            again = {"count": old.get("count", 1) + 1, "lastTimestamp": event["lastTimestamp"]}
+            self._client.merge(EVENTS, {"metadata": metadata, **again})
+
+
+def _manifest(notice: Notice, now: float) -> Object:
+    ref = notice.subject
+    subject = {
+        "apiVersion": "v1" if notice.kind == "Pod" else CLAIMS.api_version,
+        "kind": notice.kind,
+        **{"namespace": ref.namespace, "name": ref.name, "uid": ref.uid},
+    }
+    source = {"component": COMPONENT}
+    event = events.manifest(subject, notice.reason, notice.message, notice.warning, source)
+    # lastTimestamp has whole seconds, too coarse to tell a failure from the recovery after it.
+    notes = {_TOPIC_ANNOTATION: notice.about, _TIME_ANNOTATION: f"{now:.3f}"}
+    event["metadata"] |= {"name": notice.event_name, "annotations": notes}
+    return event
+
+
+def _time_of(event: Object) -> float:
+    try:
+        return float(event["metadata"]["annotations"][_TIME_ANNOTATION])
+    except (KeyError, ValueError):
+        return 0

@@ -1,0 +1,40 @@
+"""The little that the controller keeps of pods that wait for the scheduler."""
+
+from sys import intern
+from typing import NamedTuple
+
+from dra_driver.controller import claims
+from dra_driver.kube.client import Object
+from dra_driver.model import Ref
+
+UNSCHEDULED = "spec.nodeName=,status.phase=Pending"  # a field selector
+
+Labels = frozenset[tuple[str, str]]
+
+
+class Pod(NamedTuple):
+    ref: Ref
+    claim_names: tuple[str, ...]
+    resource_names: frozenset[str]  # the extended resources that it asks for
+    node_selector: Labels
+    refused: bool  # the scheduler says that it cannot allocate the claims
+
+
+def read_pod(item: Object) -> Pod | None:
+    """None unless it asks for a claim or an extended resource."""
+    spec, status = item["spec"], item.get("status", {})
+    sources = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
+    names = dict.fromkeys(filter(None, (each.get("resourceClaimName") for each in sources)))
+    containers = [*spec["containers"], *spec.get("initContainers", ())]
+    limits = (each.get("resources", {}).get("limits", {}) for each in containers)
+    resources = {intern(n) for each in limits for n in each if "/" in n and each[n] != "0"}
+    if not names and not resources:
+        return None
+    messages = (each.get("message", "") for each in status.get("conditions", ()))
+    return Pod(
+        ref=claims.ref(item),
+        claim_names=tuple(names),
+        resource_names=frozenset(resources),
+        node_selector=frozenset(spec.get("nodeSelector", {}).items()),
+        refused=any("cannot allocate all claims" in message for message in messages),
+    )

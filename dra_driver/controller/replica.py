@@ -1,0 +1,79 @@
+"""A controller process: it serves its probes, stands for election, and leads when it wins."""
+
+import logging
+import secrets
+import socket
+import threading
+
+import prometheus_client
+
+from dra_driver import __version__
+from dra_driver.config import loader
+from dra_driver.controller import metrics
+from dra_driver.controller.notices import COMPONENT
+from dra_driver.controller.term import Options, Term
+from dra_driver.kube import credentials
+from dra_driver.kube.client import Client
+from dra_driver.kube.leases import Elector
+from dra_driver.service.probes import ProbeServer
+from dra_driver.service.threads import Supervisor
+
+log = logging.getLogger(__name__)
+
+_RELEASE_SECONDS = 3.0
+
+
+class Replica:
+    def __init__(self, options: Options, supervisor: Supervisor) -> None:
+        loader.load(options.config)  # so that a wrong --config stops the start
+        self._options = options
+        self._supervisor = supervisor
+        self._client = Client(credentials.load(options.kubeconfig))
+        self._term: Term | None = None
+        self._elector = Elector(
+            self._client,
+            namespace=options.namespace or self._client.namespace,
+            name=COMPONENT,
+            identity=f"{socket.gethostname()}_{secrets.token_hex(4)}",
+            seconds=options.lease_seconds,
+        )
+
+    def run(self) -> None:
+        """Returns once the supervisor is told to stop."""
+        supervisor, stop = self._supervisor, self._supervisor.stopping
+        log.info("rdma-dra %s controller", __version__)
+        if address := self._options.http_address:
+            server = ProbeServer(address, health=supervisor.deaths, readiness=self.readiness)
+            prometheus_client.REGISTRY.register(metrics.ControllerCollector(self.term))
+            supervisor.spawn("http", server.run)
+        election = supervisor.spawn("election", self._stand)
+        stop.wait()
+        log.info("stopping")
+        election.join(_RELEASE_SECONDS)
+
+    def term(self) -> Term | None:
+        """The one under way."""
+        term = self._term
+        return term if term and not term.ended.is_set() else None
+
+    def readiness(self) -> list[str]:
+        """A standby is ready, or a rolling update would never go on."""
+        if term := self.term():
+            return term.problems()
+        return list(filter(None, [self._elector.condition.problem]))
+
+    def _stand(self) -> None:
+        if self._options.leader_elect:
+            self._elector.run(self._supervisor.stopping, self._lead)
+        else:
+            self._lead(self._supervisor.stopping)
+
+    def _lead(self, ended: threading.Event) -> None:
+        def serve() -> None:
+            term.start()
+            ended.wait()
+            if self._term is term:
+                self._term = None  # a standby has no use for that memory
+
+        term = self._term = Term(self._client, self._options, self._supervisor, ended)
+        self._supervisor.spawn("term", serve)

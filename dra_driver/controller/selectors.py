@@ -1,0 +1,55 @@
+"""What can be said for certain about CEL selectors without evaluating them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dra_driver.kube.client import Object
+from dra_driver.model import DRIVER
+
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|&&|\|\||//|\S""")
+# Comments, and raw or triple-quoted strings, which `_TOKEN` would take apart wrongly.
+_UNREAD = re.compile(r"""//|\"\"\"|'''|\\""")
+_QUOTED = re.escape(f'"{DRIVER}"')
+_DRIVER = re.compile(rf"device\.driver=={_QUOTED}|{_QUOTED}==device\.driver")
+_GROUP = re.compile(rf'device\.attributes\[{_QUOTED}\](?:\.group|\["group"\])=="([^"]+)"')
+
+
+class Scope(NamedTuple):
+    """A set that holds every device that the selectors match, and perhaps more."""
+
+    ours: bool = False  # only this driver's devices
+    group: str = ""  # only that group's
+    narrowed: bool = False  # there are further conditions
+
+    def within(self, other: "Scope") -> "Scope":
+        clash = bool(self.group and other.group and self.group != other.group)
+        narrowed = self.narrowed or other.narrowed or clash
+        return Scope(self.ours or other.ours, self.group or other.group, narrowed)
+
+
+def scope(selectors: Iterable[Object] | None) -> Scope:
+    result = Scope()
+    for selector in selectors or ():
+        for clause in _clauses(selector.get("cel", {}).get("expression", "")):
+            if _DRIVER.fullmatch(clause):
+                result = result.within(Scope(ours=True))
+            elif match := _GROUP.fullmatch(clause):
+                result = result.within(Scope(ours=True, group=match[1]))
+            else:
+                result = result.within(Scope(narrowed=True))
+    return result
+
+
+def _clauses(expression: str) -> Iterator[str]:
+    """The operands of an outermost &&, without spaces. Any other expression gives one, ""."""
+    clauses, depth = [""], 0
+    for token in _TOKEN.findall(expression):
+        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if not depth and token in ("||", "?"):  # these bind more loosely than &&
+            return iter([""])
+        if not depth and token == "&&":
+            clauses.append("")
+        else:
+            clauses[-1] += f'"{token[1:-1]}"' if token.startswith("'") else token
+    return iter([""] if _UNREAD.search(expression) else clauses)

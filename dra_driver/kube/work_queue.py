@@ -1,0 +1,91 @@
+"""A queue of keys to reconcile, after client-go's."""
+
+import heapq
+import itertools
+import logging
+import random
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from dra_driver.kube.client import ApiError
+from dra_driver.service.logs import Condition
+
+log = logging.getLogger(__name__)
+
+K = TypeVar("K", bound=Hashable)
+
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.2, 15.0
+_RETRIES_PER_SECOND = 10  # over all keys, so that a long queue does not hammer a sick server
+_STOP_CHECK_SECONDS = 5.0
+
+
+class WorkQueue(Generic[K]):
+    """A key is in it at most once, however often it is added. One thread runs it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.retries = 0
+        self._condition = Condition(log, f"the {name} queue is moving again")
+        self._changed = threading.Condition()
+        self._ready: OrderedDict[K, None] = OrderedDict()
+        self._due: dict[K, float] = {}
+        self._timers: list[tuple[float, int, K]] = []  # a heap; entries unlike `_due` are void
+        self._order = itertools.count()
+        self._delays: dict[K, float] = {}
+
+    def __len__(self) -> int:
+        """How many keys are ready now."""
+        return len(self._ready)
+
+    def add(self, key: K, *, first: bool = False) -> None:
+        with self._changed:
+            self._ready[key] = None
+            if first:
+                self._ready.move_to_end(key, last=False)
+            self._changed.notify()
+
+    def add_after(self, key: K, seconds: float) -> None:
+        """The earliest wish wins, so a stream of calls cannot put a key off for ever."""
+        due = time.monotonic() + seconds
+        with self._changed:
+            if key not in self._due or due < self._due[key]:
+                self._due[key] = due
+                heapq.heappush(self._timers, (due, next(self._order), key))
+                self._changed.notify()
+
+    def run(self, stop: threading.Event, reconcile: Callable[[K], None]) -> None:
+        """A key whose `reconcile` raises ApiError comes back later, and later each time."""
+        while (key := self._take(stop)) is not None:
+            try:
+                reconcile(key)
+            except ApiError as error:
+                self._condition.set(str(error))
+                self._retry(key)
+                stop.wait(max(error.retry_after, 1 / _RETRIES_PER_SECOND))
+            else:
+                if self._delays.pop(key, None) and not self._delays:
+                    self._condition.clear()
+
+    def _retry(self, key: K) -> None:
+        self.retries += 1
+        delay = self._delays.get(key, _FIRST_RETRY_SECONDS)
+        self._delays[key] = min(2 * delay, _LAST_RETRY_SECONDS)
+        self.add_after(key, random.uniform(delay / 2, delay))
+
+    def _take(self, stop: threading.Event) -> K | None:
+        with self._changed:
+            while not stop.is_set():
+                now = time.monotonic()
+                while self._timers and self._timers[0][0] <= now:
+                    due, _, key = heapq.heappop(self._timers)
+                    if self._due.get(key) == due:
+                        del self._due[key]
+                        self._ready[key] = None
+                if self._ready:
+                    return self._ready.popitem(last=False)[0]
+                wait = self._timers[0][0] - now if self._timers else _STOP_CHECK_SECONDS
+                self._changed.wait(min(wait, _STOP_CHECK_SECONDS))
+        return None
