@@ -1,0 +1,61 @@
+"""Exclusive RDMA netns mode, on a kernel whose Soft-RoCE can change namespace."""
+
+import json
+
+from tests.e2e import driver
+from tests.e2e.driver import ROCE, pod, with_claim, with_resource
+from tests.support.chart import NAMESPACE
+
+MACVLAN = {"type": "macvlan", "subnet": "10.78.0.0/24", "rangeStart": "10.78.0.100"}
+GROUPS = [
+    {"name": "rail0", "match": {"ifName": "rdma0"}, "network": MACVLAN},
+    {"name": "rail1", "match": {"ifName": "rdma1"}, "resourceName": ROCE},
+]
+
+
+def on_host(node):
+    return node.run("ls /sys/class/infiniband").split()
+
+
+def test_a_device_moves_into_its_pod_stays_published_and_comes_back(exclusive_lab):
+    lab, node = exclusive_lab, exclusive_lab.node(1)
+    system = lab.in_namespace(NAMESPACE)
+    driver.install(lab, config={"groups": GROUPS})
+    lab.wait_for(lambda: driver.allocatable(lab, node) == "1", f"{ROCE}: 1")
+    published = lab.wait_for(lambda: driver.devices(lab, node))["rdma0"]
+    lab.apply([*with_claim(pod("claimed", node), "rdma0"), *with_resource(pod("legacy", node))])
+    lab.wait_ready("claimed", "legacy")
+
+    assert on_host(node) == []
+    for name, device in (("claimed", "rxe0"), ("legacy", "rxe1")):
+        assert driver.verbs_devices(lab, name) == [device]
+        assert "PORT_ACTIVE" in lab.exec(name, "ibv_devinfo")
+    [link] = json.loads(lab.exec("claimed", "ip -json -4 address show dev rdma0"))
+    assert f"::ffff:{link['addr_info'][0]['local']}" in lab.exec("claimed", "ibv_devinfo -v")
+
+    lab.wait_for(
+        lambda: driver.devices(lab, node) == {"rdma0": published}, "the held unit to leave"
+    )
+    assert "gone" not in driver.agent_log(lab, node).lower()
+
+    # One pod ends while no agent runs, so the kernel returns its device.
+    daemonset = ("patch", "daemonset/rdma-dra-node", "--type=merge", "--patch")
+    away = {"spec": {"template": {"spec": {"nodeSelector": {"nowhere": "true"}}}}}
+    system.kubectl(*daemonset, json.dumps(away))
+    lab.wait_for(lambda: not system.get("pods", "-l", driver.AGENTS)["items"], "the agent to stop")
+    lab.kubectl("delete", "pod", "legacy")
+    lab.kubectl("delete", "resourceslices", "--all")
+    away["spec"]["template"]["spec"]["nodeSelector"]["nowhere"] = None
+    system.kubectl(*daemonset, json.dumps(away))
+    lab.wait_for(lambda: len(driver.devices(lab, node)) == 2, "both devices to be published")
+    assert on_host(node) == ["rxe1"]
+    assert driver.devices(lab, node)["rdma0"] == published
+    assert "gone" not in driver.agent_log(lab, node).lower()
+    assert driver.verbs_devices(lab, "claimed") == ["rxe0"]
+
+    lab.kubectl("delete", "pod", "claimed")
+    assert on_host(node) == ["rxe0", "rxe1"]
+    assert "took rdma0 (rxe0, rdma0) back" in driver.agent_log(lab, node)
+    lab.apply(with_claim(pod("next", node), "rdma0"))
+    lab.wait_ready("next")
+    assert driver.verbs_devices(lab, "next") == ["rxe0"]
