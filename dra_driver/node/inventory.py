@@ -103,7 +103,7 @@ class Inventory:
         ]
         unique = discovery.with_unique_names(readings, known)
         self._readings = {reading.device.kernel_name: reading for reading in unique}
-        if readings:
+        if readings or self._moved():
             self._empty.clear()
         else:
             self._empty.set(f"no RDMA devices yet: {self._host.why_empty()}")

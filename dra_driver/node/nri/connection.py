@@ -27,7 +27,7 @@ _PLUGIN = nri_pb2.DESCRIPTOR.services_by_name["Plugin"]
 _RUNTIME = nri_pb2.DESCRIPTOR.services_by_name["Runtime"]
 _DEFAULT_TIMEOUT_SECONDS = 2.0
 # A late answer is worse than an error: the runtime drops the plugin and starts the pod without it.
-_SHARE_OF_TIMEOUT = 0.7
+_SHARE_OF_TIMEOUT = 0.5
 _HANDSHAKE_SECONDS = 30
 _RETRY_SECONDS = 0.5
 _NOT_YET = "NRI is not connected yet, as the agent is starting. The kubelet will try again"
