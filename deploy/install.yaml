@@ -70,6 +70,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, get, list, patch]
+  # To sweep the addresses of dead holders.
+  - apiGroups: [networking.k8s.io]
+    resources: [ipaddresses]
+    verbs: [list, delete]
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaimtemplates, resourceslices]
     verbs: [list, watch]
@@ -294,10 +298,10 @@ spec:
           hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
         - name: plugin
           hostPath: {path: "/var/lib/kubelet/plugins/rdma.dra.internal", type: DirectoryOrCreate}
-        - name: plugins-registry
-          hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}
         - name: device-plugins
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: plugins-registry
+          hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
         - name: pods

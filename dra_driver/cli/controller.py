@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--lease-seconds", "15", "how long a dead leader keeps the Lease"),
         ("--grace-seconds", "30", "how long a node or agent may be gone before its devices fail"),
         ("--pending-seconds", "5", "how long a cause of waiting must last to get an Event"),
+        ("--quarantine-seconds", "600", "how long a dead holder's address stays reserved"),
     ):
         flags.add(parser, name, type=_seconds, default=default, metavar="N", help=text)
 

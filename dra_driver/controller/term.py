@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.controller import configs
+from dra_driver.controller.addresses import Sweeper
 from dra_driver.controller.cache import Cache
 from dra_driver.controller.holders import Holders
 from dra_driver.controller.notices import Notices
@@ -32,6 +33,7 @@ class Options:
     lease_seconds: int
     grace_seconds: float
     pending_seconds: float
+    quarantine_seconds: float
 
 
 class Term:
@@ -51,6 +53,7 @@ class Term:
             Pending(self.cache, self.notices, options.pending_seconds, options.config),
             self.notices,
         )
+        self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
         self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]
 
     def start(self) -> None:
@@ -64,6 +67,7 @@ class Term:
                     return
         for reconciler in self._reconcilers:
             self._loop(reconciler.queue.name, reconciler.run)
+        self._loop("addresses", self._sweeper.run)
         self._synced = True
         log.info("synced in %.1f s", time.monotonic() - started)
 

@@ -2,18 +2,23 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
-from dra_driver.kube.client import IP_ADDRESSES, ApiError
+from dra_driver.kube.client import IP_ADDRESSES, PODS, ApiError
 from dra_driver.kube.reservations import Reservation
 from dra_driver.model import DRIVER, Ref
 from dra_driver.node import grant_format
 from tests.support import networking
+from tests.support.controller import Controller
 from tests.support.networking import addresses, new_prefix, roce_network, sandbox
 from tests.support.node import RDMA0, RDMA1, ROCE_RESOURCE
 from tests.support.nri_runtime import PluginError, Runtime
 from tests.support.waiting import becomes, eventually
+
+GONE = Ref(uid="gone", namespace="default", name="gone")
 
 
 def recorded(node):
@@ -21,9 +26,8 @@ def recorded(node):
     return [holding.address.partition("/")[0] for grant in grants for holding in grant.holdings]
 
 
-def reservation(address, node):
-    holder = Ref(uid="gone", namespace="default", name="gone")
-    made = Reservation(address=address, node=node, holder=holder, by_claim=True)
+def reservation(address, node, holder=GONE, by_claim=True):
+    made = Reservation(address=address, node=node, holder=holder, by_claim=by_claim)
     return made.manifest("claim-gone", f"{address}/32")
 
 
@@ -133,3 +137,33 @@ def test_a_node_can_write_only_its_own_addresses(node):
             action()
     agent.create(IP_ADDRESSES, reservation(f"{prefix}.3", node.name))
     agent.delete(IP_ADDRESSES, f"{prefix}.3")
+
+
+def test_the_controller_sweeps_only_the_addresses_of_dead_holders(node, tmp_path):
+    prefix, claim, pod, done = new_prefix(), node.claim(RDMA0), *(node.running_pod() for _ in "ab")
+    finished = {"metadata": {"namespace": done.namespace, "name": done.name}}
+    node.client.merge(PODS, finished | {"status": {"phase": "Succeeded"}}, "status")
+    living = [(node.name, claim, True), (node.name, pod, False)]
+    dead = [
+        (node.name, GONE, True),
+        (node.name, GONE, False),
+        (node.name, replace(claim, uid="earlier"), True),
+        (node.name, done, False),
+        ("its-last-node", claim, True),
+    ]
+    for n, arguments in enumerate(living + dead):
+        node.client.create(IP_ADDRESSES, reservation(f"{prefix}.{n}", *arguments))
+
+    def remaining():
+        return {n for n in range(7) if node.client.find(IP_ADDRESSES, f"{prefix}.{n}")}
+
+    flags = "--leader-elect=false", "--quarantine-seconds=1"
+    with closing(Controller(node.cluster, tmp_path, *flags)) as controller:
+        becomes(remaining, {0, 1})
+        # The pass that first found them dead deleted none.
+        asked = [r.method for r in controller.proxy.requests if "ipaddresses" in r.path]
+        assert asked[:2] == ["GET", "GET"]
+        node.delete_pod(pod)
+        becomes(remaining, {0})
+    with pytest.raises(ApiError, match="may write only"):
+        node.cluster.client_for(node.cluster.token("controller")).delete(IP_ADDRESSES, "10.96.0.1")

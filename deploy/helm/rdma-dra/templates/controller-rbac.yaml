@@ -24,6 +24,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, get, list, patch]
+  # To sweep the addresses of dead holders.
+  - apiGroups: [networking.k8s.io]
+    resources: [ipaddresses]
+    verbs: [list, delete]
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaimtemplates, resourceslices]
     verbs: [list, watch]
