@@ -24,8 +24,8 @@ def add_node(client: Client, name: str) -> Object:
     return client.create(NODES, {"metadata": metadata, "status": status})
 
 
-def device_class(name: str) -> Object:
-    selector = {"cel": {"expression": f'device.driver == "{DRIVER}"'}}
+def device_class(name: str, driver: str = DRIVER) -> Object:
+    selector = {"cel": {"expression": f'device.driver == "{driver}"'}}
     return {"metadata": {"name": name}, "spec": {"selectors": [selector]}}
 
 

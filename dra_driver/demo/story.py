@@ -64,7 +64,7 @@ class Stage:
         return {
             device["name"]: {k: next(iter(v.values())) for k, v in device["attributes"].items()}
             for item in self._client.list(SLICES)
-            for device in item["spec"].get("devices", ())
+            for device in item["spec"]["devices"] or ()
         }
 
     def run_pod(self, name: str) -> Placement:

@@ -147,7 +147,9 @@ class Scan:
         else:
             netdev = sysfs.text(f"{self._host.directory(kernel_name)}/parent")
             name = names.label(netdev or str(attributes.get("ifName", "")) or kernel_name)
-        found = self._char_devices.get(kernel_name) or _char_devices(parent).get(kernel_name, [])
+        found = self._char_devices.get(kernel_name, [])
+        if not any("/infiniband_verbs/" in directory for directory in found):
+            found = _char_devices(parent).get(kernel_name, found)
         nodes = [node for node in map(self._node, found) if node]
 
         def of_kind(*kinds: str) -> tuple[DeviceNode, ...]:

@@ -172,7 +172,7 @@ class Claims:
                 grant = dataclasses.replace(old, pods=_pods(claim)) if claim else old
             elif claim:
                 grant = self._build(claim)
-                self._admit(grant, _results(claim))
+                self._admit(grant, claim)
             else:
                 raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
             self._attachments.check(grant, old)
@@ -233,11 +233,11 @@ class Claims:
             )
         return offer
 
-    def _admit(self, grant: Grant, results: Sequence[Object]) -> None:
+    def _admit(self, grant: Grant, claim: Object) -> None:
         taken: list[Hold] = []  # by this claim's earlier results
-        for holding, result in zip(grant.holdings, results, strict=True):
+        for holding, result in zip(grant.holdings, _results(claim), strict=True):
             offer = self._offer(result)
-            _check_fit(offer, holding, result)
+            _check_fit(offer, holding, claim)
             if holding.admin:
                 continue
             name = offer.device.name
@@ -254,26 +254,31 @@ class Claims:
             taken.append(Hold(grant, holding))
 
 
-def _check_fit(offer: Offer, holding: Holding, result: Object) -> None:
+def _check_fit(offer: Offer, holding: Holding, claim: Object) -> None:
     if offer.refusal or not offer.group or not offer.group.dra:
         raise Error(
             f"{offer.device.label} is no longer offered to claims, as "
             f"{offer.refusal or 'the config keeps it for an extended resource'}. "
             "Delete the pod to get another device"
         )
-    if offer.fault and not holding.admin and not _tolerates(result, offer.fault):
+    if offer.fault and not holding.admin and not _tolerates(claim, holding.request, offer.fault):
         raise Error(
             f"{offer.device.label} is unhealthy: {offer.fault.message}. "
             "The pod starts when it recovers; or delete the pod to get another device"
         )
 
 
-def _tolerates(result: Object, fault: Fault) -> bool:
+def _tolerates(claim: Object, request: str, fault: Fault) -> bool:
+    """By the spec, because Kubernetes 1.34 does not copy tolerations to the results."""
+    terms = {}
+    for each in claim["spec"]["devices"]["requests"]:
+        terms[each["name"]] = each.get("exactly") or {}
+        terms |= {f"{each['name']}/{sub['name']}": sub for sub in each.get("firstAvailable", ())}
     return any(
         toleration.get("key", "") in ("", UNHEALTHY_TAINT)
         and toleration.get("effect", "") in ("", "NoSchedule")
         and (toleration.get("operator") == "Exists" or toleration.get("value") == fault.reason)
-        for toleration in result.get("tolerations") or ()
+        for toleration in terms.get(request, {}).get("tolerations") or ()
     )
 
 

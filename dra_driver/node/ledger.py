@@ -131,9 +131,7 @@ class Ledger:
     def refresh(self) -> None:
         """Takes in another agent's changes, and notices the disk fail or recover."""
         with self.transaction():
-            status = os.fstatvfs(self._lock)
-            free = status.f_bavail if os.geteuid() else status.f_bfree
-            if self.disk.problem or status.f_flag & os.ST_RDONLY or not free:
+            if self.disk.problem or not _looks_writable(self._folder):
                 self._try_disk()
 
     def _try_disk(self) -> None:
@@ -233,6 +231,15 @@ class Ledger:
         if path.exists():
             self._archive_folder.mkdir(mode=0o700, exist_ok=True)
             path.rename(self._archive_folder / f"{path.stem}.{time.time_ns()}.damaged")
+
+
+def _looks_writable(folder: str) -> bool:
+    try:
+        status = os.statvfs(folder)
+    except OSError:
+        return False
+    free = status.f_bavail if os.geteuid() else status.f_bfree
+    return free > 0 and not status.f_flag & os.ST_RDONLY
 
 
 def _holds_of(grant: Grant | None) -> list[Hold]:

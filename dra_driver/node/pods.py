@@ -9,6 +9,7 @@ from dra_driver.model import Ref
 from dra_driver.service.threads import Supervisor
 
 _MIRROR = "kubernetes.io/config.mirror"
+_FIRST_LIST_SECONDS = 1.0  # brief, because the device plugin registers only after the first answer
 
 
 class Pod(NamedTuple):
@@ -31,6 +32,7 @@ class Pods:
         if not self._started:
             self._started = True
             self._supervisor.spawn("pod-watch", lambda: informer.run(self._supervisor.stopping))
+            informer.synced.wait(_FIRST_LIST_SECONDS)
         return {pod.ref.uid: pod for pod in informer.items().values()} if informer.current else None
 
 

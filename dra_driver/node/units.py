@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dra_driver.host import pci, sysfs
+from dra_driver.host import pci
 from dra_driver.model import (
     NUMA_NODE,
     Device,
@@ -118,7 +118,7 @@ class Units:
         """Distinct NICs first, the least shared next, then those closest in the PCIe tree."""
         offers = self._inventory.snapshot.offers
         spare: dict[str, list[str]] = {}
-        for unit in sorted(set(available) - set(required), key=sysfs.natural):
+        for unit in sorted(set(available) - set(required), key=lambda u: (device_of(u), len(u), u)):
             spare.setdefault(device_of(unit), []).append(unit)
         devices = {name: offer.device for name, offer in offers.items()}
         load = {name: offers[name].shares - len(spare[name]) for name in spare if name in offers}

@@ -62,7 +62,7 @@ def agent_log(lab, node):
 
 def devices(lab, node):
     slices = lab.get("resourceslices", f"--field-selector=spec.nodeName={node.name}")["items"]
-    return {device["name"]: device for item in slices for device in item["spec"].get("devices", ())}
+    return {device["name"]: device for item in slices for device in item["spec"]["devices"] or ()}
 
 
 def allocatable(lab, node, resource=ROCE):

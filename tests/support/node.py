@@ -186,7 +186,7 @@ class Node:
         self.client.request("DELETE", SLICES, SLICES.path(), query=query)
 
     def devices(self):
-        return {d["name"]: d for item in self.slices() for d in item["spec"].get("devices", ())}
+        return {d["name"]: d for item in self.slices() for d in item["spec"]["devices"] or ()}
 
     def schedulable(self):
         return {name for name, device in self.devices().items() if not device.get("taints")}

@@ -8,8 +8,11 @@ imagePullSecrets: []
 # Which APIs the nodes serve: both, dra or device-plugin.
 mode: both
 
-# The kubelet's --root-dir, and where the runtime reads CDI specs.
+# The kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
+# Where the kubelet has its device-plugin socket. This does not move with --root-dir.
+devicePluginDir: /var/lib/kubelet/device-plugins
+# Where the runtime reads CDI specs.
 cdiDir: /var/run/cdi
 
 # The runtime's Node Resource Interface, which docs/networking.md describes. It can be absent.

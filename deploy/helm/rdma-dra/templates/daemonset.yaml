@@ -88,7 +88,9 @@ spec:
           hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
         - name: plugin
           hostPath: {path: {{ printf "%s/plugins/rdma.dra.internal" $kubelet | quote }}, type: DirectoryOrCreate}
-        {{- range list "plugins_registry" "device-plugins" "pod-resources" "pods" }}
+        - name: device-plugins
+          hostPath: {path: {{ quote .Values.devicePluginDir }}, type: Directory}
+        {{- range list "plugins_registry" "pod-resources" "pods" }}
         - name: {{ replace "_" "-" . }}
           hostPath: {path: {{ printf "%s/%s" $kubelet . | quote }}, type: Directory}
         {{- end }}
