@@ -1,0 +1,174 @@
+"""The chart and the examples, against the real API server and scheduler."""
+
+import re
+
+import pytest
+import yaml
+
+from dra_driver.config import loader, native
+from dra_driver.demo import hosts, objects
+from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, NODES, PODS, SLICES, ApiError
+from dra_driver.model import DRIVER, NUMA_NODE, PCIE_ROOT, device_of
+from tests.support import chart
+from tests.support.node import node_config
+from tests.support.waiting import eventually
+
+EXAMPLES = sorted((chart.ROOT / "deploy/examples").glob("*.yaml"))
+GPU_DRIVER = "gpu.nvidia.com"
+
+
+def one(documents, kind):
+    (document,) = (each for each in documents if each["kind"] == kind)
+    return document
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"mode": "dra", "deviceClasses": {"extendedResourceNames": True}},
+        {"mode": "device-plugin", "existingConfigMap": {"name": "rdma-devices"}},
+        {
+            "simulate": True,
+            "node": {"extraArgs": ["--use-cdi"], "updateStrategy": {"type": "OnDelete"}},
+        },
+    ],
+    ids=str,
+)
+def test_the_api_server_accepts_the_chart(alpha_cluster, values):
+    assert "daemonset.apps/rdma-dra-node" in alpha_cluster.apply(
+        chart.render(values), "--dry-run=server"
+    )
+
+
+def test_the_charts_default_groups_are_the_agents():
+    text = one(chart.render(), "ConfigMap")["data"]["config.yaml"]
+    assert loader.parse(text.encode(), "the chart") == native.DEFAULT
+
+
+def test_the_kubelet_directory_moves_but_for_the_device_plugin_socket():
+    rendered = yaml.safe_dump(one(chart.render({"kubeletDir": "/data/kubelet/"}), "DaemonSet"))
+    assert re.findall(r"/var/lib/kubelet\S*", rendered) == ["/var/lib/kubelet/device-plugins"]
+    assert "mountPath: /data/kubelet/plugins/rdma.dra.internal" in rendered
+
+
+def test_the_pod_monitor_is_optional_and_selects_the_agents():
+    assert all(document["kind"] != "PodMonitor" for document in chart.render())
+    documents = chart.render({"metrics": {"podMonitor": {"create": True}}})
+    labels = one(documents, "DaemonSet")["spec"]["template"]["metadata"]["labels"]
+    assert one(documents, "PodMonitor")["spec"]["selector"]["matchLabels"].items() <= labels.items()
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"mode": "all"}, "/mode"),
+        ({"kubeletdir": "/x"}, "kubeletdir"),
+        ({"config": {"groups": [{"name": "a", "match": {"vendorID": 5555}}]}}, "vendorID"),
+        ({"config": {"groups": [{"name": "a", "share": 2}]}}, "share"),
+        ({"deviceClasses": {"extendedResourceNames": True}}, "needs mode: dra"),
+    ],
+)
+def test_bad_values_are_refused(values, message):
+    with pytest.raises(chart.RenderError, match=message):
+        chart.render(values)
+
+
+def test_an_agent_cannot_touch_another_nodes_slices_or_allocate(node, make_node):
+    node.start()
+    (item,) = node.slices()
+    intruder = node.cluster.client_for(make_node(node.cluster).token_file.read_text())
+    forged = {"metadata": {"name": "forged"}, "spec": item["spec"]}
+    for attempt in (
+        lambda: intruder.create(SLICES, forged),
+        lambda: intruder.replace(SLICES, item | {"spec": item["spec"] | {"devices": []}}),
+        lambda: intruder.delete(SLICES, item["metadata"]["name"]),
+    ):
+        with pytest.raises(ApiError, match="may write only"):
+            attempt()
+    with pytest.raises(ApiError, match="must be bound"):
+        node.cluster.client_for(node.cluster.token("node")).create(SLICES, forged)
+    with pytest.raises(ApiError, match="forbidden"):
+        intruder.merge(NODES, {"metadata": {"name": node.name, "labels": {"a": "b"}}})
+
+
+def publish_gpus(node):
+    """A stand-in for a GPU driver, with one GPU, below the root of the sixth NIC."""
+    device = {"name": "gpu-5", "attributes": {PCIE_ROOT: {"string": "pci0000:88"}}}
+    pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": GPU_DRIVER, "nodeName": node.name, "pool": pool, "devices": [device]}
+    node.client.create(SLICES, {"metadata": {"name": f"{node.name}-gpu"}, "spec": spec})
+    if not node.client.find(DEVICE_CLASSES, GPU_DRIVER):
+        node.client.create(DEVICE_CLASSES, objects.device_class(GPU_DRIVER, GPU_DRIVER))
+
+
+def run_example(make_node, cluster, name, shares=1):
+    """Gives the attributes of each NIC that the scheduler chose for the example's pod."""
+    node = make_node(cluster, populate=lambda host: hosts.gpu_server(host.root))
+    node.configure(node_config({"name": "ib", "shares": shares}))
+    node.start()
+    publish_gpus(node)
+    cluster.plane.kubectl(
+        "apply", "-n", node.namespace, "-f", str(chart.ROOT / f"deploy/examples/{name}.yaml")
+    )
+    claim = node.scheduled(objects.ref(node.client.get(PODS, name, node.namespace)))
+    devices = node.devices()
+    return {
+        device_of(device.device_name): devices[device.device_name]["attributes"]
+        for device in node.prepare(claim).devices
+    }
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_every_example_is_valid(alpha_cluster, example):
+    flags = ["--dry-run=server", "--validate=strict", "-f", str(example)]
+    assert "created" in alpha_cluster.plane.kubectl("apply", *flags)
+
+
+def test_example_one_nic(make_node, cluster):
+    assert len(run_example(make_node, cluster, "one-nic")) == 1
+
+
+def test_example_selector(make_node, cluster):
+    (attributes,) = run_example(make_node, cluster, "selector").values()
+    assert attributes[NUMA_NODE] == {"int": 1}
+
+
+def test_example_several_nics(make_node, cluster):
+    nics = run_example(make_node, cluster, "several-nics")
+    assert len(nics) == 4
+    assert len({attributes[NUMA_NODE]["int"] for attributes in nics.values()}) == 1
+
+
+def test_example_gpu_and_nic(make_node, cluster):
+    (attributes,) = run_example(make_node, cluster, "gpu-and-nic").values()
+    assert attributes["rdmaDevice"] == {"string": "mlx5_5"}
+
+
+def test_example_distinct_nics_by_replica(make_node, cluster):
+    assert len(run_example(make_node, cluster, "distinct-nics-replicas", shares=4)) == 2
+
+
+def test_example_distinct_nics_by_capacity(make_node, alpha_cluster):
+    assert len(run_example(make_node, alpha_cluster, "distinct-nics-capacity", shares=4)) == 2
+
+
+def test_example_extended_resource_is_served_by_a_class(alpha_node):
+    node, plane = alpha_node, alpha_node.cluster.plane
+    node.cluster.install({"mode": "dra", "deviceClasses": {"extendedResourceNames": True}})
+    try:
+        node.start("--mode=dra")
+        plane.kubectl(
+            "apply",
+            "-n",
+            node.namespace,
+            "-f",
+            str(chart.ROOT / "deploy/examples/extended-resource.yaml"),
+        )
+        (claim,) = eventually(
+            lambda: [c for c in node.client.list(CLAIMS, node.namespace) if c["status"]]
+        )
+        assert claim["status"]["allocation"]["devices"]["results"][0]["driver"] == DRIVER
+        assert node.container(objects.ref(claim))[0][0] == "/dev/infiniband/uverbs1"
+    finally:
+        node.cluster.install()
