@@ -1,0 +1,190 @@
+"""The drivers under measurement, each a process on a Node of its own behind a stand-in kubelet."""
+
+import itertools
+import os
+import re
+import time
+from pathlib import Path
+
+from dra_driver.demo import hosts, objects
+from dra_driver.demo.kubelet import StandInKubelet
+from dra_driver.demo.process import Process
+from dra_driver.kube.client import CLAIMS, SLICES
+from dra_driver.model import DRIVER
+from dra_driver.rpc import dra_pb2, sockets
+from tests.support.node import Service
+from tests.support.waiting import eventually
+
+_SERVICE = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
+_numbers = itertools.count()
+
+
+def add_functions(host, count):
+    for n in range(count):
+        host.add_nic(
+            f"mlx5_{n}", f"0000:{0x40 + n // 256:02x}:{n // 8 % 32:02x}.{n % 8}", netdev=f"ib{n}"
+        )
+    return host
+
+
+class Contender:
+    driver = DRIVER
+
+    def __init__(self, bench, devices):
+        self.node = f"n{next(_numbers)}"
+        self.directory = bench.directory / self.node
+        self.client, self.kubeconfig = bench.client, bench.plane.kubeconfig
+        self.size = devices
+        self.kubelet = StandInKubelet(self.directory / "k", self.directory / "cdi")
+        self.process = None
+        objects.add_node(self.client, self.node)
+
+    def __enter__(self):
+        self.kubelet.start()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.kubelet.stop()
+        self.wipe()
+
+    def start(self):
+        """Returns the seconds until its first slice is stored."""
+        registered = self.kubelet.registrations.count(self.driver)
+        seconds = self.time_slices(self.spawn, lambda event: event["type"] == "ADDED")
+        eventually(lambda: self.kubelet.registrations.count(self.driver) > registered)
+        eventually(lambda: len(self.devices()) == self.size)
+        return seconds
+
+    def time_slices(self, action, happened):
+        """The seconds from `action` to the first event on this node's slices that `happened`."""
+        query = {"fieldSelector": f"spec.nodeName={self.node}"}
+        version = next(self.client.pages(SLICES, **query))["metadata"]["resourceVersion"]
+        started = time.perf_counter()
+        action()
+        next(filter(happened, self.client.watch(SLICES, "", version, 60, **query)))
+        return time.perf_counter() - started
+
+    def wipe(self):
+        query = {"fieldSelector": f"spec.nodeName={self.node}"}
+        self.client.request("DELETE", SLICES, SLICES.path(), query=query)
+
+    def devices(self):
+        slices = self.client.list(SLICES, fieldSelector=f"spec.nodeName={self.node}")
+        return [device["name"] for item in slices for device in item["spec"]["devices"] or ()]
+
+    def claims(self, count):
+        """One allocated claim for each of the first `count` devices."""
+        claims = []
+        for device in self.devices()[:count]:
+            metadata = {"namespace": "default", "name": f"c{next(_numbers)}"}
+            claim = self.client.create(CLAIMS, {"metadata": metadata, "spec": objects.devices()})
+            result = {"request": "nic", "driver": self.driver, "pool": self.node, "device": device}
+            claim["status"] = {"allocation": {"devices": {"results": [result]}}}
+            ref = objects.ref(self.client.replace(CLAIMS, claim, "status"))
+            claims.append(dra_pb2.Claim(namespace=ref.namespace, name=ref.name, uid=ref.uid))
+        return claims
+
+    def prepare(self, *claims):
+        """One call a claim, all at once. Returns the seconds until the last reply."""
+        return self._call("NodePrepareResources", dra_pb2.NodePrepareResourcesRequest, claims)
+
+    def unprepare(self, *claims):
+        self._call("NodeUnprepareResources", dra_pb2.NodeUnprepareResourcesRequest, claims)
+
+    def _call(self, method, request_type, claims):
+        call = sockets.stub(self.kubelet.drivers[-1], _SERVICE, method)
+        requests = [request_type(claims=[claim]) for claim in claims]
+        started = time.perf_counter()
+        if len(requests) == 1:
+            replies = [call(requests[0])]
+        else:
+            replies = [future.result() for future in [call.future(each) for each in requests]]
+        seconds = time.perf_counter() - started
+        errors = [result.error for reply in replies for result in reply.claims.values()]
+        assert errors == [""] * len(claims), errors
+        return seconds
+
+    def rss_mib(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
+
+    def cpu_seconds(self):
+        """With that of threads which have ended."""
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class Ours(Contender):
+    def __init__(self, bench, devices):
+        super().__init__(bench, devices)
+        root = self.directory / "host"
+        self.host = (
+            hosts.gpu_server(root) if devices == 8 else add_functions(hosts.HostTree(root), devices)
+        )
+
+    def spawn(self):
+        flags = {
+            "node-name": self.node,
+            "host-root": self.host.root,
+            "kubeconfig": self.kubeconfig,
+            "kubelet-dir": self.kubelet.paths.root,
+            "cdi-dir": self.kubelet.cdi_directory,
+            "nri-socket": self.directory / "nri.sock",
+        }
+        arguments = ["node", *(f"--{flag}={value}" for flag, value in flags.items())]
+        # Bytecode is cached, as it is in the image.
+        self.process = Service(
+            arguments, self.directory / "log", env={"PYTHONDONTWRITEBYTECODE": ""}
+        )
+
+
+class Peer(Contender):
+    """kubernetes-sigs/dra-example-driver, with its API rate limit lifted."""
+
+    driver = "gpu.example.com"
+
+    def __init__(self, bench, devices):
+        super().__init__(bench, devices)
+        self._binary = bench.peer
+
+    def spawn(self):
+        flags = {
+            "node-name": self.node,
+            "kubeconfig": self.kubeconfig,
+            "num-devices": self.size,
+            "cdi-root": self.kubelet.cdi_directory,
+            "kubelet-registrar-directory-path": self.kubelet.paths.registry,
+            "kubelet-plugins-directory-path": self.kubelet.paths.root / "plugins",
+            "kube-api-qps": 100_000,
+            "kube-api-burst": 100_000,
+        }
+        command = [self._binary, *(f"--{flag}={value}" for flag, value in flags.items())]
+        self.process = Process(command, self.directory / "log")
+
+
+class Floor(Contender):
+    """The least that a durable prepare can do: one GET of the claim and one synced file."""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def devices(self):
+        return [f"d{n}" for n in range(self.size)]
+
+    def prepare(self, *claims):
+        started = time.perf_counter()
+        for claim in claims:
+            found = self.client.get(CLAIMS, claim.name, claim.namespace)
+            with (self.directory / claim.uid).open("w") as file:
+                print(found, file=file, flush=True)
+                os.fsync(file.fileno())
+        return time.perf_counter() - started
+
+    def unprepare(self, *claims):
+        for claim in claims:
+            (self.directory / claim.uid).unlink()
