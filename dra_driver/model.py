@@ -282,6 +282,7 @@ class HostRoute:
     metric: int = 0
     scope: int = 0
     protocol: int = 0
+    onlink: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

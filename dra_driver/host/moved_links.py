@@ -1,6 +1,7 @@
 """Saves a host netdev's state before it goes to a pod, and restores it afterwards."""
 
 import ipaddress
+import logging
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from dra_driver.host import netns, rtnetlink
 from dra_driver.model import Error, HostRoute, Netdev
+
+log = logging.getLogger(__name__)
 
 _IFA_F_PERMANENT = 0x80
 _UNICAST = 1
@@ -44,6 +47,10 @@ def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
             return True  # it never left, or the host has rebooted: one that returns is down
         index = interface.index
         if interface.name != saved.name:
+            if handle.find(saved.name):
+                raise Error(
+                    f"it is back as {interface.name}, but {saved.name} is taken: rename that"
+                )
             handle.set(index, state="down")
             handle.set(index, ifname=saved.name)
         if interface.mac != saved.mac:
@@ -52,7 +59,12 @@ def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
         for address in saved.addresses:
             handle.add_address(index, address)
         for route in saved.routes:
-            handle.add_route(index, route)
+            try:
+                handle.add_route(index, route)
+            except OSError as error:  # the host has changed since, and that must not pin the pod
+                log.warning(
+                    "cannot restore %s's route to %s: %s", saved.name, route.destination, error
+                )
         handle.set(index, ifalias=saved.alias)  # last, so that an interrupted restore is resumed
         return True
 
@@ -110,6 +122,7 @@ def _own_routes(routes: list[Any], index: int) -> list[HostRoute]:
             metric=route.get("priority") or 0,
             scope=route["scope"],
             protocol=route["proto"],
+            onlink=bool(route["flags"] & rtnetlink.ONLINK),
         )
         for route in routes
         if route.get("oif") == index

@@ -51,7 +51,10 @@ def opened_host(host_root: Path) -> AbstractContextManager[int]:
 
 
 def is_host(host_root: Path, path: str) -> bool:
-    return os.path.samefile(path, _host_path(host_root) or _CURRENT)
+    try:
+        return os.path.samefile(path, _host_path(host_root) or _CURRENT)
+    except OSError:  # it has just died, which the host's never does
+        return False
 
 
 def find(host_root: Path, path: str) -> str | None:

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from pyroute2 import IPRoute, NetlinkError
+from pyroute2 import IPRoute, NetlinkDumpInterrupted, NetlinkError
 
 from dra_driver.model import HostRoute
 
 MAIN_TABLE = 254
 SCOPE_LINK = 253
+ONLINK = 0x4  # a route flag
+_DUMP_TRIES = 5
 _IFF_UP = 0x1
 _IFA_F_NODAD = 0x2
 
@@ -42,10 +44,14 @@ class Socket:
         self._route.close()
 
     def ask(self, noun: str, verb: str, **fields: Any) -> list[Any]:
-        try:
-            return list(getattr(self._route, noun)(verb, **fields))
-        except NetlinkError as error:
-            raise OSError(error.code, os.strerror(error.code)) from error
+        for _ in range(_DUMP_TRIES):
+            try:
+                return list(getattr(self._route, noun)(verb, **fields))
+            except NetlinkDumpInterrupted:  # as when another pod's veth comes or goes
+                continue
+            except NetlinkError as error:
+                raise OSError(error.code, os.strerror(error.code)) from error
+        raise OSError(errno.EAGAIN, f"the kernel's {noun} table keeps changing")
 
     def interfaces(self) -> list[Interface]:
         return [_interface(message) for message in self.ask("link", "dump")]
@@ -82,6 +88,7 @@ class Socket:
             "prefsrc": route.source,
             "priority": route.metric,
             "proto": route.protocol,
+            "flags": ONLINK if route.onlink else 0,
         }
         fields = {key: value for key, value in optional.items() if value}
         fields |= {"family": family(destination.version), "scope": route.scope}

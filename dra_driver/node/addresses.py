@@ -6,14 +6,17 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from http import HTTPStatus
 
 from dra_driver.kube import reservations
 from dra_driver.kube.client import IP_ADDRESSES, ApiError, Client, Object, Resource, persist
 from dra_driver.kube.reservations import Reservation
-from dra_driver.model import Error, Grant, Network, Ref
+from dra_driver.model import Error, Grant, Network, Ref, claim_grant_id
+from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import Ledger
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import wakeups
 
@@ -57,17 +60,17 @@ class Addresses:
     `run` then deletes the object, as it does one that a crash or a failed prepare left behind.
     """
 
-    def __init__(
-        self, client: Client | None, node: str, grants: Callable[[], Iterable[Grant]]
-    ) -> None:
+    def __init__(self, client: Client | None, node: str, ledger: Ledger, kubelet: Kubelet) -> None:
         self.wake = threading.Event()
         self._client = client
         self._node = node
-        self._grants = grants
+        self._ledger = ledger
+        self._kubelet = kubelet
         self._lock = threading.Lock()
         self._unrecorded: Counter[str] = Counter()
         self._checked: dict[str, float] = {}
         self._known: set[str] = set()  # addresses that may have an object
+        self._spared: list[Reservation] = []
         self._audit = False
 
     def audit(self) -> None:
@@ -106,25 +109,27 @@ class Addresses:
     def run(self, stop: threading.Event) -> None:
         condition = Condition(log, "releasing addresses again")
         for _ in wakeups(self.wake, stop, every=_PASS_SECONDS, settle=0.05):
-            held = self._held().keys()
-            if self._client and (self._audit or self._known - held):
-                persist(self.reconcile, stop, condition)
             with self._lock:
-                self._known |= held
+                held = set(self._held())
+                released, self._known = self._known - held, held
+                audit, self._audit = self._audit, False
+            if self._client and (audit or released or not all(map(self._present, self._spared))):
+                persist(partial(self._reconcile, released), stop, condition)
 
-    def reconcile(self) -> None:
+    def _reconcile(self, released: set[str]) -> None:
         """Deletes the objects that the ledger lacks, and makes again those that it has."""
-        with self._lock:
-            self._known, self._audit = set(), False
         before = self._held()
         listed = self._list(reservations.of_node(self._node))
         with self._lock:  # together, so that an address in use is in one or the other
-            unrecorded = set(self._unrecorded)
             held = self._held()
-            self._known |= held.keys()
-        for address in listed.keys() - unrecorded - held.keys():
-            self._api.delete(IP_ADDRESSES, address, uid=listed[address].uid)
-            log.info("released address %s of %s", address, listed[address].holder)
+            unused = [
+                listed[each] for each in listed.keys() - self._unrecorded.keys() - held.keys()
+            ]
+        # If no one released it, its ledger file may have been damaged while its pod still uses it.
+        self._spared = [i for i in unused if i.address not in released and self._present(i)]
+        for item in set(unused).difference(self._spared):
+            self._api.delete(IP_ADDRESSES, item.address, uid=item.uid)
+            log.info("released address %s of %s", item.address, item.holder)
         for address in (before.keys() & held.keys()) - listed.keys():
             if not self._create(self._manifest(*held[address])):
                 log.error(
@@ -132,6 +137,13 @@ class Addresses:
                     address,
                     held[address][0].holder,
                 )
+
+    def _present(self, item: Reservation) -> bool:
+        """Whether its holder is still on this node."""
+        if not item.by_claim:
+            return bool(self._kubelet.has_pod(item.holder.uid))
+        grant_id = claim_grant_id(item.holder.uid)
+        return bool(self._ledger.get(grant_id)) or grant_id in self._ledger.doubts()
 
     @property
     def _api(self) -> Client:
@@ -145,7 +157,7 @@ class Addresses:
     def _held(self) -> dict[str, tuple[Grant, Ref, str]]:
         return {
             holding.address.partition("/")[0]: (grant, holding.address_holder, holding.address)
-            for grant in self._grants()
+            for grant in self._ledger.grants()
             for holding in grant.holdings
             if holding.address_holder
         }

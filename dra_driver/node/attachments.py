@@ -152,8 +152,10 @@ class Attachments:
             device = offer.device
         if network and (reason := plumbing.unfit(device, network, shared=not holding.exclusive)):
             raise Error(reason)
-        if network and network.subnet and not holding.address:
-            raise Error("its address was released meanwhile. The kubelet will try again")
+        if _lacks(holding, (grant and grant.claim) or sandbox.pod):
+            raise Error(
+                "it changed hands meanwhile, and has no address. The kubelet will try again"
+            )
         if self._kernel.exclusive and not holding.exclusive:
             raise Error(
                 "it is shared, and in exclusive RDMA netns mode only one pod can see it: set "

@@ -34,7 +34,7 @@ class Networking:
     ) -> None:
         self._inventory = inventory
         self._kernel = Plumbing(host_root)
-        self._addresses = Addresses(client, node_name, ledger.grants)
+        self._addresses = Addresses(client, node_name, ledger, kubelet)
         self.attachments = Attachments(
             inventory=inventory,
             ledger=ledger,

@@ -91,6 +91,16 @@ def test_an_address_lasts_as_long_as_its_grant_whatever_fails(node):
     networking.start(node, runtime=runtime)
     becomes(lambda: addresses(node), {"fd80:6::b"})
 
+    # The ledger forgets the address, but the pod may still be using it.
+    node.agent.kill()
+    (node.ledger / f"claim-{first.uid}.json").write_text("damaged")
+    node.client.create(IP_ADDRESSES, reservation("fd80:6::a", node.name))
+    networking.start(node, runtime=runtime)
+    node.agent.wait_for_log("is settled")
+    becomes(lambda: addresses(node), {"fd80:6::b"})
+    node.unprepare(first)
+    becomes(lambda: addresses(node), set())
+
 
 def test_overlap_with_the_service_range_is_refused(node):
     node.configure(roce_network(subnet="10.96.5.0/24"))

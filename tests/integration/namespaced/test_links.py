@@ -38,6 +38,7 @@ def configure_richly(host):
         "address add fd01::5/64 dev rdma0 nodad",
         "route add 10.2.0.0/16 via 10.1.0.1 dev rdma0 metric 7 src 10.1.0.6",
         "route add 10.3.0.0/16 dev rdma0",
+        "route add 10.4.0.0/16 via 10.5.0.1 dev rdma0 onlink",
         "route add default via 10.1.0.1 table 300",
         "route add fd02::/64 via fd01::1",
     )
@@ -156,6 +157,18 @@ def test_a_netdev_that_the_kernel_returned_is_recognised(root, host_netns, pod, 
     pod.ip(f"link set dev net1 {meddling}", f"link set dev net1 netns {host_netns.path} name dev7")
     assert moved_links.restore(root, saved, "tag")
     assert host_netns.state("rdma0") == before
+
+
+def test_a_name_that_the_host_reused_is_never_taken_from_it(root, host_netns, pod, switch):
+    saved, link = moved_links.save(root, "rdma0"), PodLink(root, pod.path, "tag")
+    link.move_in("rdma0")
+    host_netns.add_nic("rdma0", switch)
+    link.move_out(saved)
+    with pytest.raises(Error, match="back as tag, but rdma0 is taken"):
+        moved_links.restore(root, saved, "tag")
+    host_netns.ip("link del dev rdma0")
+    assert moved_links.restore(root, saved, "tag")
+    assert host_netns.link("rdma0")["address"] == saved.mac
 
 
 @pytest.mark.parametrize(
