@@ -11,6 +11,31 @@ GROUPS = [
     {"name": "rail0", "match": {"ifName": "rdma0"}, "network": MACVLAN},
     {"name": "rail1", "match": {"ifName": "rdma1"}, "resourceName": ROCE},
 ]
+# Soft-RoCE receives only on the netdev that it was added to, so the granted device cannot use the
+# pod's GID as hardware would. A second one, on the pod's interface, stands in for it.
+PINGPONG = """
+for each in /run/netns/cni-*; do
+  if nsenter -n$each ip link show rdma0 2>/dev/null; then pod=$(basename $each); fi
+done
+ip netns add peer
+ip link add far link rdma0 netns peer type macvlan mode bridge
+ip -n peer address add 10.78.0.50/24 dev far
+ip -n peer link set far up
+nsenter -n/run/netns/peer rdma link add far0 type rxe netdev far
+nsenter -n/run/netns/$pod rdma link add own0 type rxe netdev rdma0
+rdma dev set far0 netns peer
+rdma dev set own0 netns $pod
+ip netns exec $pod timeout 90 ibv_rc_pingpong -d own0 -g 1 -n 20 &
+until nsenter -n/run/netns/$pod ss -Hltn sport = 18515 | grep -q .; do sleep 0.5; done
+ip netns exec peer timeout 90 ibv_rc_pingpong -d far0 -g 1 -n 20 ADDRESS
+wait
+ip netns del peer
+"""
+
+
+def address(lab, name):
+    [link] = json.loads(lab.exec(name, "ip -json -4 address show dev rdma0"))
+    return link["addr_info"][0]["local"]
 
 
 def on_host(node):
@@ -20,7 +45,7 @@ def on_host(node):
 def test_a_device_moves_into_its_pod_stays_published_and_comes_back(exclusive_lab):
     lab, node = exclusive_lab, exclusive_lab.node(1)
     system = lab.in_namespace(NAMESPACE)
-    driver.install(lab, config={"groups": GROUPS})
+    driver.install(lab, config={"groups": GROUPS}, controller={"create": False})
     lab.wait_for(lambda: driver.allocatable(lab, node) == "1", f"{ROCE}: 1")
     published = lab.wait_for(lambda: driver.devices(lab, node))["rdma0"]
     lab.apply([*with_claim(pod("claimed", node), "rdma0"), *with_resource(pod("legacy", node))])
@@ -30,8 +55,7 @@ def test_a_device_moves_into_its_pod_stays_published_and_comes_back(exclusive_la
     for name, device in (("claimed", "rxe0"), ("legacy", "rxe1")):
         assert driver.verbs_devices(lab, name) == [device]
         assert "PORT_ACTIVE" in lab.exec(name, "ibv_devinfo")
-    [link] = json.loads(lab.exec("claimed", "ip -json -4 address show dev rdma0"))
-    assert f"::ffff:{link['addr_info'][0]['local']}" in lab.exec("claimed", "ibv_devinfo -v")
+    assert f"::ffff:{address(lab, 'claimed')}," in lab.exec("claimed", "ibv_devinfo -v")
 
     lab.wait_for(
         lambda: driver.devices(lab, node) == {"rdma0": published}, "the held unit to leave"
@@ -59,3 +83,4 @@ def test_a_device_moves_into_its_pod_stays_published_and_comes_back(exclusive_la
     lab.apply(with_claim(pod("next", node), "rdma0"))
     lab.wait_ready("next")
     assert driver.verbs_devices(lab, "next") == ["rxe0"]
+    assert node.run(PINGPONG.replace("ADDRESS", address(lab, "next"))).count("20 iters") == 2

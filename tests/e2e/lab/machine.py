@@ -15,6 +15,9 @@ version = 2
   cni.bin_dir = "/usr/lib/cni"
 [plugins."io.containerd.nri.v1.nri"]
   disable = false
+  # An emulated CPU on a busy machine can stall for longer than the default 2 s.
+  plugin_request_timeout = "60s"
+  plugin_registration_timeout = "60s"
 """
 _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off cryptomgr.notests "
