@@ -7,18 +7,24 @@ from http import HTTPStatus
 
 from dra_driver.controller import claims
 from dra_driver.controller.cache import Cache
-from dra_driver.controller.claims import Claim, Result
+from dra_driver.controller.claims import Claim
 from dra_driver.controller.nodes import AGENT_GONE, NODE_GONE, Node, Slice
 from dra_driver.kube import device_status
 from dra_driver.kube.client import CLAIMS, ApiError, Client, Object
-from dra_driver.kube.device_status import CONTROLLER_MANAGER, READY, Verdict
-from dra_driver.kube.events import timestamp
+from dra_driver.kube.device_status import (
+    CONTROLLER_MANAGER,
+    HEALTHY,
+    NODE_MANAGER,
+    READY,
+    Entries,
+    Verdict,
+)
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
 
-_BLIND_RECHECK_SECONDS = 1.0
+_RECHECK_SECONDS = 1.0
 
 
 class Outages:
@@ -61,38 +67,48 @@ class Outages:
         absence = self._cache.absence(claim.node) if claim and claim.node else None
         if not absence or not self._cache.current:  # time that we spent blind is no evidence
             self._silent_since.pop(key, None)
-        if not claim or _wanted(claim, absence) is None:
+        lost = Verdict(False, *absence) if absence else None
+        if not claim or _settled(claim, lost):
             return
         if not self._cache.current:
-            self.queue.add_after(key, _BLIND_RECHECK_SECONDS)
-        elif absence and (left := self._grace_left(key)) > 0:
+            self.queue.add_after(key, _RECHECK_SECONDS)
+        elif lost and (left := self._grace_left(key)) > 0:
             self.queue.add_after(key, left)
         else:
-            self._write(key, claim, absence)
+            self._write(key, claim, lost)
 
     def _grace_left(self, key: Key) -> float:
         now = time.monotonic()
         return self._silent_since.setdefault(key, now) + self._grace - now
 
-    def _write(self, key: Key, cached: Claim, absence: tuple[str, str] | None) -> None:
-        item = self._client.find(CLAIMS, cached.ref.name, cached.ref.namespace)
-        if not item or claims.read_claim(item) != cached:
-            self.queue.add_after(key, _BLIND_RECHECK_SECONDS)  # our copy is behind
+    def _write(self, key: Key, claim: Claim, lost: Verdict | None) -> None:
+        item = self._client.find(CLAIMS, claim.ref.name, claim.ref.namespace)
+        if not item or claims.read_claim(item) != claim:
+            self.queue.add_after(key, _RECHECK_SECONDS)  # our copy is behind
             return
-        stored = device_status.entries(item)
-        entries = [
-            _entry(result, verdict, stored.get((result.unit, result.share_id), {}))
-            for result, verdict in _wanted(cached, absence) or ()
-        ]
+        manager, entries = _next_write(claim, device_status.entries(item), lost)
         version = item["metadata"]["resourceVersion"]
         try:
-            device_status.apply(self._client, cached.ref, entries, CONTROLLER_MANAGER, version)
+            device_status.apply(self._client, claim.ref, entries, manager, version)
         except ApiError as error:
             if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
                 raise
-            self.queue.add_after(key, _BLIND_RECHECK_SECONDS)
+            self.queue.add_after(key, _RECHECK_SECONDS)
         else:
-            log.info("claim %s: %s", cached.ref, absence[1] if absence else "its node is back")
+            if manager == CONTROLLER_MANAGER:
+                log.info("claim %s: %s", claim.ref, lost.message if lost else "its node is back")
+
+
+def _next_write(claim: Claim, stored: Entries, lost: Verdict | None) -> tuple[str, list[Object]]:
+    """Recovery takes two: Ready is restored in the node's name, and then we let go of it.
+
+    If we kept a share of the condition, the node could never remove its entry.
+    """
+    if lost:
+        return CONTROLLER_MANAGER, _marks(claim, stored, lost)
+    if any(result.healthy and result.healthy != result.ready for result in claim.results):
+        return NODE_MANAGER, _restored(claim, stored)
+    return CONTROLLER_MANAGER, []
 
 
 def _agents_word(claim: Claim) -> list[Verdict]:
@@ -101,20 +117,24 @@ def _agents_word(claim: Claim) -> list[Verdict]:
     return [verdict for verdict in verdicts if verdict.reason not in (NODE_GONE, AGENT_GONE)]
 
 
-def _wanted(claim: Claim, absence: tuple[str, str] | None) -> list[tuple[Result, Verdict]] | None:
-    """The Ready conditions to apply, or None if all is as it should be."""
-    if not absence and not claim.marked:
-        return None
-    verdicts = [Verdict(False, *absence) if absence else each.healthy for each in claim.results]
-    if verdicts == [result.ready for result in claim.results]:
-        return None
-    pairs = zip(claim.results, verdicts, strict=True)
-    # adminAccess can list a device twice. One that was never prepared gets no entry back.
-    return list({(r.unit, r.share_id): (r, verdict) for r, verdict in pairs if verdict}.values())
+def _settled(claim: Claim, lost: Verdict | None) -> bool:
+    return all(result.ready == lost for result in claim.results) if lost else not claim.marked
 
 
-def _entry(result: Result, verdict: Verdict, stored: Object) -> Object:
-    old = device_status.condition(stored, READY)
-    since = old["lastTransitionTime"] if old.get("status") == str(verdict.ok) else timestamp()
-    identity = device_status.identity(result.node, result.unit, result.share_id)
-    return identity | {"conditions": [verdict.condition(READY, since)]}
+def _marks(claim: Claim, stored: Entries, lost: Verdict) -> list[Object]:
+    # By key, because adminAccess can list a device twice.
+    keys = dict.fromkeys((result.unit, result.share_id) for result in claim.results)
+    return [
+        device_status.identity(claim.node, *key)
+        | {"conditions": [lost.condition(READY, stored.get(key, {}))]}
+        for key in keys
+    ]
+
+
+def _restored(claim: Claim, stored: Entries) -> list[Object]:
+    """The node's entries, each with Ready as its Healthy is."""
+    verdicts = {(each.unit, each.share_id): each.healthy for each in claim.results if each.healthy}
+    return [
+        stored[key] | {"conditions": [verdict.condition(k, stored[key]) for k in (READY, HEALTHY)]}
+        for key, verdict in verdicts.items()
+    ]

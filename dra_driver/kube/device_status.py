@@ -7,10 +7,13 @@ itself the controller replaces `Ready` alone, and afterwards copies it back from
 from typing import NamedTuple
 
 from dra_driver.kube.client import CLAIMS, Client, Object
+from dra_driver.kube.events import timestamp
 from dra_driver.model import DRIVER, Ref
 
 READY, HEALTHY = "Ready", "Healthy"
 NODE_MANAGER, CONTROLLER_MANAGER = DRIVER, f"{DRIVER}/controller"
+
+Entries = dict[tuple[str, str], Object]  # by `key`
 
 
 class Verdict(NamedTuple):
@@ -20,7 +23,10 @@ class Verdict(NamedTuple):
     reason: str
     message: str
 
-    def condition(self, kind: str, since: str) -> Object:
+    def condition(self, kind: str, stored: Object) -> Object:
+        """It keeps the time of the one in the entry `stored`, unless the status differs."""
+        old = condition(stored, kind)
+        since = old["lastTransitionTime"] if old.get("status") == str(self.ok) else timestamp()
         return {
             "type": kind,
             "status": str(self.ok),
@@ -41,7 +47,7 @@ def key(entry: Object) -> tuple[str, str]:
     return entry["device"], entry.get("shareID", "")
 
 
-def entries(claim: Object) -> dict[tuple[str, str], Object]:
+def entries(claim: Object) -> Entries:
     """This driver's."""
     every = claim.get("status", {}).get("devices") or ()
     return {key(entry): entry for entry in every if entry["driver"] == DRIVER}
@@ -61,6 +67,6 @@ def apply(
         "apiVersion": CLAIMS.api_version,
         "kind": "ResourceClaim",
         "metadata": metadata | ({"resourceVersion": version} if version else {}),
-        "status": {"devices": devices} if devices else {},
+        **({"status": {"devices": devices}} if devices else {}),  # even an empty one is owned
     }
     client.apply(CLAIMS, body, manager, "status")

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from dra_driver.kube import device_status
 from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, persist
-from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Verdict
-from dra_driver.kube.events import timestamp
+from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Entries, Verdict
 from dra_driver.model import Grant, Holding, Offer, Ref
 from dra_driver.node.inventory import Inventory
 from dra_driver.node.ledger import Ledger
@@ -29,8 +28,6 @@ _GAP_SECONDS = 0.05
 _RECHECK_SECONDS = 60.0
 # The claim was deleted, replaced or deallocated, so asking again cannot help.
 _FINAL = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-Entries = dict[tuple[str, str], Object]
 
 
 class _Written(NamedTuple):
@@ -143,11 +140,7 @@ def _describe(holding: Holding, offer: Offer | None, stored: Object) -> Object:
         verdict = Verdict(False, str(fault.reason), f"{device.label}: {fault.message}")
     else:
         verdict = Verdict(True, "DeviceHealthy", f"{device.label} is healthy")
-    conditions = []
-    for kind in (READY, HEALTHY):
-        old = device_status.condition(stored, kind)
-        since = old["lastTransitionTime"] if old.get("status") == str(verdict.ok) else timestamp()
-        conditions.append(verdict.condition(kind, since))
+    conditions = [verdict.condition(kind, stored) for kind in (READY, HEALTHY)]
     data = {name: device.attributes[name] for name in ("rdmaDevice", "linkLayer", "rateGbps")}
     network = {name: value for name, value in _network_data(holding).items() if value}
     return {"conditions": conditions, "data": data} | ({"networkData": network} if network else {})

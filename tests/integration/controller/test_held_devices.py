@@ -3,7 +3,8 @@
 import signal
 
 from dra_driver.demo import objects
-from dra_driver.kube.client import NODES
+from dra_driver.kube.client import CLAIMS, NODES
+from dra_driver.kube.device_status import CONTROLLER_MANAGER
 from tests.support.controller import told, wait_told
 from tests.support.node import IB0, RDMA0, RDMA1, ROCE_RESOURCE
 from tests.support.waiting import becomes, eventually, stays
@@ -17,6 +18,11 @@ def running(node, class_name="rdma-ib"):
     node.container(claim)
     becomes(lambda: node.ready(claim), HEALTHY)
     return pod, claim
+
+
+def managers(node, claim):
+    fields = node.client.get(CLAIMS, claim.name, claim.namespace)["metadata"]["managedFields"]
+    return {each["manager"] for each in fields}
 
 
 def report(node, status):
@@ -64,7 +70,7 @@ def test_a_kubelet_restart_and_a_steady_cluster_cause_no_write(node, make_contro
 
 
 def test_a_device_is_not_ready_while_its_agent_is_gone(cluster, node, make_controller):
-    controller = make_controller("--grace-seconds=1").wait_leading()
+    make_controller("--grace-seconds=1").wait_leading()
     node.start()
     pod, claim = running(node)
     unprepared = node.claim(RDMA0)
@@ -79,8 +85,11 @@ def test_a_device_is_not_ready_while_its_agent_is_gone(cluster, node, make_contr
     becomes(lambda: node.ready(claim), HEALTHY)
     becomes(lambda: node.device_status(unprepared), [])
     wait_told(cluster, pod, "RdmaDeviceRecovered")
-    writes = controller.writes(), node.proxy.writes("resourceclaims")
-    stays(lambda: (controller.writes(), node.proxy.writes("resourceclaims")), writes, 1.5)
+
+    # The controller keeps no share of the entry, which would stop the node from removing it.
+    becomes(lambda: managers(node, claim) & {CONTROLLER_MANAGER}, set())
+    node.unprepare(claim)
+    becomes(lambda: node.device_status(claim), [])
 
 
 def test_a_returning_node_gets_its_agents_last_word_back(node, make_controller):
@@ -100,8 +109,11 @@ def test_a_returning_node_gets_its_agents_last_word_back(node, make_controller):
     becomes(lambda: node.ready(claim), [("False", "NodeGone")])
     report(node, "True")
     becomes(lambda: node.ready(claim), [("False", "LinkDown")])
-    stays(lambda: len(node.proxy.writes("resourceclaims")), 2, 1)
-    assert len(controller.proxy.writes(f"{claim.name}/status")) == 5
+    # Three marks, and two recoveries of two writes each.
+    becomes(lambda: len(controller.proxy.writes(f"{claim.name}/status")), 7)
+    stays(lambda: len(controller.proxy.writes(f"{claim.name}/status")), 7, 1)
+    assert len(node.proxy.writes("resourceclaims")) == 2
+    assert node.device_status(claim)[0]["data"]["rdmaDevice"] == "mlx5_0"
 
 
 def test_a_deleted_node_fails_our_devices_and_no_others(node, make_controller):
