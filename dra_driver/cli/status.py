@@ -68,7 +68,13 @@ def _table(nodes: list[Object]) -> str:
             holders = supply.name_some([_holder(holder) for holder in device["holders"]])
             facts = [str(device[key] or "") for key in keys]
             rows.append(
-                [node["name"], *facts, _health(device), f"{held}/{device['shares']}", holders]
+                [
+                    node["name"],
+                    *facts,
+                    _health(device),
+                    f"{held}/{device['shares'] or '?'}",
+                    holders,
+                ]
             )
     return terminal.table(header, rows) if rows else ""
 

@@ -229,4 +229,4 @@ def _join(wanted: Sequence[Need]) -> str:
 def _holdings(stock: Stock, wanted: Sequence[Need]) -> str:
     if len(wanted) == 1:
         return stock.describe(wanted[0].group)
-    return "; ".join(f"{stock.describe(need.group)} of {need.classes}" for need in wanted)
+    return "; ".join(f"{stock.describe(need.group)} {need.what}" for need in wanted)

@@ -55,7 +55,7 @@ def _device(nic: Nic, holds: _Holds, absence: tuple[str, str] | None) -> Object:
         "rateGbps": nic.rate_gbps,
         "simulated": nic.simulated,
         **_health(absence or fault),
-        "shares": nic.shares,
+        "shares": nic.shares if nic.fault is not _UNLISTED else None,
         "holders": list(_holders(nic, holds)),
     }
 

@@ -13,6 +13,8 @@ _UNREAD = re.compile(r"""//|\"\"\"|'''|\\""")
 _QUOTED = re.escape(f'"{DRIVER}"')
 _DRIVER = re.compile(rf"device\.driver=={_QUOTED}|{_QUOTED}==device\.driver")
 _GROUP = re.compile(rf'device\.attributes\[{_QUOTED}\](?:\.group|\["group"\])=="([^"]+)"')
+# Only this driver's devices have attributes in its domain.
+_COMPARISON = re.compile(rf'device\.attributes\[{_QUOTED}\]\.\w+([<>]=?|==)("[^"]*"|\w+)')
 
 
 class Scope(NamedTuple):
@@ -37,7 +39,7 @@ def scope(selectors: Iterable[Object] | None) -> Scope:
             elif match := _GROUP.fullmatch(clause):
                 result = result.within(Scope(ours=True, group=match[1]))
             else:
-                result = result.within(Scope(narrowed=True))
+                result = result.within(Scope(bool(_COMPARISON.fullmatch(clause)), narrowed=True))
     return result
 
 

@@ -69,7 +69,7 @@ class Need(NamedTuple):
 
     group: str
     amount: int
-    classes: str
+    what: str  # such as "of rdma-ib"
     admin: bool
     tolerant: bool
 
@@ -78,7 +78,7 @@ class Need(NamedTuple):
         return max(0, self.amount - usable)
 
     def __str__(self) -> str:
-        return f"{self.amount} of {self.classes}"
+        return f"{self.amount} {self.what}"
 
 
 def needs(asks: Sequence[Ask]) -> list[Need]:
@@ -90,8 +90,9 @@ def needs(asks: Sequence[Ask]) -> list[Need]:
             members = [ask for ask in same if group in ("", ask.scope.group)]
             amounts = [ask.amount for ask in members]
             classes = " and ".join(dict.fromkeys(ask.class_name for ask in members))
+            what = f"of {classes}" if all(a.scope.group == group for a in members) else "in all"
             tolerant = any(ask.tolerant for ask in members)
-            result.append(Need(group, (max if admin else sum)(amounts), classes, admin, tolerant))
+            result.append(Need(group, (max if admin else sum)(amounts), what, admin, tolerant))
     return result
 
 
