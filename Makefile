@@ -6,8 +6,9 @@ RUNTIME := $(VENV)/.runtime
 DEV := $(VENV)/.dev
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+export GRPC_VERBOSITY ?= ERROR
 
-.PHONY: demo test e2e bench lint generate lock
+.PHONY: demo test e2e soak bench lint generate lock
 
 demo: $(RUNTIME)  ## ARGS=--keep leaves the cluster up
 	@$(BIN)/rdma-dra demo $(ARGS)
@@ -17,6 +18,9 @@ test: $(DEV)  ## unit and integration layers
 
 e2e: $(DEV)  ## needs root
 	$(BIN)/pytest tests/e2e $(ARGS)
+
+soak: $(DEV)
+	RDMA_DRA_SOAK_KILLS=200 $(BIN)/pytest tests/integration/test_soak.py -rP --show-capture=stdout
 
 bench: $(DEV)  ## ARGS="--peer PATH"
 	$(BIN)/python -m tests.benchmarks $(ARGS)

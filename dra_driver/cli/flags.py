@@ -1,6 +1,7 @@
 """The flags that commands share. Each is also the variable RDMA_DRA_<FLAG>."""
 
 import argparse
+import contextlib
 import os
 import re
 import socket
@@ -13,6 +14,17 @@ from dra_driver.config.schema import did_you_mean
 from dra_driver.model import UsageError
 
 _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
+_COMMON = (
+    "host-root",
+    "config",
+    "kubeconfig",
+    "node-name",
+    "mode",
+    "kubelet-dir",
+    "cdi-dir",
+    "nri-socket",
+    "http-address",
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -145,6 +157,13 @@ def add_logging(parser: argparse.ArgumentParser) -> None:
 
 def add_output(parser: argparse.ArgumentParser) -> None:
     add_choice(parser, "-o", "--output", choices=("table", "json"), help="the output's format")
+
+
+def tolerate_common(parser: argparse.ArgumentParser) -> None:
+    """Lets a script give one set of flags to every command, as it can with the variables."""
+    for flag in _COMMON:
+        with contextlib.suppress(argparse.ArgumentError):  # the command has it already
+            parser.add_argument(f"--{flag}", dest="unused", help=argparse.SUPPRESS)
 
 
 def _absolute(text: str) -> Path:

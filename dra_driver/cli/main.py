@@ -26,6 +26,8 @@ _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # gRPC's core would log each closed connection, in a format of its own.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         status = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
@@ -66,6 +68,7 @@ def _run(arguments: list[str]) -> int:
     parser = flags.Parser(prog=f"rdma-dra {name}", description=COMMANDS[name], allow_abbrev=False)
     command.configure(parser)
     flags.add_logging(parser)
+    flags.tolerate_common(parser)
     options = parser.parse(rest)
     logs.configure(options.log_level, options.log_format)
     status: int = command.run(options)

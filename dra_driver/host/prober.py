@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 0.1
+_IDLE_SECONDS = 15.0  # a worker outlasts the gap between two rescans
 
 
 class Prober(Generic[T]):
@@ -22,10 +23,13 @@ class Prober(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
+        self._work_added = threading.Condition(self._lock)
+        self._work_done = threading.Condition(self._lock)
         self._queue: deque[tuple[str, Callable[[], T]]] = deque()
         self._running: dict[str, float] = {}
         self._results: dict[str, T] = {}
+        self._workers = 0
 
     def run(self, jobs: Mapping[str, Callable[[], T]], linger: float = 0) -> dict[str, T]:
         """The results that are in, late ones from earlier calls included.
@@ -33,12 +37,21 @@ class Prober(Generic[T]):
         A job that is slow gets up to `linger` more seconds after the others are done.
         """
         with self._lock:
-            self._queue.extend(job for job in jobs.items() if job[0] not in self._running)
-            stuck_before = set(self._running)
+            stuck = set(self._running)
+            self._queue.extend(job for job in jobs.items() if job[0] not in stuck)
+
+            def finished() -> bool:
+                return not self._queue and self._running.keys() <= stuck
+
             while self._queue:
-                threading.Thread(target=self._work, name="sysfs", daemon=True).start()
-                self._wait_while_progressing(stuck_before)
-            self._lock.wait_for(lambda: self._running.keys() <= stuck_before, linger)
+                if self._workers == len(self._running):  # none is free
+                    self._workers += 1
+                    threading.Thread(target=self._work, name="sysfs", daemon=True).start()
+                self._work_added.notify()
+                while not self._work_done.wait_for(finished, _PATIENCE_SECONDS):
+                    if min(map(self.blocked_for, self._running), default=0) >= _PATIENCE_SECONDS:
+                        break
+            self._work_done.wait_for(finished, linger)
             results, self._results = self._results, {}
         return {key: result for key, result in results.items() if key in jobs}
 
@@ -46,28 +59,21 @@ class Prober(Generic[T]):
         started = self._running.get(key)
         return 0 if started is None else time.monotonic() - started
 
-    def _wait_while_progressing(self, stuck_before: set[str]) -> None:
-        def finished() -> bool:
-            return not self._queue and self._running.keys() <= stuck_before
-
-        while not self._lock.wait_for(finished, _PATIENCE_SECONDS):
-            newest = max(self._running.values(), default=time.monotonic())
-            if time.monotonic() - newest >= _PATIENCE_SECONDS:
-                return
-
     def _work(self) -> None:
         with self._lock:
-            while self._queue:
+            while self._work_added.wait_for(lambda: self._queue, _IDLE_SECONDS):
                 key, job = self._queue.popleft()
                 self._running[key] = time.monotonic()
                 self._lock.release()
                 try:
-                    result = [job()]
+                    result = {key: job()}
                 except Exception:  # one odd device must not hide the others
                     log.exception("cannot read %s", key)
-                    result = []
+                    result = {}
                 finally:
                     self._lock.acquire()
                 del self._running[key]
-                self._results.update((key, value) for value in result)
-            self._lock.notify_all()
+                self._results |= result
+                if not self._queue:
+                    self._work_done.notify()
+            self._workers -= 1

@@ -27,6 +27,8 @@ T = TypeVar("T")
 # Three tries at this fit in the 45 s that the kubelet gives a prepare.
 _TIMEOUT_SECONDS = 10.0
 _PAGE = 500
+_SLOTS = 4
+_SLOT_SECONDS = 1.0
 # Keep-alives find a dead API server in half a minute, where a silent watch would wait for long.
 _SOCKET_OPTIONS = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
@@ -86,6 +88,7 @@ class Client:
         self.server = credentials.server.rstrip("/")
         self.namespace = credentials.namespace
         self._authorization = credentials.authorization
+        self._slots = threading.Semaphore(_SLOTS)
         self._prefix = (urllib3.util.parse_url(self.server).path or "").rstrip("/")
         options: dict[str, Any] = {"maxsize": 16, "socket_options": _SOCKET_OPTIONS}
         if self.server.startswith("https:"):
@@ -181,6 +184,9 @@ class Client:
 
     def request(self, method: str, resource: Resource, path: str, **options: Any) -> Object:
         status = 0
+        # A burst queues for warm connections, which is quicker than a TLS handshake each. If they
+        # stay busy the server is slow, and one stuck request must not hold up another.
+        has_slot = self._slots.acquire(timeout=_SLOT_SECONDS)
         try:
             response = self._send(method, path, **options)
             status = response.status
@@ -192,6 +198,8 @@ class Client:
         except ValueError as error:
             raise ApiError(0, f"{self.server} did not answer {path} with JSON") from error
         finally:
+            if has_slot:
+                self._slots.release()
             if method != "GET":
                 _WRITES.labels(resource.plural, method, str(status)).inc()
 

@@ -38,6 +38,8 @@ from dra_driver.service.threads import Supervisor
 
 log = logging.getLogger(__name__)
 
+_LEDGER_SECONDS = 1.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -235,7 +237,7 @@ class Agent:
         publisher.run(self._supervisor)
 
     def _follow_ledger(self, stop: Event) -> None:
-        while not stop.wait(POLL_SECONDS):
+        while not stop.wait(_LEDGER_SECONDS):
             self._ledger.refresh()
 
     def _serve_http(self, address: tuple[str, int]) -> None:

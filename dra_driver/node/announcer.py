@@ -12,7 +12,7 @@ from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
 
-_RECHECK_SECONDS = 2.0
+_RECHECK_SECONDS = 5.0
 
 
 class Announcer:

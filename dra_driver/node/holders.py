@@ -20,10 +20,12 @@ from dra_driver.node.kubelet import Assignment, Kubelet
 from dra_driver.node.ledger import Ledger
 from dra_driver.node.pods import Pod, Pods
 from dra_driver.service.logs import Condition
+from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
 
 _PASS_SECONDS = 1.0
+_IDLE_SECONDS = 10.0
 ALLOCATE_GRACE_SECONDS = 10.0  # a new holder was seen to take 7 s to show
 LINGER_SECONDS = 5.0  # a process was seen to outlast its pod's last trace by 3 s
 
@@ -70,8 +72,13 @@ class Holders:
         self._condition = Condition(log)
 
     def run(self, stop: threading.Event) -> None:
-        while not stop.wait(_PASS_SECONDS):
+        wake = threading.Event()
+        self._inventory.changed.connect(wake)
+        self._ledger.changed.connect(wake)
+        for _ in wakeups(wake, stop, every=_IDLE_SECONDS, settle=_PASS_SECONDS):
             self.reconcile()
+            if any(not grant.claim for grant in self._ledger.grants()):
+                wake.set()  # the end of a pod sends no signal
 
     def reconcile(self, *, first: bool = False) -> None:
         """The `first` pass must come before anything is published or prepared."""

@@ -66,13 +66,22 @@ class Inventory:
         # Asked before and after the reads, since a device can enter or leave a pod during them.
         moved = self._moved()
         fingerprint = self._host.fingerprint(), set(moved)
+        readings = self._readings
         if fingerprint != self._fingerprint or time.monotonic() >= self._rescan_at:
             self._fingerprint, self._rescan_at = fingerprint, time.monotonic() + RESCAN_SECONDS
             self._scan(None, linger)
             self._poll([name for name in self._readings if self._scans.blocked_for(name)])
         elif changed := self._poll(self._readings) | self._unread:
             self._scan(changed)  # the rate, the partitions and the port in use follow the link
-        self._publish(moved | self._moved())
+        if self._readings is not readings or not self._is_calm():
+            self._publish(moved | self._moved())
+
+    def _is_calm(self) -> bool:
+        """Whether the same readings would give the same snapshot. It keeps an idle poll cheap."""
+        snapshot = self.snapshot
+        faults = (offer.fault for offer in snapshot.offers.values())
+        blocked = map(self._polls.blocked_for, self._readings)
+        return snapshot.config is self._config_file.config and not any(faults) and not any(blocked)
 
     def _moved(self) -> dict[str, Holding]:
         holdings = (each for grant in self._ledger.grants() for each in grant.holdings)
@@ -84,7 +93,7 @@ class Inventory:
         jobs = {name: partial(self._host.read_link, device) for name, device in devices.items()}
         links = self._polls.run(jobs)
         changed = {name for name, link in links.items() if link != self._readings[name].link}
-        self._readings |= {name: Reading(devices[name], links[name]) for name in changed}
+        self._readings.update((name, Reading(devices[name], links[name])) for name in changed)
         return changed
 
     def _scan(self, only: set[str] | None, linger: float = 0) -> None:

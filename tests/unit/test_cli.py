@@ -46,6 +46,10 @@ def test_the_table_is_plain_in_a_pipe_whatever_sysfs_holds(cli, tree):
     assert "\x1b" not in output
 
 
+def test_one_set_of_flags_fits_every_command(cli, tree):
+    assert cli("devices", "--host-root", tree.root, "--node-name=n", "--mode=dra").returncode == 0
+
+
 def test_a_host_without_rdma_says_why(cli, tree):
     (tree.sys / "class/infiniband").rmdir()
     assert "modules are not loaded" in cli("devices", "--host-root", tree.root).stdout
