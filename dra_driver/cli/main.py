@@ -1,6 +1,7 @@
 """The `rdma-dra` command. Only the module of the command that is run gets imported."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")
 def main(arguments: Sequence[str] | None = None) -> int:
     # gRPC's core would log each closed connection, in a format of its own.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # sysfs can hold what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()

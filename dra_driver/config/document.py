@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,11 @@ MAX_BYTES = 1024 * 1024
 _MAX_DEPTH = 32
 _MAX_VALUES = 50_000  # counted with aliases expanded
 _NULLS = ("", "~", "null", "Null", "NULL")
+_UNSEEN = {
+    "\t": ". Replace the tab there with spaces",
+    "\N{NO-BREAK SPACE}": ". Replace the no-break space there with a plain one",
+    "```": ". Remove the Markdown fence",
+}
 _TOO_DEEP = f"it nests more than {_MAX_DEPTH} levels deep, which no config needs"
 _TOO_MANY = f"it holds or expands to more than {_MAX_VALUES} values, which no config needs"
 
@@ -72,8 +78,8 @@ def parse(data: bytes, source: str) -> Any:
             try:
                 return _YamlReader(text).read()
             except yaml.YAMLError as error:
-                looks_like_json = text.lstrip().startswith("{")
-                raise ValueError(_syntax(json_error if looks_like_json else error)) from None
+                looks_like_json = re.match(r"\s*(//.*\s*)?\{", text)
+                raise ValueError(_syntax(json_error if looks_like_json else error, text)) from None
     except ValueError as error:
         raise ConfigError(source, [str(error)]) from None
 
@@ -107,11 +113,14 @@ def _parse_json(text: str) -> Any:
     return from_json(tree)
 
 
-def _syntax(error: Exception) -> str:
+def _syntax(error: Exception, text: str) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}"
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
-        return f"line {mark.line + 1}, column {mark.column + 1}: not valid YAML: {error.problem}"
+        nearby = "".join(text.splitlines()[max(0, mark.line - 1) : mark.line + 1])
+        hint = next((hint for unseen, hint in _UNSEEN.items() if unseen in nearby), "")
+        where = f"line {mark.line + 1}, column {mark.column + 1}"
+        return f"{where}: not valid YAML: {error.problem}{hint}"
     return f"not valid YAML: {str(error).splitlines()[0]}"
 
 

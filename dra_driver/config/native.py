@@ -77,7 +77,16 @@ def _pattern(name: str, unknown: Value) -> Type:
         return _Pattern(Choice(("ib", "roce", "iwarp", "efa")))
     if isinstance(unknown, bool):
         return _Pattern(Boolean())
-    return _Pattern(Number(0, 2**31)) if isinstance(unknown, int) else Text()
+    if isinstance(unknown, int):
+        return _Pattern(Number(0, 2**31))
+    return Text("text with no control characters, and no spaces around it", clean=_visible)
+
+
+def _visible(text: str) -> str:
+    """What cannot be seen would make a selector match nothing, for no apparent reason."""
+    if text != text.strip() or not text.isprintable():
+        raise ValueError(text)
+    return text
 
 
 _SELECTOR = Record(
@@ -127,8 +136,8 @@ class _OwnAttributes(Type):
 
 
 def _check_group(group: dict[str, Any], place: Place) -> None:
-    rejected = any(problem.startswith(f"{place.path}.resource") for problem in place.problems)
-    if group.get("dra") is False and "resourceName" not in group and not rejected:
+    has_resource = "resourceName" in group or place.at("resourceName").failed
+    if group.get("dra") is False and not has_resource:
         place.at("dra").fail("false leaves no way to ask for these devices. Add a resourceName")
     if group.get("shares", 1) > 1 and group.get("network", {}).get("type") == "move":
         place.at("network.type").fail("move gives the netdev to one pod. Use macvlan, or shares: 1")

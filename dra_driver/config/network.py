@@ -39,8 +39,7 @@ def _check(fields: dict[str, Any], place: Place) -> None:
     routes = {n: route for n, route in enumerate(fields.get("routes", ())) if route}
     addresses |= {f"routes[{n}].gateway": r["gateway"] for n, r in routes.items() if "gateway" in r}
     if "subnet" not in fields:
-        rejected = any(problem.startswith(place.at("subnet").path) for problem in place.problems)
-        if (addresses or routes) and not rejected:
+        if (addresses or routes) and not place.at("subnet").failed:
             place.at("subnet").fail("is required with a range, a gateway or routes")
         return
     subnet = ipaddress.ip_network(fields["subnet"])

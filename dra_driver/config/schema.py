@@ -41,13 +41,19 @@ class Place:
     def warn(self, message: str) -> None:
         self.warnings.append(f"{self.path}: {message}")
 
+    @property
+    def failed(self) -> bool:
+        """Whether a problem was found here or below. What follows from one is not worth telling."""
+        return any(problem.startswith(self.path) for problem in self.problems)
+
     def expected(self, wanted: str, value: Any, hint: str = "") -> None:
         self.fail(f"expected {wanted}, found {_show(value)}{hint}")
 
 
 def _show(value: Any) -> str:
     if isinstance(value, str):
-        return value[:80] if isinstance(value, Bare) else f'"{value[:80]}"'
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in value[:80])
+        return text if isinstance(value, Bare) else f'"{text}"'
     return "nothing" if value is None else "a list" if isinstance(value, list) else "a mapping"
 
 
@@ -68,7 +74,7 @@ class Text(Type):
 
     def read(self, value: Any, place: Place) -> str | None:
         try:
-            if isinstance(value, str) and (not self.pattern or re.fullmatch(self.pattern, value)):
+            if isinstance(value, str) and re.fullmatch(self.pattern or ".*", value):
                 return self.clean(str.__str__(value))
         except ValueError:
             pass

@@ -42,7 +42,7 @@ def _check_pool(pool: dict[str, Any], place: Place) -> None:
         if kind and kind not in LINK_LAYERS:
             hint = did_you_mean(kind, LINK_LAYERS) or ". Use ether or infiniband"
             place.at("selectors.linkTypes").at(n).warn(f'"{kind}" matches no NIC{hint}')
-    if not pool.get("rdmaHcaMax"):
+    if not pool.get("rdmaHcaMax") and not place.at("rdmaHcaMax").failed:
         place.at("rdmaHcaMax").warn("is 0 or absent, so no pod can get this resource")
     if "resourceName" in pool:
         native.RESOURCE_NAME.read(_resource_name(pool), place.at("resourceName"))
