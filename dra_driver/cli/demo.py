@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.sample_host:
         return _write_sample_host(options.sample_host)
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     parent = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMPORARY_PATH else None
     _step(f"Starting a Kubernetes {binaries.KUBERNETES_VERSION} control plane and the agent")

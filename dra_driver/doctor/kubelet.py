@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dra_driver.doctor.findings import Finding, ok, problem, unknown
-from dra_driver.doctor.machine import Machine, listening
+from dra_driver.doctor.machine import Machine
 from dra_driver.node.kubelet import Kubelet
+from dra_driver.rpc import sockets
 
 DEFAULT_ROOT = "/var/lib/kubelet"
 _FLAG = "--kubelet-dir (chart value kubeletDir)"
@@ -27,7 +28,10 @@ def check(machine: Machine, kubelet: Kubelet, mode: str) -> Iterator[Finding]:
 def _by_sockets(kubelet: Kubelet, mode: str, *, running: bool) -> Finding:
     """Some distributions run the kubelet inside another program, so its sockets decide."""
     for_plugins = kubelet.device_plugins / "kubelet.sock"
-    plugins, pods = listening(for_plugins), listening(kubelet.root / "pod-resources/kubelet.sock")
+    plugins, pods = (
+        sockets.listening(for_plugins),
+        sockets.listening(kubelet.root / "pod-resources/kubelet.sock"),
+    )
     if plugins is None or pods is None:
         return unknown(f"cannot connect to the sockets in {kubelet.root}", "run this as root")
     if pods and not plugins and mode != "dra":

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import socket
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
@@ -96,19 +95,6 @@ class Machine:
             # In a pod, a mount of the same name may come from anywhere on the host.
             mounted = self.through_init and os.access(ours, os.F_OK)
             return not mounted and self.path(theirs) == self.path(ours)
-
-
-def listening(path: Path) -> bool | None:
-    """Whether a process accepts connections at a socket. None if we may not find out."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        try:
-            probe.connect(str(path))
-        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
-            return False
-        except OSError:
-            return None
-    return True
 
 
 def read(path: Path) -> str:

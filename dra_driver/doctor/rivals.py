@@ -11,7 +11,6 @@ from pathlib import Path
 import grpc
 
 from dra_driver.doctor.findings import Finding, ok, problem, unknown
-from dra_driver.doctor.machine import listening
 from dra_driver.host import sysfs
 from dra_driver.model import Config, Offer, device_of
 from dra_driver.node.device_plugin import socket_name
@@ -28,7 +27,7 @@ def check(kubelet: Kubelet, config: Config, offers: Sequence[Offer]) -> Iterator
     names = list(dict.fromkeys(filter(None, wanted)))
     if not names:
         return
-    if not listening(kubelet.device_plugins / "kubelet.sock"):
+    if not sockets.listening(kubelet.device_plugins / "kubelet.sock"):
         yield unknown(f"cannot reach a kubelet in {kubelet.device_plugins}").about(*names)
         return
     registered = _registered(kubelet)
@@ -103,7 +102,7 @@ def _watched(kubelet: Kubelet) -> dict[Path, str]:
 
 def _live(directory: Path) -> list[Path]:
     paths = (directory / name for name in sysfs.entries(str(directory)))
-    return [path for path in paths if path.is_socket() and listening(path) is not False]
+    return [path for path in paths if path.is_socket() and sockets.listening(path) is not False]
 
 
 def _listed(paths: Sequence[Path]) -> str:

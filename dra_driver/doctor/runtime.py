@@ -5,9 +5,10 @@ from pathlib import Path
 
 from dra_driver.doctor import memlock, runtime_config
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
-from dra_driver.doctor.machine import Machine, listening
+from dra_driver.doctor.machine import Machine
 from dra_driver.doctor.runtime_config import Runtime
 from dra_driver.model import Config, Error
+from dra_driver.rpc import sockets
 
 
 class RuntimeChecks:
@@ -15,7 +16,7 @@ class RuntimeChecks:
         self._machine = machine
         self._config = config
         self._nri_socket = nri_socket
-        self._nri_answers = listening(nri_socket)
+        self._nri_answers = sockets.listening(nri_socket)
         self._runtime: Runtime | Finding  # the finding says why it is unknown
         try:
             self._runtime = runtime_config.find(machine)
@@ -78,7 +79,7 @@ class RuntimeChecks:
         runtime, silence = self._runtime, f"nothing listens at {self._nri_socket}"
         if isinstance(runtime, Finding):
             return silence, "enable NRI in the container runtime, or correct --nri-socket"
-        if listening(self._machine.path(runtime.nri_socket)):
+        if sockets.listening(self._machine.path(runtime.nri_socket)):
             return (
                 f"{runtime.name} serves NRI at {runtime.nri_socket} on the host, but {silence}",
                 "set --nri-socket (chart value nri.socket) to that socket",

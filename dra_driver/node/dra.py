@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import grpc
 
@@ -188,9 +186,10 @@ class Endpoint:
             *self._kubelet.plugin_directory.glob("dra*.sock"),
         ]
         with self._lock:
-            for path in filter(_is_dead, paths):
-                with contextlib.suppress(OSError):
-                    path.unlink()
+            for path in paths:
+                if sockets.listening(path) is False:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
 
     def GetInfo(
         self, request: registration_pb2.InfoRequest, context: grpc.ServicerContext
@@ -211,13 +210,3 @@ class Endpoint:
         else:
             self.condition.set(f"the kubelet refused {self._registration_path}: {request.error}")
         return registration_pb2.RegistrationStatusResponse()
-
-
-def _is_dead(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        try:
-            probe.connect(str(path))
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-    return False

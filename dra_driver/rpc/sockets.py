@@ -1,6 +1,7 @@
 """gRPC over Unix sockets. Services are bound from their descriptors, so need no generated code."""
 
 import os
+import socket
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +78,19 @@ def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threa
     if not context.add_callback(end):
         end()
     return wake, ended
+
+
+def listening(path: Path) -> bool | None:
+    """Whether a process accepts connections at a socket. None if we may not find out."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+            return False
+        except OSError:
+            return None
+    return True
 
 
 def channel(path: Path) -> grpc.Channel:
