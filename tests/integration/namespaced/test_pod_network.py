@@ -163,3 +163,12 @@ def test_a_moved_netdev_stays_published_and_returns_as_it_was(node, host_netns, 
         node.start(ready=False)
         node.agent.wait_for_log("back from pod")
     assert host_netns.state("rdma0") == before
+
+
+def test_a_shared_plugin_pool_sets_its_own_links_up_at_start(node, host_netns):
+    for name in NICS:
+        host_netns.ip(f"link set dev {name} down")
+        hosts.write(node.host.sys / "class/net" / name, {"flags": "0x1002"})
+    node.configure({"configList": [{"resourceName": "a", "rdmaHcaMax": 9, "devices": ["rdma0"]}]})
+    node.start().wait_for_log("set rdma0 up")
+    assert ["UP" in host_netns.link(name)["flags"] for name in NICS] == [True, False]
