@@ -1,5 +1,6 @@
 """The real agent and real netdevs, between a stand-in kubelet and a stand-in runtime."""
 
+import fcntl
 import shutil
 
 import pytest
@@ -129,6 +130,19 @@ def test_a_failed_attach_blocks_the_pod_and_leaves_nothing_in_it(node, host_netn
     host_netns.ip("link set dev rdma0 mtu 9000")
     assert runtime.create_container(box, [], name="sidecar") == {}
     assert netns.link("rdma0")["mtu"] == 9000
+
+
+def test_a_slow_attach_keeps_its_sandbox_and_holds_the_containers_back(node, new_netns):
+    node.configure(roce_network())
+    runtime, netns, pod = networking.start(node), new_netns(), node.running_pod()
+    node.container(node.claim(RDMA0, pods=[pod]))
+    with (node.ledger.parent / "serialize.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # as a stalled disk would hold it
+        runtime.run_pod(box := sandbox(pod, netns.path), timeout=4)
+        with pytest.raises(PluginError, match="taking a while"):
+            runtime.create_container(box, [], timeout=0.2)
+    runtime.create_container(box, [])
+    assert netns.names() == {"rdma0"}
 
 
 @pytest.mark.parametrize("ending", ["stop", "unprepare", "agent down"])
