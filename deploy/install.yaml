@@ -266,8 +266,8 @@ spec:
             limits:
               memory: 256Mi
             requests:
-              cpu: 10m
-              memory: 64Mi
+              cpu: 100m
+              memory: 80Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             privileged: true  # to enter the host's and pods' network namespaces

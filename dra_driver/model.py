@@ -73,7 +73,7 @@ class Link:
     state: int | None = None  # a PortState; None if unreadable
     physical_state: str = ""  # such as "Polling"; read only when the port is not active
     rate_gbps: float = 0
-    downs: int | None = None  # a running total, which saturates and can be reset
+    downs: tuple[int | None, ...] = ()  # running totals of drops, which saturate and are reset
 
     @property
     def active(self) -> bool:

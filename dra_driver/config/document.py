@@ -1,6 +1,7 @@
 """Turns YAML or JSON text into a tree, within limits that keep a hostile file harmless."""
 
 import codecs
+import itertools
 import json
 import re
 from pathlib import Path
@@ -12,7 +13,7 @@ from dra_driver.model import UsageError
 
 MAX_BYTES = 1024 * 1024
 _MAX_DEPTH = 32
-_MAX_VALUES = 50_000  # counted with aliases expanded
+_MAX_VALUES = 20_000  # counted with aliases expanded
 _NULLS = ("", "~", "null", "Null", "NULL")
 _UNSEEN = {
     "\t": ". Replace the tab there with spaces",
@@ -84,17 +85,22 @@ def parse(data: bytes, source: str) -> Any:
         raise ConfigError(source, [str(error)]) from None
 
 
-def from_json(value: Any, depth: int = 0) -> Any:
+def from_json(document: Any) -> Any:
     """The tree for a value that is already decoded, such as a claim's parameters."""
-    if depth > _MAX_DEPTH:
-        raise ValueError(_TOO_DEEP)
-    if isinstance(value, dict):
-        fields = Fields([(key, from_json(item, depth + 1)) for key, item in value.items()])
-        fields.repeated = getattr(value, "repeated", [])
-        return fields
-    if isinstance(value, list):
-        return [from_json(item, depth + 1) for item in value]
-    return value if value is None or isinstance(value, str) else Bare(json.dumps(value))
+    values = itertools.count(1)
+
+    def convert(value: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH or next(values) > _MAX_VALUES:
+            raise ValueError(_TOO_DEEP if depth > _MAX_DEPTH else _TOO_MANY)
+        if isinstance(value, dict):
+            fields = Fields([(key, convert(item, depth + 1)) for key, item in value.items()])
+            fields.repeated = getattr(value, "repeated", [])
+            return fields
+        if isinstance(value, list):
+            return [convert(item, depth + 1) for item in value]
+        return value if value is None or isinstance(value, str) else Bare(json.dumps(value))
+
+    return convert(document, 0)
 
 
 def _decode(data: bytes) -> str:

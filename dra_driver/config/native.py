@@ -28,6 +28,7 @@ from dra_driver.model import (
 )
 
 MAX_SHARES = 1024
+_MANY_REPLICAS = 128
 _MAX_OWN_ATTRIBUTES = 6  # with ours, that fills the API's 32
 _RESERVED = {*ATTRIBUTES, "simulated", "replica", "shares"}
 _GLOB = re.compile(r"[*?\[]")
@@ -91,11 +92,13 @@ def _visible(text: str) -> str:
 
 _SELECTOR = Record(
     {
-        name: Field(ListOf(_pattern(name, unknown), "is empty. List a value, or remove the key"))
+        name: Field(
+            ListOf(_pattern(name, unknown), "is empty. List a value, or remove the key"),
+            strict=True,
+        )
         for name, unknown in {**ATTRIBUTES, **STANDARD_ATTRIBUTES}.items()
         if name not in ("group", "shared")  # these follow from the match
     },
-    empty_is_absent=False,  # a forgotten value must not widen the group
 )
 
 
@@ -139,6 +142,11 @@ def _check_group(group: dict[str, Any], place: Place) -> None:
     has_resource = "resourceName" in group or place.at("resourceName").failed
     if group.get("dra") is False and not has_resource:
         place.at("dra").fail("false leaves no way to ask for these devices. Add a resourceName")
+    if group.get("shares", 1) > _MANY_REPLICAS and group.get("dra", True):
+        place.at("shares").warn(
+            "is high for claims. Without the gate DRAConsumableCapacity each share is listed as a "
+            "device, at a cost in memory and API writes. Lower it, or set dra: false"
+        )
     if group.get("shares", 1) > 1 and group.get("network", {}).get("type") == "move":
         place.at("network.type").fail("move gives the netdev to one pod. Use macvlan, or shares: 1")
 
@@ -174,8 +182,10 @@ _GROUP = Record(
             "It becomes the `group` attribute and the DeviceClass rdma-<name>",
             required=True,
         ),
-        "match": Field(_SELECTOR, "Attributes and globs: AND across keys, OR within one"),
-        "exclude": Field(_SELECTOR, "Devices to leave out, written like match"),
+        "match": Field(
+            _SELECTOR, "Attributes and globs: AND across keys, OR within one", strict=True
+        ),
+        "exclude": Field(_SELECTOR, "Devices to leave out, written like match", strict=True),
         "resourceName": Field(RESOURCE_NAME, "The extended resource. Leave it out for DRA only"),
         "dra": Field(Boolean(), "false offers the devices as an extended resource only"),
         "shares": Field(Number(1, MAX_SHARES), "How many holders a device can have at once"),

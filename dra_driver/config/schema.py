@@ -43,8 +43,8 @@ class Place:
 
     @property
     def failed(self) -> bool:
-        """Whether a problem was found here or below. What follows from one is not worth telling."""
-        return any(problem.startswith(self.path) for problem in self.problems)
+        """Whether a problem was just found here or below. What follows from it goes untold."""
+        return any(problem.startswith(self.path) for problem in self.problems[-50:])
 
     def expected(self, wanted: str, value: Any, hint: str = "") -> None:
         self.fail(f"expected {wanted}, found {_show(value)}{hint}")
@@ -161,6 +161,7 @@ class Field:
     type: Type
     description: str = ""
     required: bool = False
+    strict: bool = False  # a key with no value is an error, where its absence would widen a match
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,6 @@ class Record(Type):
     fields: Mapping[str, Field]
     check: Callable[[dict[str, Any], Place], None] = lambda *_: None  # for rules across fields
     lenient: bool = False
-    empty_is_absent: bool = True
 
     def read(self, value: Any, place: Place) -> dict[str, Any] | None:
         if not isinstance(value, dict):
@@ -189,7 +189,7 @@ class Record(Type):
             if (name := names.get(key.lower(), key)) not in self.fields:
                 hint = did_you_mean(key, self.fields) or f". Known keys: {', '.join(self.fields)}"
                 report(place.at(key), f"unknown key{', ignored' if self.lenient else ''}{hint}")
-            elif item is not None or not self.empty_is_absent:
+            elif item is not None or self.fields[name].strict:
                 given[name] = self.fields[name].type.read(item, place.at(name))
         for name, spec in self.fields.items():
             if spec.required and name not in given:

@@ -119,7 +119,8 @@ def convert(config: Config) -> tuple[dict[str, Any], list[str]]:
         "Unit IDs change, so drain a node before it switches to this config.",
         "A NIC whose link is down is not handed out, and links are not set up at start.",
         "issm and ucm device nodes are not given. `management: true` keeps umad.",
-        "Claims can get these NICs too. `dra: false` prevents that.",
+        "To let claims get these NICs too, remove `dra: false`, and lower `shares` to what you "
+        "need: a cluster without consumable capacity lists each share as a device.",
     ]
     for n, pool in enumerate(config.pools):
         if not pool.units:
@@ -142,6 +143,7 @@ def convert(config: Config) -> tuple[dict[str, Any], list[str]]:
                 "name": _group_name(pool, {group["name"] for group in groups}),
                 "match": match,
                 "resourceName": pool.resource_name,
+                "dra": False,
                 "shares": min(pool.units, native.MAX_SHARES),
                 "management": True,
             }

@@ -46,7 +46,8 @@ class Host:
 
     def read_link(self, device: Device) -> Link:
         directory = self.directory(device.kernel_name)
-        netdev = f"{self.sys}/class/net/{device.netdev}" if device.netdev else ""
+        ethernet = device.netdev and device.attributes["linkLayer"] == "Ethernet"
+        netdev = f"{self.sys}/class/net/{device.netdev}" if ethernet else ""
         numbers = [device.port] if device.attributes["ports"] == 1 else None
         return ports.link(directory, numbers or sysfs.numbered(f"{directory}/ports"), netdev)
 

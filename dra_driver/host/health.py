@@ -97,9 +97,9 @@ class History:
         if before is None:  # an old total is no flap
             return False
         seen = before.active and not link.active and link.state is not None
-        counted = 0
-        if before.downs is not None and link.downs is not None and before.port == link.port:
-            counted = max(0, link.downs - before.downs)  # a lower total is a reset
+        pairs = zip(before.downs, link.downs, strict=False) if before.port == link.port else ()
+        rises = [new - old for old, new in pairs if old is not None and new is not None]
+        counted = max([0, *rises])  # a lower total is a reset
         self._seen.extend([now] * seen)
         self._counted.extend([now] * min(counted, FLAP_DROPS))
         return seen or counted > 0

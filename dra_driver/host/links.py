@@ -9,7 +9,7 @@ from dra_driver.host import netns
 
 _SIOCGIFFLAGS, _SIOCSIFFLAGS = 0x8913, 0x8914
 _IFREQ = struct.Struct("16sH22x")
-_IFF_UP = 1
+IFF_UP = 1
 
 
 def set_up(host_root: Path, name: str) -> None:
@@ -19,5 +19,5 @@ def set_up(host_root: Path, name: str) -> None:
     """
     with netns.host(host_root), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         _, flags = _IFREQ.unpack(fcntl.ioctl(handle, _SIOCGIFFLAGS, _IFREQ.pack(name.encode(), 0)))
-        if not flags & _IFF_UP:
-            fcntl.ioctl(handle, _SIOCSIFFLAGS, _IFREQ.pack(name.encode(), flags | _IFF_UP))
+        if not flags & IFF_UP:
+            fcntl.ioctl(handle, _SIOCSIFFLAGS, _IFREQ.pack(name.encode(), flags | IFF_UP))

@@ -13,7 +13,8 @@ _MAX_PKEYS = (MAX_ATTRIBUTE_LENGTH + 1) // len("0xffff,")
 def link(device: str, ports: list[int], netdev: str = "") -> Link:
     """Reads the lowest-numbered active port, or else the first.
 
-    `device` and `netdev` are sysfs directories.
+    `device` and `netdev` are sysfs directories. Give an Ethernet port's netdev, since such a port
+    often counts no drops of its own.
     """
     states = {}
     for port in ports:
@@ -25,15 +26,14 @@ def link(device: str, ports: list[int], netdev: str = "") -> Link:
         port = ports[0] if ports else 1
         physical = sysfs.text(f"{device}/ports/{port}/phys_state").partition(": ")[2][:32]
     rate = _RATE.match(sysfs.text(f"{device}/ports/{port}/rate"))
-    downs = sysfs.number(f"{device}/ports/{port}/counters/link_downed")
-    if not downs and netdev:  # an Ethernet port lacks that counter, or leaves it at 0
-        downs = sysfs.number(f"{netdev}/carrier_down_count") or downs
+    totals = [f"{device}/ports/{port}/counters/link_downed"]
+    totals += [f"{netdev}/carrier_down_count"] if netdev else []
     return Link(
         port=port,
         state=states.get(port),
         physical_state=physical,
         rate_gbps=float(rate[0]) if rate else 0,
-        downs=downs,
+        downs=tuple(map(sysfs.number, totals)),
     )
 
 

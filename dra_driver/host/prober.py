@@ -38,22 +38,25 @@ class Prober(Generic[T]):
         """
         with self._lock:
             stuck = set(self._running)
-            self._queue.extend(job for job in jobs.items() if job[0] not in stuck)
+            busy = stuck | self._results.keys()  # a new job would be late again, and go stale
+            self._queue.extend(job for job in jobs.items() if job[0] not in busy)
 
             def finished() -> bool:
                 return not self._queue and self._running.keys() <= stuck
 
+            hands = 1
             while self._queue:
-                if self._workers == len(self._running):  # none is free
+                while self._workers - len(self._running) < min(hands, len(self._queue)):
                     self._workers += 1
                     threading.Thread(target=self._work, name="sysfs", daemon=True).start()
-                self._work_added.notify()
+                self._work_added.notify(hands)
+                hands *= 8  # a wedged PF takes all of its VFs with it
                 while not self._work_done.wait_for(finished, _PATIENCE_SECONDS):
                     if min(map(self.blocked_for, self._running), default=0) >= _PATIENCE_SECONDS:
                         break
             self._work_done.wait_for(finished, linger)
             results, self._results = self._results, {}
-        return {key: result for key, result in results.items() if key in jobs}
+        return results
 
     def blocked_for(self, key: str) -> float:
         started = self._running.get(key)

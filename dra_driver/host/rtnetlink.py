@@ -11,13 +11,13 @@ from typing import Any
 
 from pyroute2 import IPRoute, NetlinkDumpInterrupted, NetlinkError
 
+from dra_driver.host.links import IFF_UP
 from dra_driver.model import HostRoute
 
 MAIN_TABLE = 254
 SCOPE_LINK = 253
 ONLINK = 0x4  # a route flag
 _DUMP_TRIES = 5
-_IFF_UP = 0x1
 _IFA_F_NODAD = 0x2
 
 
@@ -127,7 +127,7 @@ def _interface(message: Any) -> Interface:
         mac=message.get("address") or "",
         alias=message.get("ifalias") or "",
         mtu=message.get("mtu"),
-        up=bool(message["flags"] & _IFF_UP),
+        up=bool(message["flags"] & IFF_UP),
         master=message.get("master") or 0,
         parent=parent if parent and parent != message["index"] else 0,
     )

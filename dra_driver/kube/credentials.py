@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import urllib3
 import yaml
 
 from dra_driver.model import UsageError
@@ -46,7 +47,11 @@ def load(kubeconfig: str | None = None) -> Credentials:
             f"the kubeconfig {path} does not exist: correct --kubeconfig or KUBECONFIG"
         )
     try:
-        return _from_token_kubeconfig(path) or _from_any_kubeconfig(path)
+        found = _from_token_kubeconfig(path) or _from_any_kubeconfig(path)
+        url = urllib3.util.parse_url(found.server)
+        if url.scheme not in ("https", "http") or not url.host:
+            raise ValueError(f"its server {found.server!r} is not an https:// URL")
+        return found
     except Exception as error:  # the loader lets YAML, key, type and TLS errors through
         cause = " ".join(str(error).split())
         raise UsageError(

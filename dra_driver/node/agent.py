@@ -70,7 +70,7 @@ class Agent:
     def __init__(self, options: Options, supervisor: Supervisor) -> None:
         self._options = options
         self._supervisor = supervisor
-        self._config_file = ConfigFile(options.config)
+        self._config_file = ConfigFile(options.config, allow_pools=options.mode != "dra")
         self._client = self._connect()
         self._host = Host(options.host_root)
         self._kubelet = Kubelet(options.kubelet_dir)
@@ -134,11 +134,6 @@ class Agent:
 
     def _connect(self) -> Client | None:
         options, has_pools = self._options, bool(self._config_file.config.pools)
-        if has_pools and options.mode == "dra":
-            raise UsageError(
-                f"{options.config} is a shared-plugin config, which --mode dra cannot serve: "
-                "use --mode both, or convert it with `rdma-dra config convert`"
-            )
         try:
             return Client(credentials.load(options.kubeconfig))
         except credentials.NoCredentialsError as error:
@@ -208,6 +203,8 @@ class Agent:
         options, supervisor = self._options, self._supervisor
         if not self._turn.ours:
             log.info("another agent is active here: serving claims beside it until it stops")
+            if self._dra:
+                self._loop("api-check", self._dra.publisher.check_served)
             self._turn.wait()
             log.info("the other agent stopped: taking over")
             self._ledger.refresh()
@@ -220,6 +217,9 @@ class Agent:
             self._loop("recovery", parts.recovery.run)
             self._loop("claim-status", parts.status.run)
             parts.endpoint.remove_dead_sockets()
+        else:
+            books = self._ledger, self._kubelet
+            self._loop("recovery", lambda stop: recovery.release_leftovers(*books, stop))
         if (client := self._client) and options.mode == "dra":
             arguments = client, options.node_name, self._inventory, supervisor
             self._loop("node-status", lambda _: node_status.remove_stale_resources(*arguments))

@@ -40,6 +40,7 @@ _RETRY = tenacity.Retrying(
     stop=tenacity.stop_before_delay(4),
     reraise=True,
 )
+_API_AWAY_SECONDS = 2.0  # so that a batch of known claims waits for one time-out, not one each
 
 
 class HeldError(Error):
@@ -70,6 +71,7 @@ class Claims:
         self._specs = specs
         self._kubelet = kubelet
         self._attachments = attachments
+        self._api_away_until = 0.0
 
     def prepare(self, ref: Ref, still_wanted: Callable[[], bool] = lambda: True) -> Grant:
         """Idempotent, because a restarted kubelet asks again. Raises Error to refuse.
@@ -141,11 +143,14 @@ class Claims:
     def _fetch(self, ref: Ref) -> Object | None:
         """None if the API server is away, but the ledger already has this claim."""
         known = self._ledger.get(claim_grant_id(ref.uid)) is not None
+        if known and time.monotonic() < self._api_away_until:
+            return None
         try:
             find = partial(self._client.find, CLAIMS, ref.name, ref.namespace)
             claim = find() if known else _RETRY(find)
         except ApiError as error:
             if known:
+                self._api_away_until = time.monotonic() + _API_AWAY_SECONDS
                 return None
             raise Error(f"cannot read claim {ref}: {error}. The kubelet will try again") from error
         if claim is None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dra_driver.config import loader
 from dra_driver.config.document import ConfigError
+from dra_driver.model import Config
 from dra_driver.node import files
 from dra_driver.service.logs import Condition
 
@@ -14,11 +15,12 @@ log = logging.getLogger(__name__)
 class ConfigFile:
     """A bad file is an error at start. Later it leaves the last good config in force."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, *, allow_pools: bool = True) -> None:
         self.condition = Condition(log)
         self._path = path
+        self._allow_pools = allow_pools
         self._identity = path and files.identity(path)
-        self.config = loader.load(path)
+        self.config = self._load()
         self._warn()
 
     def reload(self) -> None:
@@ -27,7 +29,7 @@ class ConfigFile:
             return
         self._identity = identity
         try:
-            config = loader.load(self._path)
+            config = self._load()
         except ConfigError as error:
             problems = "; ".join(error.problems)
             self.condition.set(f"keeping the last good config, as {self._path} is bad: {problems}")
@@ -37,6 +39,16 @@ class ConfigFile:
             self.config = config
             self._warn()
         self.condition.clear()
+
+    def _load(self) -> Config:
+        config = loader.load(self._path)
+        if config.pools and not self._allow_pools:
+            problem = (
+                "it is a shared-plugin config, which --mode dra cannot serve. "
+                "Use --mode both, or convert it with `rdma-dra config convert`"
+            )
+            raise ConfigError(str(self._path), [problem])
+        return config
 
     def _warn(self) -> None:
         for warning in self.config.warnings:

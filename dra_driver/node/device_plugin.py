@@ -56,8 +56,8 @@ class _Endpoint:
         if kubelet is None:
             raise Error(
                 f"cannot register {self.resource.name}, as {self._kubelet_socket} does not exist: "
-                "check that the kubelet is running, and that --kubelet-dir (chart value "
-                "kubeletDir) is its root directory"
+                "check that the kubelet is running, and that --kubelet-dir (in the chart, "
+                "devicePluginDir) leads to its device-plugins directory"
             )
         if kubelet != self._registered_with and time.monotonic() >= self._retry_at:
             self._register()

@@ -33,10 +33,13 @@ LINGER_SECONDS = 5.0  # a process was seen to outlast its pod's last trace by 3 
 class _Witnesses:
     """What each source says during one pass. None is asked unless its answer is needed."""
 
-    def __init__(self, kubelet: Kubelet, pods: Pods) -> None:
+    def __init__(self, kubelet: Kubelet, pods: Pods, finished: set[str]) -> None:
+        """`finished` outlives the pass, so that an API outage brings no finished pod back."""
         self._kubelet = kubelet
         self._pods = pods
+        self._finished = finished
         self.checkpoint = kubelet.checkpoint()
+        finished.intersection_update(each.pod.uid for each in self.checkpoint or ())
 
     @cached_property
     def listed(self) -> list[Assignment] | None:
@@ -47,9 +50,12 @@ class _Witnesses:
         return self._pods.by_uid()
 
     def has_ended(self, uid: str) -> bool:
+        """Absence is never remembered: a pod is in the checkpoint before it has a directory."""
         pod = (self.pods or {}).get(uid)
-        if pod:
-            return pod.finished
+        if pod and pod.finished:
+            self._finished.add(uid)
+        if pod or uid in self._finished:
+            return uid in self._finished
         on_disk = self._kubelet.has_pod(uid)
         return self.pods is not None if on_disk is None else not on_disk
 
@@ -67,7 +73,7 @@ class Holders:
         self._ledger = ledger
         self._kubelet = kubelet
         self._pods = pods
-        self._ended: set[str] = set()  # pods that stale checkpoint entries must not bring back
+        self._finished: set[str] = set()
         self._idle_since: dict[str, float] = {}
         self._condition = Condition(log)
 
@@ -82,7 +88,7 @@ class Holders:
 
     def reconcile(self, *, first: bool = False) -> None:
         """The `first` pass must come before anything is published or prepared."""
-        witnesses = _Witnesses(self._kubelet, self._pods)
+        witnesses = _Witnesses(self._kubelet, self._pods, self._finished)
         try:
             self._adopt(witnesses, (witnesses.listed or []) if first else [])
             for grant in self._ledger.grants():
@@ -96,14 +102,12 @@ class Holders:
         """Records holders that the ledger lacks, because it was lost or damaged."""
         snapshot = self._inventory.snapshot
         ours = {group.resource_name for group in snapshot.config.groups}
-        self._ended &= {each.pod.uid for each in witnesses.checkpoint or ()}
         found = {
             each.unit: (each.resource_name, 0.0)
             for each in [*(witnesses.checkpoint or ()), *listed]
             if each.resource_name in ours
             and device_of(each.unit) in snapshot.offers
             and not self._ledger.get(unit_grant_id(each.unit))
-            and each.pod.uid not in self._ended
             and not (each.pod.uid and witnesses.has_ended(each.pod.uid))
         }
         for grant_id in self._ledger.doubts():
@@ -135,9 +139,7 @@ class Holders:
 
     def _live_pods(self, grant: Grant, witnesses: _Witnesses) -> tuple[Ref, ...]:
         known = {ref.uid: ref for ref in [*_pods_of(grant, witnesses.checkpoint), *grant.pods]}
-        ended = {uid for uid in known if uid in self._ended or (uid and witnesses.has_ended(uid))}
-        self._ended |= ended
-        refs = [ref for uid, ref in sorted(known.items()) if uid and uid not in ended]
+        refs = [ref for uid, ref in sorted(known.items()) if uid and not witnesses.has_ended(uid)]
         refs = refs or _pods_of(grant, witnesses.listed)
         return tuple(dict.fromkeys(map(witnesses.complete, refs)))
 

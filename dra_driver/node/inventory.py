@@ -45,6 +45,7 @@ class Inventory:
         self._polls = Prober[Link]()
         self._readings: dict[str, Reading] = {}  # by kernel name
         self._unread: set[str] = set()  # kernel names whose first reading has not returned
+        self._overdue: set[str] = set()  # and those whose latest has not
         self._fingerprint: object = None
         self._rescan_at = 0.0
         self._placed: dict[str, tuple[Reading, Offer]] = {}
@@ -71,7 +72,7 @@ class Inventory:
             self._fingerprint, self._rescan_at = fingerprint, time.monotonic() + RESCAN_SECONDS
             self._scan(None, linger)
             self._poll([name for name in self._readings if self._scans.blocked_for(name)])
-        elif changed := self._poll(self._readings) | self._unread:
+        elif changed := self._poll(self._readings) | self._returned():
             self._scan(changed)  # the rate, the partitions and the port in use follow the link
         if self._readings is not readings or not self._is_calm():
             self._publish(moved | self._moved())
@@ -83,6 +84,9 @@ class Inventory:
         blocked = map(self._polls.blocked_for, self._readings)
         return snapshot.config is self._config_file.config and not any(faults) and not any(blocked)
 
+    def _returned(self) -> set[str]:
+        return {name for name in self._overdue if not self._scans.blocked_for(name)}
+
     def _moved(self) -> dict[str, Holding]:
         holdings = (each for grant in self._ledger.grants() for each in grant.holdings)
         return {h.device.name: h for h in holdings if h.device_moved or h.netdev_moved}
@@ -91,7 +95,7 @@ class Inventory:
         """Reads links only, and returns the devices whose link changed."""
         devices = {name: self._readings[name].device for name in kernel_names}
         jobs = {name: partial(self._host.read_link, device) for name, device in devices.items()}
-        links = self._polls.run(jobs)
+        links = {name: link for name, link in self._polls.run(jobs).items() if name in jobs}
         changed = {name for name, link in links.items() if link != self._readings[name].link}
         self._readings.update((name, Reading(devices[name], links[name])) for name in changed)
         return changed
@@ -100,6 +104,7 @@ class Inventory:
         scan = Scan(self._host)
         jobs = {name: job for name, job in scan.jobs().items() if only is None or name in only}
         done = self._scans.run(jobs, linger)
+        self._overdue = (self._overdue | jobs.keys()).intersection(scan.kernel_names) - done.keys()
         known = {name: reading.device.name for name, reading in self._readings.items()}
         if not known:
             devices = [holds[0].holding.device for holds in self._ledger.held().values()]

@@ -195,7 +195,7 @@ class Ledger:
             elif path.suffix == ".json" and (grant := self._read(path)):
                 grants[grant.id] = grant
             elif path.suffix in (".json", ".damaged"):
-                doubts[path.stem] = self._doubts.get(path.stem) or _suspects(path.stem)
+                doubts[path.stem] = self._doubts.get(path.stem, _suspects(path.stem))
         holds: dict[str, list[Hold]] = {}
         for grant in grants.values():
             for hold in _holds_of(grant):

@@ -41,7 +41,8 @@ def _digest(pod: Object) -> Pod | None:
     if _MIRROR in metadata.get("annotations", {}):
         return None  # the kubelet knows a static pod by another UID, and by its directory
     containers: Iterable[Object] = [*spec["containers"], *spec.get("initContainers", ())]
-    names = {name for each in containers for name in each.get("resources", {}).get("limits", {})}
+    limits = (each.get("resources", {}).get("limits", {}) for each in containers)
+    names = {name for each in limits for name, amount in each.items() if amount != "0"}
     by_claim = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
     return Pod(
         Ref(uid=metadata["uid"], namespace=metadata["namespace"], name=metadata["name"]),

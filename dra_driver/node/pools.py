@@ -4,14 +4,12 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from dra_driver.host import sysfs
+from dra_driver.host import links, sysfs
 from dra_driver.host.discovery import Host
-from dra_driver.model import Device, DeviceNode, Error, Pool
+from dra_driver.model import Device, DeviceNode, Pool
 from dra_driver.node.inventory import Snapshot
 
 log = logging.getLogger(__name__)
-
-_IFF_UP = 1
 
 
 def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
@@ -32,11 +30,9 @@ def set_links_up(snapshot: Snapshot, host: Host, host_root: Path) -> None:
             names.update(n for n in device.netdevs if n in pool.selectors.get("ifNames", [n]))
     for name in sorted(names):
         flags = sysfs.hexadecimal(f"{host.sys}/class/net/{name}/flags")
-        if flags is None or not flags & _IFF_UP:
-            from dra_driver.host import links  # pyroute2 costs 9 MiB
-
+        if flags is None or not flags & links.IFF_UP:
             try:
                 links.set_up(host_root, name)
                 log.info("set %s up", name)
-            except (Error, OSError) as error:
+            except OSError as error:
                 log.warning("cannot set %s up (%s): run `ip link set %s up`", name, error, name)

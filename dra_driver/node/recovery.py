@@ -8,6 +8,7 @@ from dra_driver.kube.client import CLAIMS, Client, persist
 from dra_driver.model import Error, claim_grant_id, unit_grant_id
 from dra_driver.node.cdi import Specs
 from dra_driver.node.claims import Claims
+from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger import Ledger
 from dra_driver.service.logs import Condition
 
@@ -28,6 +29,21 @@ def narrow_doubts(ledger: Ledger, specs: Specs, *, can_ask: bool) -> None:
             ledger.narrow(grant_id, devices)
         elif not can_ask:
             ledger.narrow(grant_id, frozenset())
+
+
+def release_leftovers(ledger: Ledger, kubelet: Kubelet, stop: threading.Event) -> None:
+    """Where claims are no longer served, frees the devices of earlier ones as their pods go."""
+    condition = Condition(log)
+    while grants := [grant for grant in ledger.grants() if grant.claim]:
+        for grant in grants:
+            if not grant.attached and all(kubelet.has_pod(p.uid) is False for p in grant.pods):
+                try:
+                    ledger.remove(grant.id)
+                    log.info("released the devices of %s, which has left the node", grant.holder)
+                except Error as error:
+                    condition.set(str(error))
+        if stop.wait(_PASS_SECONDS):
+            return
 
 
 class Recovery:

@@ -37,12 +37,12 @@ class SlicePublisher:
         self._selector = f"spec.driver={DRIVER},spec.nodeName={node_name}"
         self._wake = threading.Event()
         self._informer = Informer(
-            client, SLICES, dict, lambda *_: self._wake.set(), fieldSelector=self._selector
+            client, SLICES, _version, lambda *_: self._wake.set(), fieldSelector=self._selector
         )
         self._features: Features | None = None
         self._owner: Object = {}
         self._generation = 0
-        self._versions: dict[str, str] | None = None  # of each slice, as we last saw or left it
+        self._stored: dict[str, Object] | None = None  # the slices as we last saw or left them
         # What we last sent and what the server made of it. Were the two compared instead, a
         # mutating webhook would draw us into a write loop.
         self._accepted: dict[str, tuple[Content, Content]] = {}
@@ -57,19 +57,23 @@ class SlicePublisher:
                 watching = True
                 supervisor.spawn("slice-watch", lambda: self._informer.run(stop))
 
+    def check_served(self, stop: threading.Event) -> None:
+        """For an agent that waits for its turn, and so does not publish."""
+        persist(self._existing, stop, self.condition)
+
     def _sync(self) -> None:
         existing = self._existing()
         if existing is None:
             return
-        self._versions = None  # a failed write leaves the state unknown
-        stored = self._write(existing, self._wanted())
-        self._versions = _versions(stored)
+        self._stored = None  # a failed write leaves the state unknown
+        self._stored = self._write(existing, self._wanted())
         self.published = True
 
     def _existing(self) -> dict[str, Object] | None:
-        cached = {name: item for (_, name), item in self._informer.items().items()}
-        if self._informer.current and _versions(cached) == self._versions:
-            return cached
+        if self._stored is not None and self._informer.current:
+            ours = {("", name): _version(item) for name, item in self._stored.items()}
+            if ours == self._informer.items():
+                return self._stored
         try:
             items = list(self._client.list(SLICES, fieldSelector=self._selector))
         except ApiError as error:
@@ -148,8 +152,9 @@ class SlicePublisher:
             body["spec"]["devices"] = _with_taint_times(content.devices, old)
         reply = self._client.replace(SLICES, body) if old else self._client.create(SLICES, body)
         stored = _content(reply)
-        self._accepted[name] = content, stored
-        self._note_dropped(content, stored)
+        if stored != content:
+            self._accepted[name] = content, stored
+            self._note_dropped(content, stored)
         return reply
 
     def _note_dropped(self, sent: Content, stored: Content) -> None:
@@ -198,8 +203,8 @@ class SlicePublisher:
         }
 
 
-def _versions(items: dict[str, Object]) -> dict[str, str]:
-    return {name: item["metadata"]["resourceVersion"] for name, item in items.items()}
+def _version(item: Object) -> str:
+    return str(item["metadata"]["resourceVersion"])
 
 
 def _content(item: Object) -> Content:

@@ -105,10 +105,6 @@ def stub(channel: grpc.Channel, service: ServiceDescriptor, name: str) -> Callab
     return kind(f"/{service.full_name}/{name}", *_codec(method, serving=False))
 
 
-def describe(error: grpc.RpcError) -> str:
-    return f"{error.code().name}: {error.details()}"
-
-
 def _codec(method: MethodDescriptor, *, serving: bool) -> tuple[Any, Any]:
     request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
     if serving:

@@ -29,7 +29,7 @@ def report(measure, ours, other=None, unit="ms", against=""):
 
 
 def prepare_medians(holding, *, gap=0.0, calls=CALLS_A_ROUND):
-    """The p50 of each (contender, claims held), in alternating runs so that noise hits all alike."""
+    """The p50 of each (contender, claims held), in alternating runs, which share the noise."""
     with ExitStack() as stack:
         probes, samples = [], [[] for _ in holding]
         for contender, held in holding:

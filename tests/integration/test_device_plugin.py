@@ -5,6 +5,7 @@ import json
 import grpc
 import pytest
 
+from dra_driver.demo import objects
 from dra_driver.kube.client import PODS
 from dra_driver.rpc import device_plugin_pb2 as pb
 from dra_driver.rpc import sockets
@@ -202,3 +203,36 @@ def test_a_node_switches_from_pools_to_groups_without_a_restart(node):
     becomes(lambda: node.healthy_units(POOL), {IB0})
     becomes(lambda: list(node.devices()), [IB0])
     eventually(lambda: node.kubelet.drivers)
+
+
+def test_a_pod_with_a_limit_of_zero_keeps_nothing_held(node):
+    node.start()
+    idle = objects.pod(node.namespace, "idle", nodeName=node.name)
+    idle["spec"]["containers"][0]["resources"] = {"limits": {IB_RESOURCE: 0}}
+    node.client.create(PODS, idle)
+    node.agent.kill()
+    node.kubelet.record(IB_RESOURCE, [IB0], pod := node.running_pod(IB_RESOURCE))
+    node.start()
+    assert IB0 not in node.devices()
+    node.delete_pod(pod)
+    node.kubelet.remove_pod(pod)
+    eventually(lambda: IB0 in node.devices())
+
+
+def test_dra_mode_takes_an_edit_to_pools_for_a_bad_one(node):
+    node.configure(node_config({"name": "all"}))
+    agent = node.start("--mode=dra")
+    node.configure(pool_config(ifNames=["ib0"]))
+    agent.wait_for_log("which --mode dra cannot serve")
+    assert len(node.devices()) == 3
+
+
+def test_device_plugin_mode_frees_the_nic_of_an_earlier_claim_once_its_pod_is_gone(node):
+    node.start()
+    node.kubelet.add_pod(pod := node.running_pod())
+    node.container(node.claim(IB0, pods=[pod]))
+    node.agent.stop()
+    node.start(ALONE)
+    becomes(lambda: node.healthy_units(IB_RESOURCE), set())
+    node.kubelet.remove_pod(pod)
+    becomes(lambda: node.healthy_units(IB_RESOURCE), {IB0})

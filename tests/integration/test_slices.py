@@ -116,6 +116,9 @@ def test_without_the_resource_api_the_device_plugin_runs_alone(node):
     becomes(lambda: node.healthy_units("nvidia.com/rdma0"), {RDMA0, RDMA1})
     becomes(lambda: list(node.kubelet.paths.registry.glob(f"{DRIVER}*")), [])
 
+    node.kubelet.stop()  # such a kubelet registers no DRA driver
+    node.start(ready=False).wait_ready()  # or a rolling update would never go on
+
 
 @pytest.mark.parametrize(("amount", "removed"), [("0", True), ("2", False)])
 def test_dra_mode_removes_a_stale_key_but_not_a_live_plugins(alpha_node, amount, removed):

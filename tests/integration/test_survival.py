@@ -227,3 +227,15 @@ def test_the_sockets_of_a_killed_agent_are_removed_by_the_next(node):
         agent.kill()
     node.start()
     becomes(lambda: len(list(node.kubelet.paths.registry.iterdir())), 1)
+
+
+def test_a_batch_of_known_claims_asks_a_failing_api_server_once(node):
+    node.start()
+    claims = [node.claim(device) for device in (IB0, RDMA0, RDMA1)]
+    node.kubelet.prepare(*claims)
+    asked = []
+    node.proxy.fault = lambda r: (
+        r.method == "GET" and "/resourceclaims/" in r.path and (asked.append(r) or 500)
+    )
+    assert not any(result.error for result in node.kubelet.prepare(*claims).claims.values())
+    assert len(asked) == 1

@@ -167,8 +167,8 @@ class BothApis(RuleBasedStateMachine):
             self.claims.unprepare(claim.uid)
             del self.prepared[claim]
 
-    @rule(unit=st.sampled_from(UNITS), init_container=st.booleans())
-    def allocate(self, unit, init_container):
+    @rule(unit=st.sampled_from(UNITS), init_container=st.booleans(), seen_early=st.booleans())
+    def allocate(self, unit, init_container, seen_early):
         if unit in self.running.values():  # the kubelet keeps track of its own
             self.units.allocate(RESOURCE, [unit])
             return
@@ -181,10 +181,14 @@ class BothApis(RuleBasedStateMachine):
         name = f"p{next(self.numbers)}"
         pod = Ref(uid=name, namespace="ns", name=name)
         self.running[pod] = unit
-        self.api_pods[pod.uid] = Pod(pod, False, frozenset([RESOURCE]))
         self.kubelet.record(RESOURCE, [unit], pod)
         if init_container:
             self.kubelet.listed.pop()
+        if seen_early:  # in the checkpoint, but not yet on disk or in the agent's watch
+            (self.kubelet.paths.root / "pods" / pod.uid).rmdir()
+            self.holders.reconcile()
+            self.kubelet.add_pod(pod)
+        self.api_pods[pod.uid] = Pod(pod, False, frozenset([RESOURCE]))
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), force=st.booleans())

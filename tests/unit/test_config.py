@@ -130,6 +130,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (CLEAN + "#" * 2**20, "larger than 1 MiB"),
         ("[" * 500_000, "nests more than"),
         ("a: " + "{a: " * 100_000, "nests more than"),
+        ('{"groups": [' + "{}," * 40_000 + "{}]}", "more than 20000 values"),
+        (HEAD + "groups:\n- name: a\n  match:\n", "groups[0].match: expected a mapping"),
         (BOMB, "expands to more than"),
         ("a: &a [*a]", "no finished anchor"),
         ("", "it is empty"),

@@ -12,7 +12,7 @@ def verdicts(*readings):
     """The reason after each (time, state, link_downed)."""
     history, reasons = health.History(), []
     for now, state, downs in readings:
-        link = Link(state=state, downs=downs)
+        link = Link(state=state, downs=downs if isinstance(downs, tuple) else (downs,))
         fault = history.observe(link, health.judge(link), now)
         reasons.append(fault and fault.reason)
     return reasons
@@ -24,7 +24,9 @@ def test_it_fails_at_once_and_returns_after_five_steady_seconds():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize("totals", [(255, 255, 255), (200, 0, 0), (None, 40, 40)])
+@pytest.mark.parametrize(
+    "totals", [(255, 255, 255), (200, 0, 0), (None, 40, 40), ((1, 4), (0, 4), (0, 4))]
+)
 def test_an_old_saturated_or_reset_counter_is_no_flap(totals):
     assert verdicts(*((now, UP, total) for now, total in enumerate(totals))) == [None] * 3
 

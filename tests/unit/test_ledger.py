@@ -110,3 +110,13 @@ def test_a_doubt_outlasts_restarts_and_every_damaged_file_is_kept(tmp_path, dama
     ledger.remove("claim-u1")
     assert not ledger.doubt("nic")
     assert [path.read_bytes() for path in (tmp_path / "damaged").iterdir()] == [damage] * 2
+
+
+def test_a_narrowed_doubt_stays_narrow_when_another_agent_writes(tmp_path):
+    other = Ledger(tmp_path)
+    (tmp_path / "grants/claim-u9.json").write_text("{")
+    ledger = Ledger(tmp_path)
+    ledger.narrow("claim-u9", frozenset())
+    other.put(grant())
+    ledger.refresh()
+    assert not ledger.doubt("nic")

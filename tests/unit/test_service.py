@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from dra_driver.kube import credentials
+from dra_driver.model import UsageError
 from dra_driver.service import logs
 from dra_driver.service.probes import ProbeServer
 from dra_driver.service.threads import Supervisor
@@ -83,3 +84,12 @@ def test_the_flag_beats_the_variable(tmp_path, monkeypatch):
         credentials.load(kubeconfig(tmp_path / "flag", {"token": "flag"})).authorization(False)
         == "Bearer flag"
     )
+
+
+@pytest.mark.parametrize("server", ["", "https://127.0.0.1:64x3", "htps://127.0.0.1"])
+def test_a_bad_server_is_a_usage_error(tmp_path, server):
+    path = tmp_path / "config"
+    kubeconfig(path, {"token": "t"})
+    path.write_text(path.read_text().replace("https://127.0.0.1:1", server))
+    with pytest.raises(UsageError, match="cannot use the kubeconfig"):
+        credentials.load(str(path))

@@ -65,9 +65,10 @@ metrics:
     labels: {}
 
 node:
-  # From docs/performance.md. There is no CPU limit: throttling would delay pod starts.
+  # From docs/performance.md. The CPU request is far above the idle use, and there is no limit, so
+  # that the agent answers NRI in time on a node whose jobs take every core.
   resources:
-    requests: {cpu: 10m, memory: 64Mi}
+    requests: {cpu: 100m, memory: 80Mi}
     limits: {memory: 256Mi}
   priorityClassName: system-node-critical
   nodeSelector:

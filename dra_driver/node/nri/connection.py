@@ -30,6 +30,9 @@ _DEFAULT_TIMEOUT_SECONDS = 2.0
 _SHARE_OF_TIMEOUT = 0.5
 _HANDSHAKE_SECONDS = 30
 _RETRY_SECONDS = 0.5
+# Many nodes have no NRI at all, so a socket that stays away is looked for less often.
+_RESTART_SECONDS = 30.0
+_ABSENT_SECONDS = 2.0
 _NOT_YET = "NRI is not connected yet, as the agent is starting. The kubelet will try again"
 
 
@@ -80,6 +83,7 @@ class Connection:
         return self._condition.problem
 
     def run(self, stop: threading.Event) -> None:
+        answered_at = time.monotonic()
         while not stop.is_set():
             try:
                 self._serve()
@@ -88,12 +92,15 @@ class Connection:
                 cause = error.strerror or str(error)
             except Error as error:
                 cause = str(error)
+            if not self.problem:
+                answered_at = time.monotonic()
             if not stop.is_set():
                 self._report(
                     f"NRI is not connected at {self._path} ({cause}): enable NRI in the container "
                     "runtime, or correct --nri-socket"
                 )
-            stop.wait(_RETRY_SECONDS)
+            restarting = time.monotonic() - answered_at < _RESTART_SECONDS
+            stop.wait(_RETRY_SECONDS if restarting or self._path.exists() else _ABSENT_SECONDS)
 
     def _report(self, problem: str) -> None:
         if problem != self.problem:
