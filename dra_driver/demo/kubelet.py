@@ -64,7 +64,7 @@ class StandInKubelet:
             (self.paths.device_plugins / "kubelet.sock", _REGISTRATION),
             (self.paths.root / "pod-resources/kubelet.sock", _POD_RESOURCES),
         ):
-            self._servers.append(sockets.Server(path, [sockets.handler(service, self)]))
+            self._servers.append(sockets.Server([path], [sockets.handler(service, self)]))
         self._stopping.clear()
         self._watcher = threading.Thread(target=self._watch_registry, daemon=True)
         self._watcher.start()

@@ -65,7 +65,7 @@ class History:
         self._seen: deque[float] = deque(maxlen=FLAP_DROPS)
         self._counted: deque[float] = deque(maxlen=FLAP_DROPS)
         self._fault: Fault | None = None
-        self._steady_since = 0.0
+        self._steady_since: float | None = None
         self._flapping = False
 
     def observe(self, link: Link, fault: Fault | None, now: float) -> Fault | None:
@@ -77,12 +77,14 @@ class History:
                 for drops in (self._seen, self._counted)
             )
         if fault or dropped:
-            self._steady_since = now
+            self._steady_since = None if fault else now
             # Between two drops the reason stays as it was, so that a bad cable is one transition.
             flapping = self._flapping and fault is not GONE
             self._fault = _FLAPPING if flapping else fault or self._fault or _BOUNCED
             if fault and not dropped and self._down_for_good(now):
                 self._fault = fault
+        elif self._steady_since is None:
+            self._steady_since = now
         elif now - self._steady_since >= (
             FLAP_RECOVERY_SECONDS if self._flapping else RECOVERY_SECONDS
         ):

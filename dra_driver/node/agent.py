@@ -38,7 +38,7 @@ from dra_driver.service.threads import Supervisor
 
 log = logging.getLogger(__name__)
 
-_LEDGER_SECONDS = 1.0
+_LEDGER_SECONDS = 2.0  # for what sends no signal: the disk, and the other agent of a rolling update
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ _PLUGIN = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
 _REGISTRATION = pb.DESCRIPTOR.services_by_name["Registration"]
 # A restarted kubelet kills pods whose resource is not back in time, so we look often while it is
 # away. Its death ends our streams, which is how we know.
-_STEADY_SECONDS = 0.5
+_STEADY_SECONDS = 0.75
 _WAITING_SECONDS = 0.1
 _REGISTER_SECONDS = 5.0
 _REFUSED_SECONDS = 2.0
@@ -46,9 +46,9 @@ class _Endpoint:
 
     def maintain(self) -> None:
         kubelet = files.identity(self._kubelet_socket)
-        if not self._server or not self._path.exists():  # a starting kubelet deletes our socket
+        if not self._server or not self._server.is_reachable():  # a starting kubelet deletes it
             self.close()
-            self._server = sockets.Server(self._path, [sockets.handler(_PLUGIN, self.resource)])
+            self._server = sockets.Server([self._path], [sockets.handler(_PLUGIN, self.resource)])
         # The kubelet keys plugins by resource, so an old agent's exit can cut off its successor.
         dropped = self.resource.dropped_at
         if dropped is not None and time.monotonic() - dropped > _DROPPED_SECONDS:

@@ -30,7 +30,9 @@ _VERSIONS = [
     "v1.DRAResourceHealth",
 ]
 _HEALTH_RESEND_SECONDS = 10.0  # the kubelet calls a report stale after 30
-_CONFIRMATION_SECONDS = 15.0
+_CONFIRM_SECONDS = 10.0
+_CHECK_SECONDS = 2.0
+_GRACE_SECONDS = 0.5  # short, because a health stream never ends by itself
 
 
 class Plugin:
@@ -124,6 +126,7 @@ class Endpoint:
         self._service_path = kubelet.plugin_directory / f"dra{suffix}.sock"
         self._registration_path = kubelet.registry / f"{DRIVER}{suffix}-reg.sock"
         self._handlers = [
+            sockets.handler(_REGISTRATION, self),
             sockets.handler(_PLUGIN, plugin),
             sockets.handler(_PLUGIN, plugin, package="k8s.io.kubelet.pkg.apis.dra.v1beta1"),
             sockets.handler(_HEALTH, plugin),
@@ -135,33 +138,28 @@ class Endpoint:
         )
         self.condition = Condition(log, initially=self._waiting)
         self._lock = threading.Lock()
-        self._service: sockets.Server | None = None
-        self._registration: sockets.Server | None = None
+        self._server: sockets.Server | None = None
         self._offered_at = 0.0
 
     def serve(self) -> None:
-        """Binds whichever socket is missing, and offers the plugin anew if no kubelet took it."""
+        """Binds the sockets if one is missing, and offers the plugin anew if no kubelet took it."""
         with self._lock:
-            lost = not self._service or not self._service_path.exists()
-            if lost:
-                if self._service:
-                    self._service.stop()
-                self._service = sockets.Server(self._service_path, self._handlers)
-            ignored = (
-                self.condition.problem
-                and time.monotonic() - self._offered_at > _CONFIRMATION_SECONDS
-            )
-            if lost or ignored or not self._registration_path.exists():
-                if self._registration:
-                    self._registration.stop()
-                    self.condition.set(self.condition.problem or self._waiting)
-                self._offered_at = time.monotonic()
-                log.debug("waiting for the kubelet at %s", self._registration_path)
-                handler = sockets.handler(_REGISTRATION, self)
-                self._registration = sockets.Server(self._registration_path, [handler])
+            if not self._server or not self._server.is_reachable():
+                self._stop()
+                paths = [self._service_path, self._registration_path]
+                self._server = sockets.Server(paths, self._handlers)
+            elif self.condition.problem and time.monotonic() - self._offered_at > _CONFIRM_SECONDS:
+                self.condition.set(self.condition.problem)
+                # The kubelet ignores a name with a leading dot, so it sees the socket go and come.
+                hidden = self._registration_path.with_name(f".{self._registration_path.name}")
+                with contextlib.suppress(OSError):
+                    self._registration_path.replace(hidden).replace(self._registration_path)
+            else:
+                return
+            self._offered_at = time.monotonic()
 
     def run(self, stop: threading.Event, wanted: Callable[[], bool]) -> None:
-        while not stop.wait(1):
+        while not stop.wait(_CHECK_SECONDS):
             try:
                 if wanted():
                     self.serve()
@@ -172,12 +170,13 @@ class Endpoint:
 
     def close(self) -> None:
         with self._lock:
-            # A health stream never ends by itself, so the grace is kept short.
-            for server, grace in ((self._registration, 0.0), (self._service, 0.5)):
-                if server:
-                    server.stop(grace)
-            self._service = self._registration = None
-            self.condition.problem = self._waiting
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._server:
+            self._server.stop(_GRACE_SECONDS)
+        self._server = None
+        self.condition.problem = self._waiting
 
     def remove_dead_sockets(self) -> None:
         """Removes those of killed agents, which the kubelet would otherwise dial for ever."""

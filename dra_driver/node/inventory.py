@@ -21,7 +21,8 @@ from dra_driver.service.threads import Signal, wakeups
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5  # port state sends no event
+# Port state sends no event. This leaves half a second to withdraw a device within 1.5.
+POLL_SECONDS = 1.0
 RESCAN_SECONDS = 10.0
 _UEVENT_SETTLE_SECONDS = 0.1  # a device's netdev and nodes come in a burst
 _GONE_SECONDS = 600.0  # long enough for an alert to fire on a device that vanished

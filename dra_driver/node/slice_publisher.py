@@ -19,7 +19,7 @@ from dra_driver.service.threads import Supervisor, wakeups
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 0.1
+_SETTLE_SECONDS = 0.05
 _RECHECK_SECONDS = 60.0
 
 

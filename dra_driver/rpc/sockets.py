@@ -40,16 +40,39 @@ def handler(
 
 
 class Server:
-    """Serves `handlers` at `path` from construction until `stop`."""
+    """Serves `handlers` at each path from construction until `stop`.
 
-    def __init__(self, path: Path, handlers: Sequence[grpc.GenericRpcHandler]) -> None:
+    A server's thread wakes five times a second, so sockets that can share one should.
+    """
+
+    def __init__(self, paths: Sequence[Path], handlers: Sequence[grpc.GenericRpcHandler]) -> None:
+        self._paths = paths
+        self._server = grpc.server(ThreadPoolExecutor(_WORKERS, "rpc"), list(handlers))
+        try:
+            for path in paths:
+                self._listen(path)
+        except Error:
+            self._server.start()  # only a server that has run gives up its sockets
+            self._server.stop(0).wait()
+            raise
+        self._server.start()
+
+    def is_reachable(self) -> bool:
+        """False once someone has deleted a socket."""
+        return all(os.access(path, os.F_OK) for path in self._paths)
+
+    def stop(self, grace: float = 0) -> None:
+        """Lets calls finish for `grace` seconds, and removes the sockets."""
+        self._server.stop(grace).wait()
+        for path in self._paths:
+            path.unlink(missing_ok=True)
+
+    def _listen(self, path: Path) -> None:
         if len(os.fsencode(path)) > MAX_PATH_BYTES:
             raise Error(
                 f"the socket path {path} is longer than {MAX_PATH_BYTES} bytes: "
                 "give --kubelet-dir a shorter path"
             )
-        self.path = path
-        self._server = grpc.server(ThreadPoolExecutor(_WORKERS, "rpc"), list(handlers))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._server.add_insecure_port(f"unix:{path}")
@@ -59,12 +82,6 @@ class Server:
                 f"cannot listen on {path} ({cause}): check that --kubelet-dir is the kubelet's "
                 "root directory and is mounted read-write"
             ) from error
-        self._server.start()
-
-    def stop(self, grace: float = 0) -> None:
-        """Lets calls finish for `grace` seconds, and removes the socket."""
-        self._server.stop(grace).wait()
-        self.path.unlink(missing_ok=True)
 
 
 def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threading.Event]:

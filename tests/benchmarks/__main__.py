@@ -93,7 +93,7 @@ def start(bench):
 def idle(bench):
     with ExitStack() as stack:
         running = [stack.enter_context(kind(bench, 8)) for kind in bench.processes]
-        time.sleep(5)
+        time.sleep(30)
         writes = running[0].process.metric("rdma_dra_api_writes_total")
         before = [contender.cpu_seconds() for contender in running]
         time.sleep(IDLE_SECONDS)
@@ -155,7 +155,7 @@ def reactions(bench):
         }.items():
             times = []
             for n in range(8):
-                time.sleep(0.5 + n / 16)
+                time.sleep(0.5 + n / 8)
                 times.append(attempt(n))
             report(f"{name}, worst", max(times))
 
@@ -168,8 +168,9 @@ def main():
     parser.add_argument("--peer", type=Path, help="a dra-example-kubeletplugin binary")
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
     options = parser.parse_args()
-    # /var/tmp, because /tmp is often a tmpfs, where a sync is free.
+    # As on a node, state is on a disk (/tmp often is not), and CDI specs are in memory.
     with (
+        tempfile.TemporaryDirectory(prefix="bench-", dir="/dev/shm") as tmpfs,
         tempfile.TemporaryDirectory(prefix="bench-", dir="/var/tmp") as directory,
         ControlPlane(
             Path(directory, "cluster"), scheduler=False, controller_manager=False
@@ -177,6 +178,7 @@ def main():
     ):
         bench = SimpleNamespace(
             directory=Path(directory),
+            tmpfs=Path(tmpfs),
             plane=plane,
             client=Client(credentials.load(str(plane.kubeconfig))),
             peer=options.peer,

@@ -35,11 +35,12 @@ class Contender:
         self.directory = bench.directory / self.node
         self.client, self.kubeconfig = bench.client, bench.plane.kubeconfig
         self.size = devices
-        self.kubelet = StandInKubelet(self.directory / "k", self.directory / "cdi")
+        self.kubelet = StandInKubelet(self.directory / "k", bench.tmpfs / self.node)
         self.process = None
         objects.add_node(self.client, self.node)
 
     def __enter__(self):
+        self.kubelet.cdi_directory.mkdir()
         self.kubelet.start()
         self.start()
         return self

@@ -77,7 +77,7 @@ def test_a_plugin_in_the_registry_is_asked_its_name(node, name, fine):
     info = registration_pb2.PluginInfo(type="DevicePlugin", name=name)
     plugin = SimpleNamespace(GetInfo=lambda *_: info, NotifyRegistrationStatus=None)
     handler = sockets.handler(registration_pb2.DESCRIPTOR.services_by_name["Registration"], plugin)
-    node.callback(sockets.Server(node.kubelet_dir / "plugins_registry/ib0.sock", [handler]).stop)
+    node.callback(sockets.Server([node.kubelet_dir / "plugins_registry/ib0.sock"], [handler]).stop)
     assert node.is_fine("other-plugin") == fine
 
 

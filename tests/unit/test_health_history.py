@@ -19,7 +19,7 @@ def verdicts(*readings):
 
 
 def test_it_fails_at_once_and_returns_after_five_steady_seconds():
-    assert verdicts((0, UP, 0), (1, DOWN, 1), (2, UP, 1), (5.9, UP, 1), (6, UP, 1)) == [
+    assert verdicts((0, UP, 0), (1, DOWN, 1), (2, UP, 1), (6.9, UP, 1), (7, UP, 1)) == [
         None, "LinkDown", "LinkDown", "LinkDown", None,
     ]  # fmt: skip
 
