@@ -1,25 +1,23 @@
 """Requests to the API server, as plain JSON."""
 
+import contextlib
 import json
-import logging
-import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
+from http.client import HTTPResponse
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import prometheus_client
 import tenacity
-import urllib3
 
 from dra_driver import __version__
+from dra_driver.kube import connections
 from dra_driver.kube.credentials import Credentials
 from dra_driver.model import Error
 from dra_driver.service.logs import Condition
-
-log = logging.getLogger(__name__)
 
 Object = dict[str, Any]
 T = TypeVar("T")
@@ -27,18 +25,7 @@ T = TypeVar("T")
 # Three tries at this fit in the 45 s that the kubelet gives a prepare.
 _TIMEOUT_SECONDS = 10.0
 _PAGE = 500
-_SLOTS = 4
 _SLOT_SECONDS = 1.0
-# Keep-alives find a dead API server in half a minute, where a silent watch would wait for long.
-_SOCKET_OPTIONS = [
-    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    *(
-        (socket.IPPROTO_TCP, getattr(socket, option), value)
-        for option, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3))
-        if hasattr(socket, option)  # `status` also runs on macOS
-    ),
-]
 
 _WRITES = prometheus_client.Counter(
     "rdma_dra_api_writes", "Writes sent to the API server", ["resource", "method", "code"]
@@ -88,20 +75,8 @@ class Client:
         self.server = credentials.server.rstrip("/")
         self.namespace = credentials.namespace
         self._authorization = credentials.authorization
-        self._slots = threading.Semaphore(_SLOTS)
-        self._prefix = (urllib3.util.parse_url(self.server).path or "").rstrip("/")
-        options: dict[str, Any] = {"maxsize": 16, "socket_options": _SOCKET_OPTIONS}
-        if self.server.startswith("https:"):
-            options |= {"ssl_context": credentials.tls, "server_hostname": credentials.server_name}
-            options["cert_reqs"] = credentials.tls.verify_mode
-        manager = (
-            urllib3.ProxyManager(credentials.proxy, **options)
-            if credentials.proxy
-            else urllib3.PoolManager(**options)
-        )
-        self._pool = manager.connection_from_url(self.server)
-        # Connections past `maxsize` are closed after use, which is meant.
-        logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
+        self._slots = threading.Semaphore(connections.WARM)
+        self._connections = connections.Connections(credentials)
 
     def get(self, resource: Resource, name: str, namespace: str = "") -> Object:
         return self.request("GET", resource, resource.path(namespace, name))
@@ -166,21 +141,12 @@ class Client:
         query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
         query["timeoutSeconds"] = str(seconds)
         path = resource.path(namespace)
-        response = self._send("GET", path, query=query, stream_seconds=seconds)
-        try:
-            for line in response:
-                event = json.loads(line)
+        with self._send("GET", path, query=query, timeout=seconds + _TIMEOUT_SECONDS) as response:
+            for event in map(json.loads, response):
                 if event["type"] == "ERROR":
-                    status = event["object"]
-                    raise ApiError(
-                        status.get("code", 500), f"watch {path}: {status.get('message')}"
-                    )
+                    code, message = event["object"].get("code", 500), event["object"].get("message")
+                    raise ApiError(code, f"watch {path}: {message}")
                 yield event
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            raise self._unreachable(error) from error
-        finally:
-            response.close()
-            response.release_conn()
 
     def request(self, method: str, resource: Resource, path: str, **options: Any) -> Object:
         status = 0
@@ -188,15 +154,13 @@ class Client:
         # stay busy the server is slow, and one stuck request must not hold up another.
         has_slot = self._slots.acquire(timeout=_SLOT_SECONDS)
         try:
-            response = self._send(method, path, **options)
+            with self._send(method, path, **options) as response:
+                reply: Object = json.loads(response.read())
             status = response.status
-            reply: Object = json.loads(response.data)
             return reply
         except ApiError as error:
             status = error.status
             raise
-        except ValueError as error:
-            raise ApiError(0, f"{self.server} did not answer {path} with JSON") from error
         finally:
             if has_slot:
                 self._slots.release()
@@ -215,6 +179,7 @@ class Client:
         path = resource.path(metadata.get("namespace", ""), metadata["name"], subresource)
         return self.request("PATCH", resource, path, body=body, query=query, content_type=kind)
 
+    @contextlib.contextmanager
     def _send(
         self,
         method: str,
@@ -223,47 +188,39 @@ class Client:
         body: Object | None = None,
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
-        stream_seconds: float = 0,
-    ) -> urllib3.BaseHTTPResponse:
-        url = self._prefix + (f"{path}?{urlencode(query)}" if query else path)
+        timeout: float = _TIMEOUT_SECONDS,
+    ) -> Iterator[HTTPResponse]:
+        """Yields a successful response. A failure to read it becomes an ApiError too."""
+        url = f"{path}?{urlencode(query)}" if query else path
+        data = None if body is None else json.dumps(body).encode()
         headers = {"Accept": "application/json", "User-Agent": f"rdma-dra/{__version__}"}
-        if body is not None:
+        if data:
             headers["Content-Type"] = content_type
         for refused in (False, True):  # after a 401 the token on disk may be newer than ours
             if authorization := self._authorization(refused):
                 headers["Authorization"] = authorization
             try:
-                response = self._pool.urlopen(
-                    method,
-                    url,
-                    body=None if body is None else json.dumps(body).encode(),
-                    headers=headers,
-                    retries=False,
-                    redirect=False,
-                    assert_same_host=False,
-                    timeout=urllib3.Timeout(connect=5, read=_TIMEOUT_SECONDS + stream_seconds),
-                    preload_content=not stream_seconds,
-                )
-                if response.status < HTTPStatus.MULTIPLE_CHOICES:
-                    return response
-                refusal = _refusal(method, path, response)
-            except (urllib3.exceptions.HTTPError, OSError) as error:
-                raise self._unreachable(error) from error
+                with self._connections.exchange(method, url, data, headers, timeout) as response:
+                    if response.status < HTTPStatus.MULTIPLE_CHOICES:
+                        yield response
+                        return
+                    refusal = _refusal(method, path, response)
+            except connections.FAILURES as error:
+                message = f"no answer from the API server at {self.server} ({error})"
+                raise ApiError(0, message) from error
+            except ValueError as error:
+                raise ApiError(0, f"{self.server} did not answer {path} with JSON") from error
             if refusal.status != HTTPStatus.UNAUTHORIZED:
                 break
         raise refusal
 
-    def _unreachable(self, error: BaseException) -> ApiError:
-        while error.__cause__:  # urllib3's wrappers add only object addresses
-            error = error.__cause__
-        return ApiError(0, f"no answer from the API server at {self.server} ({error})")
 
-
-def _refusal(method: str, path: str, response: urllib3.BaseHTTPResponse) -> ApiError:
+def _refusal(method: str, path: str, response: HTTPResponse) -> ApiError:
+    data = response.read()
     try:
-        detail = json.loads(response.data)["message"]
+        detail = json.loads(data)["message"]
     except (ValueError, LookupError, TypeError):
-        detail = response.data[:200].decode(errors="replace").strip()
+        detail = data[:200].decode(errors="replace").strip()
     delay = response.headers.get("Retry-After", "")
     message = f"{method} {path} got {response.status}: {detail}"
     return ApiError(response.status, message, min(int(delay), 30) if delay.isdecimal() else 0)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-import urllib3
 import yaml
 
 from dra_driver.model import UsageError
@@ -48,9 +48,11 @@ def load(kubeconfig: str | None = None) -> Credentials:
         )
     try:
         found = _from_token_kubeconfig(path) or _from_any_kubeconfig(path)
-        url = urllib3.util.parse_url(found.server)
-        if url.scheme not in ("https", "http") or not url.host:
+        url = urlsplit(found.server)
+        if url.scheme not in ("https", "http") or not url.hostname or url.port == 0:
             raise ValueError(f"its server {found.server!r} is not an https:// URL")
+        if found.proxy and not found.proxy.startswith("http://"):
+            raise ValueError("only an http:// proxy is supported")
         return found
     except Exception as error:  # the loader lets YAML, key, type and TLS errors through
         cause = " ".join(str(error).split())
@@ -130,8 +132,16 @@ def _from_any_kubeconfig(path: str) -> Credentials:
         authorization=authorization,
         namespace=current["context"].get("namespace", "default"),
         server_name=settings.tls_server_name,
-        proxy=settings.proxy,
+        proxy=None if _is_direct(settings.host) else settings.proxy,
     )
+
+
+def _is_direct(server: str) -> bool:
+    """Whether to pass the proxy by, as kubectl would."""
+    import urllib.request
+
+    host = urlsplit(server).hostname or ""
+    return host in ("localhost", "127.0.0.1", "::1") or bool(urllib.request.proxy_bypass(host))
 
 
 def _tls(*, file: str | None = None, data: str = "") -> ssl.SSLContext:
