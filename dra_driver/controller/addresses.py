@@ -6,10 +6,9 @@ import time
 from http import HTTPStatus
 
 from dra_driver.controller.cache import Cache
-from dra_driver.kube import reservations
-from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, PODS, ApiError, Client, Object
+from dra_driver.kube import fields, reservations
+from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, PODS, ApiError, Client
 from dra_driver.kube.reservations import Reservation
-from dra_driver.model import DRIVER
 from dra_driver.service.logs import Condition
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class Sweeper:
         if not holder or holder["metadata"]["uid"] != item.holder.uid:
             return False
         if item.by_claim:
-            return item.node in _pools(holder)
+            return any(result["pool"] == item.node for result in fields.results(holder))
         return holder.get("status", {}).get("phase") not in ("Succeeded", "Failed")
 
     def _delete(self, item: Reservation) -> None:
@@ -74,9 +73,3 @@ class Sweeper:
                 raise
         else:
             log.info("swept address %s, which %s held on %s", item.address, item.holder, item.node)
-
-
-def _pools(claim: Object) -> set[str]:
-    """A pool is named after its node."""
-    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
-    return {result["pool"] for result in results if result["driver"] == DRIVER}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dra_driver.config import parameters
 from dra_driver.controller import selectors
 from dra_driver.controller.selectors import Scope
-from dra_driver.kube import device_status
+from dra_driver.kube import device_status, fields
 from dra_driver.kube.client import Object
 from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, READY, Verdict
 from dra_driver.model import DRIVER, Ref
@@ -62,17 +62,11 @@ class DeviceClass(NamedTuple):
     problems: tuple[str, ...] = ()
 
 
-def ref(item: Object) -> Ref:
-    metadata = item["metadata"]
-    namespace = intern(metadata.get("namespace", ""))
-    return Ref(uid=metadata["uid"], namespace=namespace, name=metadata["name"])
-
-
 def read_claim(item: Object) -> Claim | None:
     """None once it is allocated elsewhere. Whose a pending claim is depends on the classes."""
     devices, allocation = item["spec"].get("devices", {}), item.get("status", {}).get("allocation")
     configs = list(_configs(devices, "spec.devices"))
-    claim = Claim(ref(item), configured=bool(configs), problems=_problems(configs))
+    claim = Claim(fields.ref(item), configured=bool(configs), problems=_problems(configs))
     if not allocation:
         if "deletionTimestamp" in item["metadata"]:
             return None
@@ -80,7 +74,7 @@ def read_claim(item: Object) -> Claim | None:
         return claim._replace(requests=requests, constrained=bool(devices.get("constraints")))
     managers = (each.get("manager") for each in item["metadata"].get("managedFields", ()))
     claim = claim._replace(
-        results=_results(item), pods=_pods(item), marked=CONTROLLER_MANAGER in managers
+        results=_results(item), pods=fields.consumers(item), marked=CONTROLLER_MANAGER in managers
     )
     return claim if claim.results or claim.problems else None
 
@@ -89,13 +83,13 @@ def read_template(item: Object) -> Template | None:
     """None unless its config is wrong."""
     devices = item["spec"].get("spec", {}).get("devices", {})
     problems = _problems(list(_configs(devices, "spec.spec.devices")))
-    return Template(ref(item), problems) if problems else None
+    return Template(fields.ref(item), problems) if problems else None
 
 
 def read_class(item: Object) -> DeviceClass:
     spec = item["spec"]
     return DeviceClass(
-        ref(item),
+        fields.ref(item),
         selectors.scope(spec.get("selectors")),
         spec.get("extendedResourceName", ""),
         _problems(list(_configs(spec, "spec"))),
@@ -139,8 +133,7 @@ def _results(item: Object) -> tuple[Result, ...]:
             ready=_verdict(entries.get(device_status.key(each), {}), READY),
             healthy=_verdict(entries.get(device_status.key(each), {}), HEALTHY),
         )
-        for each in item["status"]["allocation"].get("devices", {}).get("results") or ()
-        if each["driver"] == DRIVER
+        for each in fields.results(item)
     )
 
 
@@ -149,12 +142,3 @@ def _verdict(entry: Object, kind: str) -> Verdict | None:
         return None
     reason, message = intern(condition["reason"]), intern(condition.get("message", ""))
     return Verdict(condition["status"] == "True", reason, message)
-
-
-def _pods(item: Object) -> tuple[Ref, ...]:
-    namespace = intern(item["metadata"]["namespace"])
-    return tuple(
-        Ref(uid=consumer["uid"], namespace=namespace, name=consumer["name"])
-        for consumer in item["status"].get("reservedFor") or ()
-        if consumer["resource"] == "pods"
-    )

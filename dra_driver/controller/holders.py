@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Iterator
 
-from dra_driver.controller import claims
 from dra_driver.controller.cache import Cache
 from dra_driver.controller.claims import Claim
 from dra_driver.controller.nodes import Nic, Slice
 from dra_driver.controller.notices import Notice, Notices
+from dra_driver.kube import fields
 from dra_driver.kube.client import PODS, Client
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
@@ -55,7 +55,7 @@ class Holders:
 
     def _find(self, name: Ref, node: str) -> Ref | None:
         pod = self._client.find(PODS, name.name, name.namespace) if name.name else None
-        return claims.ref(pod) if pod and pod["spec"].get("nodeName") == node else None
+        return fields.ref(pod) if pod and pod["spec"].get("nodeName") == node else None
 
 
 def _of_claim(claim: Claim) -> Iterator[Notice]:

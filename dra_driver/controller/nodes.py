@@ -141,7 +141,7 @@ def _from_note(note: Object) -> Nic:
     )
     return _nic(note["name"], note["attributes"])._replace(
         shares=int(note["shares"]),
-        for_claims=reason is not Reason.EXTENDED_RESOURCE_ONLY,
+        for_claims=note.get("forClaims", reason is not Reason.EXTENDED_RESOURCE_ONLY),
         fault=None if healthy else Fault(reason, str(note["message"])),
         holders=tuple(holders),
     )

@@ -1,9 +1,8 @@
 """The little that the controller keeps of pods that wait for the scheduler."""
 
-from sys import intern
 from typing import NamedTuple
 
-from dra_driver.controller import claims
+from dra_driver.kube import fields
 from dra_driver.kube.client import Object
 from dra_driver.model import Ref
 
@@ -25,16 +24,14 @@ def read_pod(item: Object) -> Pod | None:
     spec, status = item["spec"], item.get("status", {})
     sources = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
     names = dict.fromkeys(filter(None, (each.get("resourceClaimName") for each in sources)))
-    containers = [*spec["containers"], *spec.get("initContainers", ())]
-    limits = (each.get("resources", {}).get("limits", {}) for each in containers)
-    resources = {intern(n) for each in limits for n in each if "/" in n and each[n] != "0"}
+    resources = fields.extended_resources(item)
     if not names and not resources:
         return None
     messages = (each.get("message", "") for each in status.get("conditions", ()))
     return Pod(
-        ref=claims.ref(item),
+        ref=fields.ref(item),
         claim_names=tuple(names),
-        resource_names=frozenset(resources),
+        resource_names=resources,
         node_selector=frozenset(spec.get("nodeSelector", {}).items()),
         refused=any("cannot allocate all claims" in message for message in messages),
     )

@@ -1,12 +1,7 @@
 """The Kubernetes objects that the demo and the tests create."""
 
 from dra_driver.kube.client import NODES, Client, Object
-from dra_driver.model import DRIVER, Ref
-
-
-def ref(item: Object) -> Ref:
-    metadata = item["metadata"]
-    return Ref(uid=metadata["uid"], namespace=metadata.get("namespace", ""), name=metadata["name"])
+from dra_driver.model import DRIVER
 
 
 def add_node(client: Client, name: str) -> Object:

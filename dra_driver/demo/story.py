@@ -12,7 +12,7 @@ from dra_driver.demo import hosts, objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
-from dra_driver.kube import credentials
+from dra_driver.kube import credentials, fields
 from dra_driver.kube.client import (
     CLAIM_TEMPLATES,
     CLAIMS,
@@ -76,9 +76,9 @@ class Stage:
             return pod if pod["spec"].get("nodeName") else None
 
         pod = self._until(f"the scheduler to place {name}", scheduled)
-        self._kubelet.add_pod(objects.ref(pod))
+        self._kubelet.add_pod(fields.ref(pod))
         claim_name = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
-        claim = objects.ref(self._client.get(CLAIMS, claim_name, "default"))
+        claim = fields.ref(self._client.get(CLAIMS, claim_name, "default"))
         result = self._kubelet.prepare(claim).claims[claim.uid]
         if result.error:
             raise Error(f"the agent refused {claim}: {result.error}")

@@ -28,17 +28,16 @@ def check(machine: Machine, kubelet: Kubelet, mode: str) -> Iterator[Finding]:
 def _by_sockets(kubelet: Kubelet, mode: str, *, running: bool) -> Finding:
     """Some distributions run the kubelet inside another program, so its sockets decide."""
     for_plugins = kubelet.device_plugins / "kubelet.sock"
-    plugins, pods = (
-        sockets.listening(for_plugins),
-        sockets.listening(kubelet.root / "pod-resources/kubelet.sock"),
-    )
+    plugins = sockets.listening(for_plugins)
+    pods = sockets.listening(kubelet.root / "pod-resources/kubelet.sock")
     if plugins is None or pods is None:
         return unknown(f"cannot connect to the sockets in {kubelet.root}", "run this as root")
     if pods and not plugins and mode != "dra":
         return problem(
             f"the kubelet answers in {kubelet.root}, but not at {for_plugins}",
             f"it keeps that socket in {DEFAULT_ROOT}/device-plugins whatever its --root-dir: "
-            f"make {kubelet.device_plugins} a link to that directory",
+            "set the chart value devicePluginDir to that, or outside a pod make "
+            f"{kubelet.device_plugins} a link to it",
         )
     if pods or (plugins and os.access(kubelet.registry, os.F_OK)):
         return ok(f"the kubelet answers in {kubelet.root}")

@@ -10,9 +10,9 @@ from functools import partial
 import tenacity
 
 from dra_driver.config import parameters
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, backoff
 from dra_driver.model import (
-    DRIVER,
     UNHEALTHY_TAINT,
     Error,
     Fault,
@@ -120,7 +120,7 @@ class Claims:
             claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
         except ApiError:
             return False
-        if claim and claim["metadata"]["uid"] == grant.claim.uid and _results(claim):
+        if claim and claim["metadata"]["uid"] == grant.claim.uid and fields.results(claim):
             return False
         with self._ledger.transaction():
             if self._ledger.get(grant.id) != grant:
@@ -137,7 +137,7 @@ class Claims:
 
     def devices_of(self, claim: Object) -> frozenset[str]:
         """The devices that the claim was allocated on this node."""
-        here = [result for result in _results(claim) if result["pool"] == self._node_name]
+        here = [result for result in fields.results(claim) if result["pool"] == self._node_name]
         return frozenset(device_of(result["device"]) for result in here)
 
     def _fetch(self, ref: Ref) -> Object | None:
@@ -167,14 +167,14 @@ class Claims:
         return claim
 
     def _commit(self, ref: Ref, claim: Object | None, still_wanted: Callable[[], bool]) -> Grant:
-        if claim and not _results(claim):
+        if claim and not fields.results(claim):
             return Grant(claim=ref, holdings=())
         with self._ledger.transaction():
             old = self._ledger.get(claim_grant_id(ref.uid))
             if not still_wanted():
                 raise Error("the kubelet stopped waiting")
             if old and (claim is None or _same_allocation(old, claim)):
-                grant = dataclasses.replace(old, pods=_pods(claim)) if claim else old
+                grant = dataclasses.replace(old, pods=fields.consumers(claim)) if claim else old
             elif claim:
                 grant = self._build(claim)
                 self._admit(grant, claim)
@@ -195,10 +195,9 @@ class Claims:
         return grant
 
     def _build(self, claim: Object) -> Grant:
-        metadata = claim["metadata"]
         configs = claim["status"]["allocation"]["devices"].get("config") or ()
         holdings = []
-        for result in _results(claim):
+        for result in fields.results(claim):
             offer = self._offer(result)
             group, admin = offer.group, bool(result.get("adminAccess"))
             wishes = parameters.resolve(configs, result["request"])
@@ -218,9 +217,9 @@ class Claims:
                 )
             )
         return Grant(
-            claim=Ref(uid=metadata["uid"], namespace=metadata["namespace"], name=metadata["name"]),
+            claim=fields.ref(claim),
             holdings=tuple(holdings),
-            pods=_pods(claim),
+            pods=fields.consumers(claim),
             granted_at=time.time(),
         )
 
@@ -240,7 +239,7 @@ class Claims:
 
     def _admit(self, grant: Grant, claim: Object) -> None:
         taken: list[Hold] = []  # by this claim's earlier results
-        for holding, result in zip(grant.holdings, _results(claim), strict=True):
+        for holding, result in zip(grant.holdings, fields.results(claim), strict=True):
             offer = self._offer(result)
             _check_fit(offer, holding, claim)
             if holding.admin:
@@ -287,24 +286,12 @@ def _tolerates(claim: Object, request: str, fault: Fault) -> bool:
     )
 
 
-def _results(claim: Object) -> list[Object]:
-    allocation = claim.get("status", {}).get("allocation") or {}
-    results = allocation.get("devices", {}).get("results") or ()
-    return [result for result in results if result["driver"] == DRIVER]
-
-
 def _same_allocation(grant: Grant, claim: Object) -> bool:
     """A claim keeps its UID when it is deallocated and allocated again."""
     granted = [(each.request, each.unit, each.share_id) for each in grant.holdings]
-    return granted == [(r["request"], r["device"], r.get("shareID", "")) for r in _results(claim)]
-
-
-def _pods(claim: Object) -> tuple[Ref, ...]:
-    return tuple(
-        Ref(uid=consumer["uid"], namespace=claim["metadata"]["namespace"], name=consumer["name"])
-        for consumer in claim["status"].get("reservedFor") or ()
-        if consumer["resource"] == "pods"
-    )
+    return granted == [
+        (r["request"], r["device"], r.get("shareID", "")) for r in fields.results(claim)
+    ]
 
 
 def _labels(grant: Grant) -> str:

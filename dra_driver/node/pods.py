@@ -1,8 +1,8 @@
 """The API server's view of this node's pods, watched only once someone asks."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
+from dra_driver.kube import fields
 from dra_driver.kube.client import PODS, Client, Object
 from dra_driver.kube.informer import Informer
 from dra_driver.model import Ref
@@ -37,15 +37,12 @@ class Pods:
 
 
 def _digest(pod: Object) -> Pod | None:
-    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
-    if _MIRROR in metadata.get("annotations", {}):
+    if _MIRROR in pod["metadata"].get("annotations", {}):
         return None  # the kubelet knows a static pod by another UID, and by its directory
-    containers: Iterable[Object] = [*spec["containers"], *spec.get("initContainers", ())]
-    limits = (each.get("resources", {}).get("limits", {}) for each in containers)
-    names = {name for each in limits for name, amount in each.items() if amount != "0"}
+    status = pod.get("status", {})
     by_claim = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
     return Pod(
-        Ref(uid=metadata["uid"], namespace=metadata["namespace"], name=metadata["name"]),
+        fields.ref(pod),
         finished=status.get("phase") in ("Succeeded", "Failed"),
-        resource_names=frozenset(names - {mapping["resourceName"] for mapping in by_claim}),
+        resource_names=fields.extended_resources(pod) - {each["resourceName"] for each in by_claim},
     )

@@ -121,6 +121,7 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object 
         "reason": str(fault.reason),
         "message": fault.message,
         "shares": offer.shares,
+        "forClaims": _for_claims(offer),
         "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes},
         "holders": [
             {

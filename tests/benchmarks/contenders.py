@@ -9,6 +9,7 @@ from pathlib import Path
 from dra_driver.demo import hosts, objects
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, SLICES
 from dra_driver.model import DRIVER
 from dra_driver.rpc import dra_pb2, sockets
@@ -83,7 +84,7 @@ class Contender:
             claim = self.client.create(CLAIMS, {"metadata": metadata, "spec": objects.devices()})
             result = {"request": "nic", "driver": self.driver, "pool": self.node, "device": device}
             claim["status"] = {"allocation": {"devices": {"results": [result]}}}
-            ref = objects.ref(self.client.replace(CLAIMS, claim, "status"))
+            ref = fields.ref(self.client.replace(CLAIMS, claim, "status"))
             claims.append(dra_pb2.Claim(namespace=ref.namespace, name=ref.name, uid=ref.uid))
         return claims
 

@@ -22,7 +22,7 @@ from dra_driver.demo import hosts, objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.host.discovery import Host
 from dra_driver.host.survey import survey
-from dra_driver.kube import device_status
+from dra_driver.kube import device_status, fields
 from dra_driver.kube.client import CLAIMS, EVENTS, NODES, PODS, SLICES
 from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Verdict
 from dra_driver.model import DRIVER
@@ -102,7 +102,7 @@ class Population:
         result = {"request": "nic", "driver": DRIVER, "pool": node, "device": device}
         pod = {"resource": "pods", "name": f"{node}-{device}", "uid": str(uuid.uuid4())}
         claim["status"] = {"allocation": {"devices": {"results": [result]}}, "reservedFor": [pod]}
-        held = node, device, objects.ref(self.client.replace(CLAIMS, claim, "status"))
+        held = node, device, fields.ref(self.client.replace(CLAIMS, claim, "status"))
         self.report(*held)
         self.held.append(held)
 

@@ -7,6 +7,7 @@ import yaml
 
 from dra_driver.config import loader, native
 from dra_driver.demo import hosts, objects
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, NODES, PODS, SLICES, ApiError
 from dra_driver.model import DRIVER, NUMA_NODE, PCIE_ROOT, device_of
 from tests.support import chart
@@ -111,7 +112,7 @@ def run_example(make_node, cluster, name, shares=1):
     cluster.plane.kubectl(
         "apply", "-n", node.namespace, "-f", str(chart.ROOT / f"deploy/examples/{name}.yaml")
     )
-    claim = node.scheduled(objects.ref(node.client.get(PODS, name, node.namespace)))
+    claim = node.scheduled(fields.ref(node.client.get(PODS, name, node.namespace)))
     devices = node.devices()
     return {
         device_of(device.device_name): devices[device.device_name]["attributes"]
@@ -169,6 +170,6 @@ def test_example_extended_resource_is_served_by_a_class(alpha_node):
             lambda: [c for c in node.client.list(CLAIMS, node.namespace) if c["status"]]
         )
         assert claim["status"]["allocation"]["devices"]["results"][0]["driver"] == DRIVER
-        assert node.container(objects.ref(claim))[0][0] == "/dev/infiniband/uverbs1"
+        assert node.container(fields.ref(claim))[0][0] == "/dev/infiniband/uverbs1"
     finally:
         node.cluster.install()

@@ -1,6 +1,7 @@
 """The two-node NCCL example, as far as it goes without a GPU: through the real scheduler."""
 
-from dra_driver.demo import hosts, objects
+from dra_driver.demo import hosts
+from dra_driver.kube import fields
 from dra_driver.kube.client import PODS
 from tests.integration.test_chart import publish_gpus
 from tests.support import chart
@@ -21,7 +22,7 @@ def test_each_rank_gets_a_node_of_its_own_and_the_nic_beside_its_gpu(make_node, 
     try:
         becomes(lambda: set(ranks()), {node.name for node in nodes})
         for node in nodes:
-            _, variables = node.container(node.scheduled(objects.ref(ranks()[node.name])))
+            _, variables = node.container(node.scheduled(fields.ref(ranks()[node.name])))
             assert list(variables.values()) == ["mlx5_5:1"]
     finally:
         cluster.plane.kubectl("delete", "-n", first.namespace, "job/nccl", "--wait=false")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dra_driver.demo import objects
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS
 from dra_driver.model import DRIVER, Ref
 from dra_driver.rpc import dra_pb2
@@ -69,7 +70,7 @@ def test_bad_claims_do_not_fail_their_batch(node):
         Ref(uid="u1", namespace=node.namespace, name="missing"): "does not exist",
         Ref(uid="u2", namespace=node.namespace, name=replaced.name): "was replaced",
         Ref(uid="../u3", namespace=node.namespace, name=good.name): "malformed UID",
-        objects.ref(node.client.create(CLAIMS, pending)): "is not allocated",
+        fields.ref(node.client.create(CLAIMS, pending)): "is not allocated",
         node.claim("pci-0000-ff-00-0"): "is not on this node",
         node.claim(RDMA1, pool="elsewhere"): "was allocated on elsewhere",
         node.claim(RDMA1, config=[opaque(interfacename="x")]): 'Did you mean "interfaceName"?',

@@ -16,6 +16,7 @@ from dra_driver.demo import objects
 from dra_driver.demo.hosts import HostTree
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIM_TEMPLATES, CLAIMS, NODES, PODS, SLICES
 from dra_driver.model import DRIVER, WITHHELD_ANNOTATION, Ref
 from tests.support.proxy import Proxy
@@ -127,7 +128,7 @@ class Node:
         if self.cluster:
             self.proxy.close()
             for pod in self.client.list(PODS, self.namespace):
-                self.delete_pod(objects.ref(pod))
+                self.delete_pod(fields.ref(pod))
             self.client.delete(NODES, self.name)
             self.wipe_slices()
 
@@ -221,7 +222,7 @@ class Node:
             },
             "reservedFor": [{"resource": "pods", "name": p.name, "uid": p.uid} for p in pods],
         }
-        return objects.ref(self.client.replace(CLAIMS, claim, "status"))
+        return fields.ref(self.client.replace(CLAIMS, claim, "status"))
 
     def prepare(self, claim, **options):
         return self.kubelet.prepare(claim, **options).claims[claim.uid]
@@ -244,7 +245,7 @@ class Node:
         self.client.create(CLAIM_TEMPLATES, template)
         here = {"kubernetes.io/hostname": self.name}
         pod = objects.pod(self.namespace, name, template=name, nodeSelector=here)
-        return objects.ref(self.client.create(PODS, pod))
+        return fields.ref(self.client.create(PODS, pod))
 
     def scheduled(self, pod):
         """Waits for the scheduler, and gives the pod's claim."""
@@ -255,7 +256,7 @@ class Node:
                 return found["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
 
         name = eventually(claim_name, f"{pod} to be scheduled")
-        return objects.ref(self.client.get(CLAIMS, name, pod.namespace))
+        return fields.ref(self.client.get(CLAIMS, name, pod.namespace))
 
     def allocated(self, claim):
         status = self.client.get(CLAIMS, claim.name, claim.namespace)["status"]
@@ -285,7 +286,7 @@ class Node:
             return Ref(uid=str(uuid.uuid4()), namespace=self.namespace, name=name)
         pod = objects.pod(self.namespace, name, nodeName=self.name)
         pod["spec"]["containers"][0]["resources"] = {"limits": {resource: 1} if resource else {}}
-        return objects.ref(self.client.create(PODS, pod))
+        return fields.ref(self.client.create(PODS, pod))
 
     def delete_pod(self, pod):
         path = PODS.path(pod.namespace, pod.name)

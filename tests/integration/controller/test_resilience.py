@@ -3,7 +3,7 @@
 import itertools
 
 from dra_driver.demo import objects
-from dra_driver.kube import device_status
+from dra_driver.kube import device_status, fields
 from dra_driver.kube.client import CLAIMS, LEASES
 from dra_driver.kube.device_status import READY, Verdict
 from tests.support import chart
@@ -18,7 +18,7 @@ _numbers = itertools.count()
 def mistyped_claim(node):
     metadata = {"namespace": node.namespace, "name": f"typo-{next(_numbers)}"}
     body = {"metadata": metadata, "spec": objects.devices("rdma-bi")}
-    return objects.ref(node.client.create(CLAIMS, body))
+    return fields.ref(node.client.create(CLAIMS, body))
 
 
 def explained(cluster, claim):

@@ -3,6 +3,7 @@
 import json
 
 from dra_driver.demo import objects
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIM_TEMPLATES, CLAIMS, DEVICE_CLASSES, NODES, PODS
 from dra_driver.model import DRIVER
 from tests.support.controller import told, wait_told
@@ -25,13 +26,13 @@ def submit(node, name, spec, **pod_spec):
     metadata = {"namespace": node.namespace, "name": name}
     claim = node.client.create(CLAIMS, {"metadata": metadata, "spec": spec})
     pod = node.client.create(PODS, objects.pod(node.namespace, name, claim=name, **pod_spec))
-    return objects.ref(claim), objects.ref(pod)
+    return fields.ref(claim), fields.ref(pod)
 
 
 def ask_for(node, resource):
     pod = objects.pod(node.namespace, resource.replace("/", "-"))
     pod["spec"]["containers"][0]["resources"] = {"limits": {resource: 1}}
-    return objects.ref(node.client.create(PODS, pod))
+    return fields.ref(node.client.create(PODS, pod))
 
 
 def test_a_wrong_config_is_reported_with_its_path(cluster, node, controller):
@@ -54,7 +55,7 @@ def test_a_wrong_config_is_reported_with_its_path(cluster, node, controller):
             "spec",
         ),
     ):
-        subject = objects.ref(node.client.create(resource, body))
+        subject = fields.ref(node.client.create(resource, body))
         assert wait_told(cluster, subject, "InvalidRdmaConfig", kind).endswith(
             f": {path}.config[1].opaque.parameters.interfacName: unknown key. "
             'Did you mean "interfaceName"?'
