@@ -17,7 +17,7 @@ test: $(DEV)  ## unit and integration layers
 	$(BIN)/pytest $(ARGS)
 
 e2e: $(DEV)  ## needs root
-	$(BIN)/pytest tests/e2e $(ARGS)
+	$(BIN)/pytest --verbose --durations=10 tests/e2e $(ARGS)
 
 soak: $(DEV)
 	RDMA_DRA_SOAK_KILLS=200 $(BIN)/pytest tests/integration/test_soak.py -rP --show-capture=stdout

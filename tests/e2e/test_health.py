@@ -17,8 +17,7 @@ def holder_health(lab, name):
 
 
 def claim_condition(lab, name):
-    claim = lab.get("pod", name)["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
-    ready = lab.get("resourceclaim", claim)["status"]["devices"][0]["conditions"][0]
+    ready = lab.get("resourceclaim", name)["status"]["devices"][0]["conditions"][0]
     return ready["status"], ready["reason"]
 
 
@@ -29,7 +28,15 @@ def events(lab, name):
 
 def test_a_dead_link_keeps_pods_off_and_tells_its_holder(lab):
     node = lab.node(2)
-    lab.apply(with_claim(pod("holder", node), "rdma0"))
+    # Kubelet 1.34.3 reports health only for a claim that has the same name in the pod.
+    template, holder = with_claim(pod("holder", node), "rdma0")
+    holder["spec"]["resourceClaims"] = [{"name": "rdma", "resourceClaimName": "rdma"}]
+    claim = {
+        "kind": "ResourceClaim",
+        "metadata": {"name": "rdma"},
+        "spec": template["spec"]["spec"],
+    }
+    lab.apply([template | claim, holder])
     lab.wait_ready("holder")
     lab.wait_for(lambda: holder_health(lab, "holder") == "Healthy")
 
@@ -40,7 +47,7 @@ def test_a_dead_link_keeps_pods_off_and_tells_its_holder(lab):
         driver.wait_unschedulable(lab, "waiting")
         lab.wait_for(lambda: driver.allocatable(lab, node) == "0")
         lab.wait_for(lambda: holder_health(lab, "holder") == "Unhealthy")
-        lab.wait_for(lambda: claim_condition(lab, "holder") == ("False", "LinkDown"))
+        lab.wait_for(lambda: claim_condition(lab, "rdma") == ("False", "LinkDown"))
         lab.wait_for(lambda: "link down" in events(lab, "holder"), "an Event on the pod")
         assert "link down" in events(lab.in_namespace("default"), node.name)
     finally:

@@ -11,7 +11,9 @@ from tests.e2e.driver import ROCE, pod, with_claim, with_resource
 from tests.support.chart import NAMESPACE
 
 SHARED = "rdma/hca_shared_devices_a"
+NO_CONTROLLER = {"controller": {"create": False}}  # no pod needs it, and emulated starts are slow
 DRA_ONLY = {
+    **NO_CONTROLLER,
     "mode": "dra",
     "deviceClasses": {"extendedResourceNames": True},
     "config": {
@@ -31,7 +33,7 @@ def test_a_shared_plugin_configmap_serves_more_pods_than_there_are_nics(lab):
     lab.in_namespace(NAMESPACE).apply(
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
     )
-    driver.install(lab, existingConfigMap=metadata)
+    driver.install(lab, existingConfigMap=metadata, **NO_CONTROLLER)
 
     node, names = lab.node(1), ["first", "second", "third"]
     lab.wait_for(lambda: driver.allocatable(lab, node, SHARED) == "1k")
@@ -41,7 +43,7 @@ def test_a_shared_plugin_configmap_serves_more_pods_than_there_are_nics(lab):
 
 
 def test_a_simulated_host_gives_pods_marked_devices(lab):
-    driver.install(lab, simulate=True, mode="dra")
+    driver.install(lab, simulate=True, mode="dra", **NO_CONTROLLER)
     node = lab.node(2)
     lab.wait_for(lambda: len(driver.devices(lab, node)) == 8)
     assert all(d["attributes"]["simulated"]["bool"] for d in driver.devices(lab, node).values())
