@@ -57,7 +57,7 @@ spec:
           resourceClaimTemplateName: nccl
       containers:
         - name: rank
-          image: nvcr.io/nvidia/pytorch:25.06-py3  # any image with PyTorch, NCCL and rdma-core
+          image: registry.example.com/pytorch  # any image with PyTorch, NCCL and rdma-core
           # There is no NCCL_IB_HCA here, and no IPC_LOCK: the driver sets the list and the limit.
           env:
             - {name: MASTER_ADDR, value: nccl-0.nccl}
