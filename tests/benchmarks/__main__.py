@@ -65,6 +65,10 @@ def prepare(bench):
 def thousand(bench):
     pair = [(Ours(bench, 1001), 1000), (Ours(bench, 8), 1)]
     report("Prepare p50, 1,000 held", *prepare_medians(pair), against="ours, 1 held")
+    with Ours(bench, 1000) as ours:
+        ours.prepare(*ours.claims(1000))
+        time.sleep(30)  # for the claims' status writes, and some rescans
+        report("RSS, 1,000 devices held", ours.rss_mib(), unit="MiB")
 
 
 def burst(bench):
