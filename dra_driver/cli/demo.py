@@ -45,7 +45,7 @@ def _tell(stage: story.Stage) -> None:
     _step(f"The agent published a ResourceSlice for {story.NODE}")
     keys = ("rdmaDevice", "ifName", "rateGbps", NUMA_NODE, PCIE_ROOT, "nearestGPU")
     rows = [[name, *(str(each[key]) for key in keys)] for name, each in stage.published().items()]
-    header = ("DEVICE", "RDMA", "NETDEV", "GB/S", "NUMA", "PCIE ROOT", "NEAREST GPU")
+    header = ("DEVICE", "RDMA", "NETDEV", "GBPS", "NUMA", "PCIE ROOT", "NEAREST GPU")
     print(textwrap.indent(terminal.table(header, rows), "   "))
 
     _step("Pod trainer-0 asks for a NIC through a ResourceClaimTemplate")

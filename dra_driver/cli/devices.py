@@ -62,7 +62,7 @@ def _json(offer: Offer) -> dict[str, Any]:
 
 
 def _table(offers: list[Offer]) -> str:
-    header = ("NAME", "RDMA", "NETDEV", "LINK", "GB/S", "NUMA", "ROOT", "GPU", "GROUP", "STATUS")
+    header = ("NAME", "RDMA", "NETDEV", "LINK", "GBPS", "NUMA", "ROOT", "GPU", "GROUP", "STATUS")
     keys = ("rdmaDevice", "ifName", "linkLayer", "rateGbps", NUMA_NODE, PCIE_ROOT, "nearestGPU")
     rows: list[list[str | Cell]] = []
     for offer in offers:

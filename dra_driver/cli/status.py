@@ -59,7 +59,7 @@ def _unhealthy(nodes: list[Object]) -> list[Object]:
 
 
 def _table(nodes: list[Object]) -> str:
-    header = ("NODE", "DEVICE", "RDMA", "NETDEV", "GROUP", "LINK", "GB/S", "HEALTH", "HELD", "BY")
+    header = ("NODE", "DEVICE", "RDMA", "NETDEV", "GROUP", "LINK", "GBPS", "HEALTH", "HELD", "BY")
     keys = ("name", "rdmaDevice", "ifName", "group", "linkLayer", "rateGbps")
     rows: list[list[str | Cell]] = []
     for node in nodes:
