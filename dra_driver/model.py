@@ -247,6 +247,18 @@ class Offer:
         return self.group.shares if self.group else 1
 
     @property
+    def for_claims(self) -> bool:
+        return self.offered and self.group is not None and self.group.dra
+
+    @property
+    def management(self) -> bool:
+        return self.group is not None and self.group.management
+
+    @property
+    def min_rate_gbps(self) -> float:
+        return self.group.min_rate_gbps if self.group else 0
+
+    @property
     def units(self) -> tuple[str, ...]:
         """The names of its shares: device-plugin IDs, and replicas in a ResourceSlice."""
         name = self.device.name

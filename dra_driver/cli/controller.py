@@ -1,7 +1,6 @@
 """`rdma-dra controller`."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 
 from dra_driver.cli import flags
@@ -33,8 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     supervisor = Supervisor()
     supervisor.stop_on_signals()
-    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(Options)}
-    Replica(Options(**values), supervisor).run()
+    Replica(flags.collect(options, Options), supervisor).run()
     return 0
 
 

@@ -50,7 +50,7 @@ def _reason(offer: Offer) -> str:
 
 def _json(offer: Offer) -> dict[str, Any]:
     device = offer.device
-    nodes = device.nodes(management=bool(offer.group and offer.group.management))
+    nodes = device.nodes(management=offer.management)
     return {
         "name": device.name,
         "attributes": device.attributes,

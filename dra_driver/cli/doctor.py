@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from typing import Any
 
+from dra_driver import phrases
 from dra_driver.cli import flags, terminal
 from dra_driver.config import loader
 from dra_driver.doctor import pod
@@ -40,8 +41,7 @@ def run(options: argparse.Namespace) -> int:
 def _examine(options: argparse.Namespace) -> Report:
     from dra_driver.doctor import node  # it loads gRPC, which a pod's checks can do without
 
-    values = {each.name: getattr(options, each.name) for each in dataclasses.fields(node.Settings)}
-    return node.examine(node.Settings(**values), loader.load(options.config))
+    return node.examine(flags.collect(options, node.Settings), loader.load(options.config))
 
 
 def _json(report: Report, counts: Counter[Status]) -> str:
@@ -67,15 +67,13 @@ def _text(report: Report, counts: Counter[Status]) -> str:
 
 
 def _sentence(finding: Finding) -> str:
-    subjects = ", ".join(finding.subjects[:_MAX_SUBJECTS])
-    if (more := len(finding.subjects) - _MAX_SUBJECTS) > 0:
-        subjects += f" and {more} more"
+    subjects = phrases.name_some(finding.subjects, _MAX_SUBJECTS)
     return f"{subjects}: {finding.message}" if subjects else finding.message
 
 
 def _summary(counts: Counter[Status]) -> str:
     problems, warnings = counts[Status.PROBLEM], counts[Status.WARNING]
     return (
-        f"{problems} problem{'s' * (problems != 1)}, {warnings} warning{'s' * (warnings != 1)}, "
+        f"{phrases.count(problems, 'problem')}, {phrases.count(warnings, 'warning')}, "
         f"{counts[Status.UNKNOWN]} unknown, {counts[Status.OK]} ok"
     )

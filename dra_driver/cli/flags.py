@@ -2,16 +2,19 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import re
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from dra_driver.config import shared_plugin
 from dra_driver.config.schema import did_you_mean
 from dra_driver.model import UsageError
+
+T = TypeVar("T")
 
 _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
 _COMMON = (
@@ -164,6 +167,12 @@ def tolerate_common(parser: argparse.ArgumentParser) -> None:
     for flag in _COMMON:
         with contextlib.suppress(argparse.ArgumentError):  # the command has it already
             parser.add_argument(f"--{flag}", dest="unused", help=argparse.SUPPRESS)
+
+
+def collect(options: argparse.Namespace, kind: type[T]) -> T:
+    """The dataclass `kind`, with each field from the flag of its name."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: getattr(options, field.name) for field in fields})
 
 
 def _absolute(text: str) -> Path:

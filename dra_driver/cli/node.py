@@ -1,7 +1,6 @@
 """`rdma-dra node`."""
 
 import argparse
-import dataclasses
 
 from dra_driver.cli import flags
 from dra_driver.node.agent import Agent, Options
@@ -23,6 +22,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     supervisor = Supervisor()
     supervisor.stop_on_signals()
-    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(Options)}
-    Agent(Options(**values), supervisor).run()
+    Agent(flags.collect(options, Options), supervisor).run()
     return 0

@@ -4,6 +4,7 @@ import argparse
 import json
 from http import HTTPStatus
 
+from dra_driver import phrases
 from dra_driver.cli import flags, terminal
 from dra_driver.cli.terminal import Cell
 from dra_driver.config.schema import did_you_mean
@@ -65,7 +66,7 @@ def _table(nodes: list[Object]) -> str:
     for node in nodes:
         for device in node["devices"]:
             held = sum(not holder.get("adminAccess") for holder in device["holders"])
-            holders = supply.name_some([_holder(holder) for holder in device["holders"]])
+            holders = supply.name_holders([_holder(holder) for holder in device["holders"]])
             facts = [str(device[key] or "") for key in keys]
             rows.append(
                 [
@@ -88,7 +89,7 @@ def _holder(holder: Object) -> str:
     through = holder.get("resourceName") or f"claim {holder['claim'].partition('/')[2]}"
     through += ", admin" if holder.get("adminAccess") else ""
     if holder["pods"]:
-        return f"{supply.name_some(holder['pods'])} ({through})"
+        return f"{supply.name_holders(holder['pods'])} ({through})"
     return f"claim {holder['claim']}" if "claim" in holder else f"a pod ({through})"
 
 
@@ -109,9 +110,5 @@ def _summary(nodes: list[Object]) -> str:
     devices = [device for node in nodes for device in node["devices"]]
     failed = sum(not device["healthy"] for device in devices)
     held = sum(any(not h.get("adminAccess") for h in device["holders"]) for device in devices)
-    counts = [_count(len(nodes), "node"), _count(len(devices), "device")]
+    counts = [phrases.count(len(nodes), "node"), phrases.count(len(devices), "device")]
     return f"{', '.join(counts)}: {failed} unhealthy, {held} held"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

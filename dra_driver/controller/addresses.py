@@ -63,7 +63,7 @@ class Sweeper:
             return False
         if item.by_claim:
             return any(result["pool"] == item.node for result in fields.results(holder))
-        return holder.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+        return not fields.finished(holder)
 
     def _delete(self, item: Reservation) -> None:
         try:

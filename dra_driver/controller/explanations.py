@@ -73,7 +73,7 @@ class Explainer:
             if result.healthy or result.admin or not nic or not nic.holders:
                 continue
             if self._taken[result.node][result.unit] > dict(nic.units).get(result.unit, 0):
-                holders = supply.name_some([str(holder) for holder in nic.holders])
+                holders = supply.name_holders([str(holder) for holder in nic.holders])
                 return Explanation(
                     HELD_OUTSIDE,
                     f"claim {claim.ref.name} was allocated {nic.label} on {result.node}, which is "

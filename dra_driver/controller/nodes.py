@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from sys import intern
 from typing import NamedTuple
 
+from dra_driver.kube import fields
 from dra_driver.kube.client import Object
 from dra_driver.model import WITHHELD_ANNOTATION, Fault, Reason, Ref, device_of
 
@@ -63,7 +64,7 @@ def read_node(item: Object) -> Node:
     status = item.get("status", {})
     conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
     labels = item["metadata"].get("labels", {})
-    amounts = status.get("allocatable", {}) | status.get("capacity", {})
+    amounts = fields.amounts(item)
     return Node(
         # False would mean that the kubelet is there, and unhappy about something else.
         reachable=conditions.get("Ready") != "Unknown",
@@ -75,10 +76,8 @@ def read_node(item: Object) -> Node:
 def read_slice(item: Object) -> Slice:
     spec, nics = item["spec"], list[Nic]()
     for device in spec.get("devices") or ():
-        typed = device.get("attributes", {})
-        attributes = {key: next(iter(value.values())) for key, value in typed.items()}
         units = ((intern(device["name"]), _capacity(device)),)
-        nic = _nic(device_of(device["name"]), attributes)
+        nic = _nic(device_of(device["name"]), fields.attributes(device))
         nics.append(nic._replace(shares=units[0][1], units=units))
     nics += _withheld(item["metadata"])
     return Slice(intern(spec["pool"]["name"]), spec["pool"]["generation"], _merge(nics))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from dra_driver import phrases
 from dra_driver.controller.claims import Ask
 from dra_driver.controller.nodes import Nic
 from dra_driver.model import Reason
@@ -58,7 +59,7 @@ class Stock:
 
     def outside_holders(self, group: str) -> str:
         """Those that `kubectl get resourceclaims` would not show."""
-        return name_some([str(h) for n in self._of(group) if n.for_claims for h in n.holders])
+        return name_holders([str(h) for n in self._of(group) if n.for_claims for h in n.holders])
 
     def _of(self, group: str) -> list[Nic]:
         return [nic for nic in self._nics if group in ("", nic.group)]
@@ -106,10 +107,8 @@ def best(stocks: Iterable[Stock], wanted: Sequence[Need]) -> Stock:
     return min(stocks, key=rank)
 
 
-def name_some(names: Sequence[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    more = len(distinct) - _NAMED_HOLDERS
-    return ", ".join(distinct[:_NAMED_HOLDERS]) + (f" and {more} more" if more > 0 else "")
+def name_holders(names: Iterable[str]) -> str:
+    return phrases.name_some(dict.fromkeys(names), _NAMED_HOLDERS)
 
 
 def _states(nic: Nic, taken: Mapping[str, int]) -> dict[str, int]:

@@ -61,8 +61,8 @@ class StandInKubelet:
             socket.unlink()
         self.write_checkpoint()
         for path, service in (
-            (self.paths.device_plugins / "kubelet.sock", _REGISTRATION),
-            (self.paths.root / "pod-resources/kubelet.sock", _POD_RESOURCES),
+            (self.paths.device_plugin_socket, _REGISTRATION),
+            (self.paths.pod_resources_socket, _POD_RESOURCES),
         ):
             self._servers.append(sockets.Server([path], [sockets.handler(service, self)]))
         self._stopping.clear()

@@ -12,7 +12,7 @@ from dra_driver.demo import hosts, objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
-from dra_driver.kube import credentials, fields
+from dra_driver.kube import credentials, device_status, fields
 from dra_driver.kube.client import (
     CLAIM_TEMPLATES,
     CLAIMS,
@@ -62,7 +62,7 @@ class Stage:
     def published(self) -> dict[str, dict[str, Value]]:
         """The attributes of each device in the node's slices."""
         return {
-            device["name"]: {k: next(iter(v.values())) for k, v in device["attributes"].items()}
+            device["name"]: fields.attributes(device)
             for item in self._client.list(SLICES)
             for device in item["spec"]["devices"] or ()
         }
@@ -94,11 +94,9 @@ class Stage:
         """Waits until the claim's device has a Ready condition with this status."""
 
         def find() -> Object | None:
-            entries = self._client.get(CLAIMS, claim, "default")["status"].get("devices", ())
-            conditions = (each for entry in entries for each in entry.get("conditions") or ())
-            return next(
-                (c for c in conditions if (c["type"], c["status"]) == ("Ready", status)), None
-            )
+            entries = device_status.entries(self._client.get(CLAIMS, claim, "default"))
+            ready = (device_status.condition(e, device_status.READY) for e in entries.values())
+            return next((each for each in ready if each.get("status") == status), None)
 
         return self._until(f"Ready={status} on {claim}", find)
 

@@ -27,9 +27,9 @@ def check(machine: Machine, kubelet: Kubelet, mode: str) -> Iterator[Finding]:
 
 def _by_sockets(kubelet: Kubelet, mode: str, *, running: bool) -> Finding:
     """Some distributions run the kubelet inside another program, so its sockets decide."""
-    for_plugins = kubelet.device_plugins / "kubelet.sock"
+    for_plugins = kubelet.device_plugin_socket
     plugins = sockets.listening(for_plugins)
-    pods = sockets.listening(kubelet.root / "pod-resources/kubelet.sock")
+    pods = sockets.listening(kubelet.pod_resources_socket)
     if plugins is None or pods is None:
         return unknown(f"cannot connect to the sockets in {kubelet.root}", "run this as root")
     if pods and not plugins and mode != "dra":

@@ -35,8 +35,7 @@ def rates(offers: Sequence[Offer]) -> Iterator[Finding]:
                 "its group a minRateGbps",
             ).about(offer.device.kernel_name)
             for offer in peers
-            if offer.link.rate_gbps < fastest.link.rate_gbps
-            and not (offer.group and offer.group.min_rate_gbps)
+            if offer.link.rate_gbps < fastest.link.rate_gbps and not offer.min_rate_gbps
         ]
     if active:
         yield from findings or [ok("no link is slower than its peers")]

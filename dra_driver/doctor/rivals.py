@@ -27,11 +27,11 @@ def check(kubelet: Kubelet, config: Config, offers: Sequence[Offer]) -> Iterator
     names = list(dict.fromkeys(filter(None, wanted)))
     if not names:
         return
-    if not sockets.listening(kubelet.device_plugins / "kubelet.sock"):
+    if not sockets.listening(kubelet.device_plugin_socket):
         yield unknown(f"cannot reach a kubelet in {kubelet.device_plugins}").about(*names)
         return
     registered = _registered(kubelet)
-    ours = {"kubelet.sock", *map(socket_name, (*names, *registered))}
+    ours = {kubelet.device_plugin_socket.name, *map(socket_name, (*names, *registered))}
     known = [*sorted(registered.keys() - names), *names]
     others = {p: _namesake(p, known) for p in _live(kubelet.device_plugins) if p.name not in ours}
     others |= _watched(kubelet)

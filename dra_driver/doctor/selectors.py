@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from dra_driver import phrases
 from dra_driver.config import matching, native
 from dra_driver.doctor.findings import Finding, ok, problem, unknown, warning
 from dra_driver.model import Config, Group, Offer
@@ -28,7 +29,7 @@ def check(config: Config, offers: Sequence[Offer]) -> Iterator[Finding]:
 
 
 def _matched(members: int) -> Finding:
-    return ok(f"matches {members} device{'s' * (members != 1)}")
+    return ok(f"matches {phrases.count(members, 'device')}")
 
 
 def _why_not_in(group: Group, offer: Offer) -> str:
@@ -55,5 +56,4 @@ def _unmatched(reasons: Iterable[str], offers: Sequence[Offer]) -> Finding:
 def _with_values(wanted: str, values: list[str]) -> str:
     if not any(values):
         return wanted
-    more = f" and {len(values) - _MAX_VALUES} more" if len(values) > _MAX_VALUES else ""
-    return f"{wanted}, found {', '.join(values[:_MAX_VALUES])}{more}"
+    return f"{wanted}, found {phrases.name_some(values, _MAX_VALUES)}"

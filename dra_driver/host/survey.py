@@ -11,7 +11,4 @@ from dra_driver.model import Config, Offer
 def survey(host: Host, config: Config) -> list[Offer]:
     """One reading cannot show a flap: only the running agent does."""
     offers = [matching.offer(config, *reading) for reading in host.discover()]
-    return [
-        dataclasses.replace(o, fault=health.judge(o.link, o.group.min_rate_gbps if o.group else 0))
-        for o in offers
-    ]
+    return [dataclasses.replace(o, fault=health.judge(o.link, o.min_rate_gbps)) for o in offers]

@@ -1,4 +1,4 @@
-"""What both the agent and the controller read out of claims and pods."""
+"""What both the agent and the controller read out of claims, pods, Nodes and slices."""
 
 from sys import intern
 
@@ -34,3 +34,18 @@ def extended_resources(pod: Object) -> frozenset[str]:
     containers = [*pod["spec"]["containers"], *pod["spec"].get("initContainers", ())]
     limits = (each.get("resources", {}).get("limits", {}) for each in containers)
     return frozenset(intern(n) for each in limits for n in each if "/" in n and each[n] != "0")
+
+
+def finished(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
+def amounts(node: Object) -> dict[str, str]:
+    """Of each resource in its status. Where both give one, the capacity counts."""
+    status = node.get("status", {})
+    return {**status.get("allocatable", {}), **status.get("capacity", {})}
+
+
+def attributes(device: Object) -> Object:
+    """Of a device in a slice, without their type tags."""
+    return {key: next(iter(value.values())) for key, value in device.get("attributes", {}).items()}

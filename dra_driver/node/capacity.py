@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dra_driver import phrases
 from dra_driver.model import Offer
 from dra_driver.node.ledger import Hold
 
@@ -34,9 +35,6 @@ def open_units(offer: Offer, holds: Sequence[Hold], resource_name: str) -> set[s
 
 def describe(offer: Offer, holds: Sequence[Hold]) -> str:
     """Says who is in the way."""
-    holders = list(dict.fromkeys(hold.grant.holder for hold in holds))
-    named = ", ".join(holders[:_NAMED_HOLDERS])
-    if len(holders) > _NAMED_HOLDERS:
-        named += f" and {len(holders) - _NAMED_HOLDERS} more"
+    named = phrases.name_some(dict.fromkeys(hold.grant.holder for hold in holds), _NAMED_HOLDERS)
     shares = f"has {len(holds)} of {offer.shares} shares" if offer.shares > 1 else "is"
     return f"{offer.device.label} {shares} held by {named}"

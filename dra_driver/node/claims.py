@@ -206,7 +206,7 @@ class Claims:
                     unit=result["device"],
                     device=offer.device,
                     exclusive=offer.shares == 1,
-                    management=bool(group and group.management),
+                    management=offer.management,
                     request=result["request"],
                     share_id=result.get("shareID", ""),
                     admin=admin,
@@ -259,7 +259,7 @@ class Claims:
 
 
 def _check_fit(offer: Offer, holding: Holding, claim: Object) -> None:
-    if offer.refusal or not offer.group or not offer.group.dra:
+    if not offer.for_claims:
         raise Error(
             f"{offer.device.label} is no longer offered to claims, as "
             f"{offer.refusal or 'the config keeps it for an extended resource'}. "

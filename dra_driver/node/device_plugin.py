@@ -38,7 +38,7 @@ class _Endpoint:
     def __init__(self, resource: Resource, kubelet: Kubelet) -> None:
         self.resource = resource
         self._path = kubelet.device_plugins / socket_name(resource.name)
-        self._kubelet_socket = kubelet.device_plugins / "kubelet.sock"
+        self._kubelet_socket = kubelet.device_plugin_socket
         self.condition = Condition(log, initially=f"{resource.name} is not registered yet")
         self._server: sockets.Server | None = None
         self._registered_with: object = None

@@ -98,7 +98,7 @@ class Plugin:
     def _health(self, offer: Offer) -> Iterator[dra_health_pb2.DeviceHealth]:
         """One report for each name that a claim may know the device by."""
         names = {h.holding.unit for h in self._ledger.holds(offer.device.name) if h.grant.claim}
-        if offer.offered and offer.group and offer.group.dra:
+        if offer.for_claims:
             names.update([offer.device.name, *offer.units])
         for name in sorted(names):
             yield dra_health_pb2.DeviceHealth(

@@ -172,7 +172,7 @@ class Inventory:
         name = offer.device.kernel_name
         if name in self._unread or self._polls.blocked_for(name) > health.UNRESPONSIVE_SECONDS:
             return health.UNRESPONSIVE
-        return health.judge(offer.link, offer.group.min_rate_gbps if offer.group else 0)
+        return health.judge(offer.link, offer.min_rate_gbps)
 
 
 def _as_granted(reading: Reading | None, holding: Holding) -> Reading | None:

@@ -40,6 +40,15 @@ class Kubelet:
         return self.root / "device-plugins"
 
     @property
+    def device_plugin_socket(self) -> Path:
+        """Where device plugins register."""
+        return self.device_plugins / "kubelet.sock"
+
+    @property
+    def pod_resources_socket(self) -> Path:
+        return self.root / "pod-resources/kubelet.sock"
+
+    @property
     def checkpoint_file(self) -> Path:
         return self.device_plugins / "kubelet_internal_checkpoint"
 
@@ -83,7 +92,7 @@ class Kubelet:
         }
 
     def _list(self) -> list[pod_resources_pb2.PodResources] | None:
-        path = self.root / "pod-resources/kubelet.sock"
+        path = self.pod_resources_socket
         if not path.exists():
             return None
         try:

@@ -7,6 +7,7 @@ device plugin's, and never tries the DeviceClass that has the same extendedResou
 import logging
 import threading
 
+from dra_driver.kube import fields
 from dra_driver.kube.client import NODES, Client, Object, persist
 from dra_driver.kube.informer import Informer
 from dra_driver.node.inventory import Inventory
@@ -42,6 +43,4 @@ def remove_stale_resources(
 
 def _zeroed(node: Object) -> frozenset[str]:
     """Capacity stays above 0 while any plugin serves the name, and for 5 minutes after."""
-    status = node.get("status", {})
-    amounts = status.get("allocatable", {}) | status.get("capacity", {})
-    return frozenset(name for name, amount in amounts.items() if amount == "0")
+    return frozenset(name for name, amount in fields.amounts(node).items() if amount == "0")

@@ -43,6 +43,6 @@ def _digest(pod: Object) -> Pod | None:
     by_claim = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
     return Pod(
         fields.ref(pod),
-        finished=status.get("phase") in ("Succeeded", "Failed"),
+        finished=fields.finished(pod),
         resource_names=fields.extended_resources(pod) - {each["resourceName"] for each in by_claim},
     )

@@ -30,7 +30,7 @@ class Content:
 
 
 def needs_features(snapshot: Snapshot) -> bool:
-    return any(_for_claims(o) and (o.fault or o.shares > 1) for o in snapshot.offers.values())
+    return any(o.for_claims and (o.fault or o.shares > 1) for o in snapshot.offers.values())
 
 
 def contents(
@@ -57,13 +57,9 @@ def contents(
     return result
 
 
-def _for_claims(offer: Offer) -> bool:
-    return offer.offered and offer.group is not None and offer.group.dra
-
-
 def _devices(offer: Offer, holds: Sequence[Hold], features: Features) -> Iterator[Object | None]:
     """Each place that the device takes in a slice, with None where it is withdrawn."""
-    if not _for_claims(offer):
+    if not offer.for_claims:
         yield None
         return
     listed = not offer.fault or (features.taints and not offer.gone)
@@ -109,7 +105,7 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object 
     outside = [hold for hold in holds if not hold.grant.claim]
     if offer.fault:
         fault = offer.fault
-    elif not _for_claims(offer):
+    elif not offer.for_claims:
         fault = Fault(Reason.EXTENDED_RESOURCE_ONLY, "its group has dra: false")
     elif outside or not complete:
         fault = Fault(Reason.HELD, capacity.describe(offer, outside or holds))
@@ -121,7 +117,7 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object 
         "reason": str(fault.reason),
         "message": fault.message,
         "shares": offer.shares,
-        "forClaims": _for_claims(offer),
+        "forClaims": offer.for_claims,
         "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes},
         "holders": [
             {

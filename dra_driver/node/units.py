@@ -39,7 +39,7 @@ def grant_for(offer: Offer, unit: str, resource_name: str, granted_at: float) ->
         unit=unit,
         device=offer.device,
         exclusive=offer.shares == 1,
-        management=bool(group and group.management),
+        management=offer.management,
         network=group.network if group else None,
     )
     return Grant(holdings=(holding,), resource_name=resource_name, granted_at=granted_at)

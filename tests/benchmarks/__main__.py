@@ -14,6 +14,7 @@ from dra_driver.host.discovery import Host
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from tests.benchmarks.contenders import Floor, Ours, Peer, add_functions
+from tests.benchmarks.usage import cpu_seconds, rss_mib
 
 ROUNDS = 20
 CALLS_A_ROUND = 20
@@ -68,7 +69,7 @@ def thousand(bench):
     with Ours(bench, 1000) as ours:
         ours.prepare(*ours.claims(1000))
         time.sleep(30)  # for the claims' status writes, and some rescans
-        report("RSS, 1,000 devices held", ours.rss_mib(), unit="MiB")
+        report("RSS, 1,000 devices held", rss_mib(ours.process), unit="MiB")
 
 
 def burst(bench):
@@ -99,11 +100,16 @@ def idle(bench):
         running = [stack.enter_context(kind(bench, 8)) for kind in bench.processes]
         time.sleep(30)
         writes = running[0].process.metric("rdma_dra_api_writes_total")
-        before = [contender.cpu_seconds() for contender in running]
+        before = [cpu_seconds(contender.process) for contender in running]
         time.sleep(IDLE_SECONDS)
-        used = [c.cpu_seconds() - seconds for c, seconds in zip(running, before, strict=True)]
+        used = [
+            cpu_seconds(c.process) - seconds for c, seconds in zip(running, before, strict=True)
+        ]
         report(
-            "Idle RSS", *(contender.rss_mib() for contender in running), unit="MiB", against="peer"
+            "Idle RSS",
+            *(rss_mib(contender.process) for contender in running),
+            unit="MiB",
+            against="peer",
         )
         report("Idle CPU, 8 NICs", 100 * used[0] / IDLE_SECONDS, unit="%")
         report(

@@ -2,9 +2,7 @@
 
 import itertools
 import os
-import re
 import time
-from pathlib import Path
 
 from dra_driver.demo import hosts, objects
 from dra_driver.demo.kubelet import StandInKubelet
@@ -107,15 +105,6 @@ class Contender:
         errors = [result.error for reply in replies for result in reply.claims.values()]
         assert errors == [""] * len(claims), errors
         return seconds
-
-    def rss_mib(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
-
-    def cpu_seconds(self):
-        """With that of threads which have ended."""
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 class Ours(Contender):

@@ -7,7 +7,6 @@ scheduler runs: the objects that they would write are loaded directly.
 """
 
 import argparse
-import os
 import statistics
 import sys
 import tempfile
@@ -28,6 +27,7 @@ from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Verdict
 from dra_driver.model import DRIVER
 from dra_driver.node import slices
 from dra_driver.node.inventory import Snapshot
+from tests.benchmarks.usage import cpu_seconds, rss_mib
 from tests.support import chart
 from tests.support.cluster import ACCOUNTS, Cluster
 from tests.support.node import Service
@@ -112,15 +112,6 @@ class Population:
         return self.client.create(CLAIMS, {"metadata": metadata, "spec": spec})
 
 
-def cpu_seconds(process):
-    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def peak_mebibytes(process):
-    return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
-
-
 def reaction(population):
     """Seconds from sending a claim's failure to seeing the Event on its pod."""
     client, (node, device, claim) = population.client, population.held.pop()
@@ -164,7 +155,7 @@ def measure(cluster, population, directory):
             time.sleep(1)  # so that no two changes share a pass over the pending claims
         figures |= {"median": statistics.median(delays), "worst": max(delays)}
         figures["change_cpu"] = (cpu_seconds(controller) - before) / CHANGES
-        return figures | idle(controller) | {"memory": peak_mebibytes(controller)}
+        return figures | idle(controller) | {"memory": rss_mib(controller, peak=True)}
 
 
 def idle(controller):

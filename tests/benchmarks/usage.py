@@ -1,0 +1,16 @@
+"""What a process has used, from /proc."""
+
+import os
+import re
+from pathlib import Path
+
+
+def cpu_seconds(process):
+    """With that of threads which have ended."""
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def rss_mib(process, *, peak=False):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s+(\d+)", status)[1]) / 1024
