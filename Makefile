@@ -20,7 +20,7 @@ e2e: $(DEV)  ## needs root
 	$(BIN)/pytest --verbose --durations=10 tests/e2e $(ARGS)
 
 soak: $(DEV)
-	RDMA_DRA_SOAK_KILLS=200 $(BIN)/pytest tests/integration/test_soak.py -rP --show-capture=stdout
+	RDMA_DRA_SOAK_KILLS=200 $(BIN)/pytest tests/integration/node/test_soak.py -rP --show-capture=stdout
 
 bench: $(DEV)  ## ARGS="--peer PATH"
 	$(BIN)/python -m tests.benchmarks $(ARGS)

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from dra_driver.cli import flags
+from dra_driver.controller.leader import Options
 from dra_driver.controller.replica import Replica
-from dra_driver.controller.term import Options
 from dra_driver.service.threads import Supervisor
 
 _MAX_SECONDS = 86400

@@ -8,7 +8,8 @@ from dra_driver import phrases
 from dra_driver.cli import flags, terminal
 from dra_driver.cli.terminal import Cell
 from dra_driver.config.schema import did_you_mean
-from dra_driver.controller import overview, supply
+from dra_driver.controller import overview
+from dra_driver.controller.explain import supply
 from dra_driver.kube import credentials
 from dra_driver.kube.client import NODES, ApiError, Client, Object
 from dra_driver.model import Error, UsageError

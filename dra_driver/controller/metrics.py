@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dra_driver.controller.term import Term
+from dra_driver.controller.leader import Term
 
 _PREFIX = "rdma_dra_controller"
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from dra_driver.controller import claims, nodes
-from dra_driver.controller.cache import OUR_SLICES
-from dra_driver.controller.claims import Claim, Result
-from dra_driver.controller.nodes import Nic, Node, Slice
+from dra_driver.controller.cache import claims, nodes
+from dra_driver.controller.cache.claims import Claim, Result
+from dra_driver.controller.cache.informers import OUR_SLICES
+from dra_driver.controller.cache.nodes import Nic, Node, Slice
 from dra_driver.kube.client import CLAIMS, NODES, SLICES, Client, Object
 from dra_driver.model import Fault, Reason, device_of
 

@@ -10,8 +10,8 @@ import prometheus_client
 from dra_driver import __version__
 from dra_driver.config import loader
 from dra_driver.controller import metrics
-from dra_driver.controller.notices import COMPONENT
-from dra_driver.controller.term import Options, Term
+from dra_driver.controller.events import COMPONENT
+from dra_driver.controller.leader import Options, Term
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.leases import Elector

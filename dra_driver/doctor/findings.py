@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
-from dra_driver.host.prober import Prober
+from dra_driver.host.blocking_reads import Prober
 from dra_driver.model import Value
 
 PATIENCE_SECONDS = 20.0

@@ -7,8 +7,9 @@ from pathlib import Path
 from dra_driver.doctor import drivers, findings, kubelet, links, rivals, selectors
 from dra_driver.doctor.machine import Machine
 from dra_driver.doctor.runtime import RuntimeChecks
-from dra_driver.host import rdma_netlink, sysfs
+from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
+from dra_driver.host.net import rdma_netlink
 from dra_driver.host.survey import survey
 from dra_driver.model import Config
 from dra_driver.node.kubelet import Kubelet

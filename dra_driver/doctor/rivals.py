@@ -13,7 +13,7 @@ import grpc
 from dra_driver.doctor.findings import Finding, ok, problem, unknown
 from dra_driver.host import sysfs
 from dra_driver.model import Config, Offer, device_of
-from dra_driver.node.device_plugin import socket_name
+from dra_driver.node.device_plugin.registration import socket_name
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.rpc import registration_pb2, sockets
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver.host import names, netdevs, pci, ports, sysfs
-from dra_driver.host.prober import Prober
+from dra_driver.host.blocking_reads import Prober
 from dra_driver.model import (
     ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,

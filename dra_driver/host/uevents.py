@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from dra_driver.host import netns
+from dra_driver.host.net import netns
 
 log = logging.getLogger(__name__)
 

@@ -16,23 +16,26 @@ from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.events import Recorder
 from dra_driver.model import UsageError
-from dra_driver.node import dra, metrics, node_status, pools, recovery
-from dra_driver.node.announcer import Announcer
+from dra_driver.node import metrics
+from dra_driver.node.active_lock import Turn
 from dra_driver.node.cdi import Specs
-from dra_driver.node.claim_status import ClaimStatus
-from dra_driver.node.claims import Claims
-from dra_driver.node.config_file import ConfigFile
-from dra_driver.node.device_plugin import DevicePlugin
-from dra_driver.node.holders import Holders
-from dra_driver.node.inventory import POLL_SECONDS, Inventory
+from dra_driver.node.device_plugin.allocate import Units
+from dra_driver.node.device_plugin.pod_watch import Pods
+from dra_driver.node.device_plugin.registration import DevicePlugin
+from dra_driver.node.device_plugin.release import Holders
+from dra_driver.node.device_plugin.service import Backend
+from dra_driver.node.dra import recovery, stale_resources
+from dra_driver.node.dra import service as dra
+from dra_driver.node.dra.claim_status import ClaimStatus
+from dra_driver.node.dra.prepare import Claims
+from dra_driver.node.dra.slice_publisher import SlicePublisher
+from dra_driver.node.inventory import shared_pools
+from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.events import Announcer
+from dra_driver.node.inventory.tracker import POLL_SECONDS, Inventory
 from dra_driver.node.kubelet import Kubelet
-from dra_driver.node.ledger import Ledger
-from dra_driver.node.networking import Networking
-from dra_driver.node.pods import Pods
-from dra_driver.node.resources import Backend
-from dra_driver.node.slice_publisher import SlicePublisher
-from dra_driver.node.turn import Turn
-from dra_driver.node.units import Units
+from dra_driver.node.ledger.store import Ledger
+from dra_driver.node.nri.networking import Networking
 from dra_driver.service.probes import ProbeServer
 from dra_driver.service.threads import Supervisor
 
@@ -222,13 +225,13 @@ class Agent:
             self._loop("recovery", lambda stop: recovery.release_leftovers(*books, stop))
         if (client := self._client) and options.mode == "dra":
             arguments = client, options.node_name, self._inventory, supervisor
-            self._loop("node-status", lambda _: node_status.remove_stale_resources(*arguments))
+            self._loop("node-status", lambda _: stale_resources.remove_stale_resources(*arguments))
         if self._recorder:
             self._loop("events", self._recorder.run)
         self._loop("holders", self._holders.run)
         self._loop("announcer", self._announcer.run)
         self._loop("cdi", lambda stop: self._specs.run(stop, with_pools=options.use_cdi))
-        pools.set_links_up(self._inventory.snapshot, self._host, options.host_root)
+        shared_pools.set_links_up(self._inventory.snapshot, self._host, options.host_root)
 
     def _publish_slices(self, publisher: SlicePublisher, stop: Event) -> None:
         while self._inventory.snapshot.config.pools and not self._serves_claims():

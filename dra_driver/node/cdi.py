@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.model import DRIVER, Device, DeviceNode, Error, Grant, Pool, claim_grant_id
-from dra_driver.node import files, pools
-from dra_driver.node.inventory import RESCAN_SECONDS, Inventory
-from dra_driver.node.ledger import Ledger
+from dra_driver.node import files
+from dra_driver.node.inventory import shared_pools
+from dra_driver.node.inventory.tracker import RESCAN_SECONDS, Inventory
+from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import wakeups
 
@@ -60,9 +61,9 @@ class Specs:
         self._write(grant.id, edits)
 
     def write_pool(self, pool: Pool) -> None:
-        name, devices = _pool_name(pool), pools.members(self._inventory.snapshot, pool)
+        name, devices = _pool_name(pool), shared_pools.members(self._inventory.snapshot, pool)
         if devices:
-            self._write(name, {name: _edits(devices, pools.nodes(devices))})
+            self._write(name, {name: _edits(devices, shared_pools.nodes(devices))})
         else:
             self.remove(name)
 

@@ -9,12 +9,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dra_driver.host import ports
+from dra_driver.host.blocking_reads import Prober
 from dra_driver.host.discovery import Host
-from dra_driver.host.prober import Prober
 from dra_driver.model import Offer, Ref
-from dra_driver.node.config_file import ConfigFile
-from dra_driver.node.inventory import Inventory
-from dra_driver.node.ledger import Ledger
+from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.ledger.store import Ledger
 
 PREPARE_SECONDS = Histogram(
     "rdma_dra_prepare_duration_seconds",

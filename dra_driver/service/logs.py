@@ -39,7 +39,9 @@ def _timestamp(record: logging.LogRecord) -> str:
 
 
 def _component(record: logging.LogRecord) -> str:
-    return record.name.rpartition(".")[2]
+    """Returns the module's path below its top package, such as ledger.store."""
+    parts = record.name.split(".")
+    return ".".join(parts[2:]) if parts[0] == "dra_driver" and parts[2:] else parts[-1]
 
 
 def configure(level: str, style: str) -> None:

@@ -25,8 +25,8 @@ from dra_driver.kube import device_status, fields
 from dra_driver.kube.client import CLAIMS, EVENTS, NODES, PODS, SLICES
 from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Verdict
 from dra_driver.model import DRIVER
-from dra_driver.node import slices
-from dra_driver.node.inventory import Snapshot
+from dra_driver.node.dra import slices
+from dra_driver.node.inventory.tracker import Snapshot
 from tests.benchmarks.usage import cpu_seconds, rss_mib
 from tests.support import chart
 from tests.support.cluster import ACCOUNTS, Cluster

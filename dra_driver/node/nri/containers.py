@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from dra_driver.host import sysfs
 from dra_driver.model import Device, Error, Holding, Ref, unit_grant_id
-from dra_driver.node.inventory import Inventory
+from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
-from dra_driver.node.ledger import Hold, Ledger
+from dra_driver.node.ledger.store import Hold, Ledger
 from dra_driver.rpc import nri_pb2
 
 _UVERBS = "/dev/infiniband/uverbs"

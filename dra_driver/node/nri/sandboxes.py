@@ -5,12 +5,12 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from dra_driver.model import Error, Grant, Sandbox, unit_grant_id
-from dra_driver.node import plumbing
-from dra_driver.node.addresses import Addresses
-from dra_driver.node.attachments import Attachments, several_pods
-from dra_driver.node.inventory import Inventory
+from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
-from dra_driver.node.ledger import Ledger
+from dra_driver.node.ledger.store import Ledger
+from dra_driver.node.network import interfaces
+from dra_driver.node.network.attachments import Attachments, several_pods
+from dra_driver.node.network.ipam import Addresses
 from dra_driver.service.logs import Condition
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Sandboxes:
         kubelet: Kubelet,
         attachments: Attachments,
         addresses: Addresses,
-        kernel: plumbing.Plumbing,
+        kernel: interfaces.Plumbing,
     ) -> None:
         self._inventory = inventory
         self._ledger = ledger
@@ -118,7 +118,7 @@ class Sandboxes:
             if not audited and (audited := any(network.subnet for network in networks)):
                 self._addresses.audit()
             if not loaded and (loaded := bool(networks)):
-                plumbing.preload()
+                interfaces.preload()
             self.repair()
             stop.wait(_PASS_SECONDS)
 

@@ -5,7 +5,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from dra_driver.host import netns
+from dra_driver.host.net import netns
 
 
 class Namespace:

@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from dra_driver.host import links, moved_links, netns
-from dra_driver.host.pod_links import PodLink
+from dra_driver.host.net import links, moved_links, netns
+from dra_driver.host.net.pod_links import PodLink
 from dra_driver.model import Error, HostRoute, Network
 from tests.integration.namespaced.namespaces import delivers
 

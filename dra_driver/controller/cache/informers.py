@@ -1,0 +1,96 @@
+"""The controller's copy of the cluster: an informer for each kind, and two indexes by node."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from dra_driver.controller.cache import claims, nodes, pods
+from dra_driver.controller.cache.claims import Claim
+from dra_driver.controller.cache.nodes import Nic, Slice
+from dra_driver.kube import client as api
+from dra_driver.kube.client import Client, Object, Resource
+from dra_driver.kube.informer import Informer, Key
+from dra_driver.model import DRIVER
+
+T = TypeVar("T")
+
+OUR_SLICES = f"spec.driver={DRIVER}"  # a field selector
+
+
+class Kind(Informer[T], Generic[T]):
+    """An informer with any number of listeners, which are called in the order of `listen`."""
+
+    def __init__(
+        self,
+        client: Client,
+        resource: Resource,
+        digest: Callable[[Object], T | None],
+        **selectors: str,
+    ) -> None:
+        super().__init__(client, resource, digest, self._tell, **selectors)
+        self.name = resource.plural
+        self._listeners: list[Callable[[Key, T | None, T | None], None]] = []
+
+    def listen(self, listener: Callable[[Key, T | None, T | None], None]) -> None:
+        self._listeners.append(listener)
+
+    def _tell(self, key: Key, old: T | None, new: T | None) -> None:
+        for listener in self._listeners:
+            listener(key, old, new)
+
+
+class _ByNode:
+    """Written by one informer's thread, and read by any."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, set[Key]] = {}
+
+    def update(self, key: Key, old: Claim | Slice | None, new: Claim | Slice | None) -> None:
+        before, after = old.node if old else "", new.node if new else ""
+        if after:
+            self._keys.setdefault(after, set()).add(key)
+        if before and before != after:
+            self._keys[before].remove(key)
+            if not self._keys[before]:
+                del self._keys[before]
+
+    def keys(self, node: str) -> list[Key]:
+        return list(self._keys.get(node, ()))
+
+    def nodes(self) -> list[str]:
+        return list(self._keys)
+
+
+class Cache:
+    def __init__(self, client: Client) -> None:
+        self.claims = Kind(client, api.CLAIMS, claims.read_claim)
+        self.templates = Kind(client, api.CLAIM_TEMPLATES, claims.read_template)
+        self.classes = Kind(client, api.DEVICE_CLASSES, claims.read_class)
+        self.slices = Kind(client, api.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
+        self.nodes = Kind(client, api.NODES, nodes.read_node)
+        self.pods = Kind(client, api.PODS, pods.read_pod, fieldSelector=pods.UNSCHEDULED)
+        self.kinds: tuple[Kind[Any], ...] = (
+            *(self.claims, self.templates, self.classes),
+            *(self.slices, self.nodes, self.pods),
+        )
+        self._claims, self._slices = _ByNode(), _ByNode()
+        self.claims.listen(self._claims.update)
+        self.slices.listen(self._slices.update)
+
+    @property
+    def current(self) -> bool:
+        """While false, the lack of an object proves nothing."""
+        return all(kind.current for kind in self.kinds)
+
+    def claims_on(self, node: str) -> list[Key]:
+        return self._claims.keys(node)
+
+    def publishers(self) -> list[str]:
+        """The nodes that have a slice of ours."""
+        return self._slices.nodes()
+
+    def nics(self, node: str) -> dict[str, Nic]:
+        return nodes.nics_of(filter(None, map(self.slices.get, self._slices.keys(node))))
+
+    def absence(self, node: str) -> tuple[str, str] | None:
+        published = bool(self._slices.keys(node))
+        return nodes.absence(node, self.nodes.get(("", node)), published=published)

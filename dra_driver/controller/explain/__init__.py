@@ -1,0 +1,1 @@
+"""Why a claim or a pod waits."""

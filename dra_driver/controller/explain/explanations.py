@@ -1,0 +1,232 @@
+"""Why a claim or a pod waits: pure functions of one view of the cluster, which never guess."""
+
+import difflib
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from dra_driver.config.schema import did_you_mean
+from dra_driver.controller.cache.claims import Ask, Claim, DeviceClass
+from dra_driver.controller.cache.nodes import Nic, Node
+from dra_driver.controller.cache.pods import Labels
+from dra_driver.controller.explain import supply
+from dra_driver.controller.explain.supply import Need, Stock
+from dra_driver.model import DRIVER, device_of
+
+MISSING_CLASS = "DeviceClassNotFound"
+NO_DRIVER = "NoRdmaNodes"
+SHORTAGE = "InsufficientRdmaDevices"
+UNDECIDED = "RdmaSelectionUnsatisfied"
+UNKNOWN_RESOURCE = "UnknownRdmaResource"
+HELD_OUTSIDE = "RdmaDeviceHeld"
+
+_CLASS_PREFIX = "rdma"  # the chart's classes are rdma and rdma-<group>
+_NEAR = 0.6  # difflib's usual cutoff
+
+Request = tuple[Ask, ...]
+
+
+class Explanation(NamedTuple):
+    reason: str
+    message: str
+
+
+class Explainer:
+    """It remembers its answers, so a thousand alike claims cost one look at each node."""
+
+    def __init__(
+        self,
+        *,
+        classes: Mapping[str, DeviceClass],
+        nodes: Mapping[str, Node],
+        nics: Mapping[str, Mapping[str, Nic]],  # of each node that runs the driver
+        claims: Iterable[Claim],
+    ) -> None:
+        self._classes = classes
+        self._nodes = nodes
+        self._nics = nics
+        self._claims = claims
+        self._answers: dict[object, Explanation | None] = {}
+        self._selected: dict[Labels, list[Stock]] = {}
+
+    def pending(
+        self, claims: Sequence[Claim], selector: Labels = frozenset(), *, refused: bool = False
+    ) -> Explanation | None:
+        """Why these cannot be allocated together. `refused`: the scheduler said that it tried."""
+        requests = tuple(request for claim in claims for request in claim.requests)
+        configured = any(claim.configured for claim in claims)
+        constrained = any(claim.constrained for claim in claims)
+        key = requests, configured, constrained, selector, refused
+        if key not in self._answers:
+            self._answers[key] = (
+                self._missing_class(requests, configured)
+                or self._shortage(requests, selector)
+                or (self._undecided(requests, selector, constrained) if refused else None)
+            )
+        return self._answers[key]
+
+    def blocked(self, claim: Claim) -> Explanation | None:
+        """Why the node refuses an allocated claim: an extended resource won the race for it."""
+        for result in claim.results:
+            nic = self._nics.get(result.node, {}).get(device_of(result.unit))
+            if result.healthy or result.admin or not nic or not nic.holders:
+                continue
+            if self._taken[result.node][result.unit] > dict(nic.units).get(result.unit, 0):
+                holders = supply.name_holders([str(holder) for holder in nic.holders])
+                return Explanation(
+                    HELD_OUTSIDE,
+                    f"claim {claim.ref.name} was allocated {nic.label} on {result.node}, which is "
+                    f"held by {holders}. The pod starts when that ends; or delete it, so that it "
+                    "is scheduled again",
+                )
+        return None
+
+    def _missing_class(self, requests: Sequence[Request], configured: bool) -> Explanation | None:
+        for ask in (ask for request in requests for ask in request):
+            if (name := ask.class_name) in self._classes:
+                continue
+            hint = did_you_mean(name, self._classes)
+            ours = [other for other, found in self._classes.items() if found.scope.ours]
+            named_as_ours = name.partition("-")[0] == _CLASS_PREFIX
+            if (hint and hint == did_you_mean(name, ours)) or named_as_ours or configured:
+                known = f". This driver's are {', '.join(sorted(ours))}" if ours else ""
+                cure = hint or known or ". Install the chart with deviceClasses.create"
+                return Explanation(MISSING_CLASS, f'DeviceClass "{name}" does not exist{cure}')
+        return None
+
+    def _ours(self, requests: Sequence[Request]) -> list[Request]:
+        """Those that only this driver can meet, each narrowed to its class."""
+        result = []
+        for request in requests:
+            if request and all(ask.class_name in self._classes for ask in request):
+                scopes = [self._classes[ask.class_name].scope.within(ask.scope) for ask in request]
+                if all(scope.ours for scope in scopes):
+                    pairs = zip(request, scopes, strict=True)
+                    result.append(tuple(ask._replace(scope=scope) for ask, scope in pairs))
+        return result
+
+    def _shortage(self, requests: Sequence[Request], selector: Labels) -> Explanation | None:
+        if not (ours := self._ours(requests)):
+            return None
+        if not (stocks := self._select(selector)):
+            return self._no_driver(ours)
+        fixed = [request[0] for request in ours if len(request) == 1]
+        if message := _short(stocks, fixed, selector):
+            return Explanation(SHORTAGE, message)
+        for request in (request for request in ours if len(request) > 1):
+            messages = [_short(stocks, [*fixed, ask], selector) for ask in request]
+            if all(messages):
+                return Explanation(SHORTAGE, f"no alternative fits: {'. Or it '.join(messages)}")
+        return None
+
+    def _no_driver(self, ours: Sequence[Request]) -> Explanation:
+        wanted = _join(supply.needs([request[0] for request in ours]))
+        if self._stocks:
+            cause = (
+                f"none of the nodes that the pod's nodeSelector allows runs the driver {DRIVER} "
+                f"({len(self._stocks)} other{' does' if len(self._stocks) == 1 else 's do'})"
+            )
+        else:
+            cause = f"no node runs the driver {DRIVER}"
+        cure = "check that the rdma-dra agent's pods are ready, in mode both or dra"
+        return Explanation(NO_DRIVER, f"needs {wanted}; {cause}: {cure}")
+
+    def _undecided(
+        self, requests: Sequence[Request], selector: Labels, constrained: bool
+    ) -> Explanation | None:
+        asks = [request[0] for request in self._ours(requests) if len(request) == 1]
+        unread = {
+            "CEL selectors": any(ask.scope.narrowed for ask in asks),
+            "constraints": constrained,
+            "allocationMode: All": any(ask.every for ask in asks),
+        }
+        if not asks or not any(unread.values()):
+            return None
+        wanted = supply.needs(asks)
+        stock = supply.best(self._select(selector), wanted)
+        names = " and ".join(name for name, present in unread.items() if present)
+        return Explanation(
+            UNDECIDED,
+            f"needs {_join(wanted)}; node {stock.node} has {_holdings(stock, wanted)}, which is "
+            f"enough by count. That leaves out the {names}, which only the scheduler evaluates, "
+            "and the pod's other needs: compare them with `kubectl get resourceslices -o yaml`",
+        )
+
+    def _select(self, selector: Labels) -> list[Stock]:
+        if selector not in self._selected:
+            self._selected[selector] = [
+                stock
+                for stock in self._stocks
+                if self._nodes[stock.node].labels.items() >= selector
+            ]
+        return self._selected[selector]
+
+    @cached_property
+    def _taken(self) -> Mapping[str, Counter[str]]:
+        taken: dict[str, Counter[str]] = {node: Counter() for node in self._nics}
+        for claim in self._claims:
+            for result in claim.results:
+                if not result.admin and result.node in taken:
+                    taken[result.node][result.unit] += 1
+        return taken
+
+    @cached_property
+    def _stocks(self) -> list[Stock]:
+        return [
+            Stock(name, nics.values(), self._taken[name], reachable=self._nodes[name].reachable)
+            for name, nics in self._nics.items()
+            if name in self._nodes
+        ]
+
+
+def near_miss(name: str, *, ours: Collection[str], served: Collection[str]) -> Explanation | None:
+    """For a resource that nothing serves. Its parts are compared apart from each other.
+
+    As whole strings, nvidia.com/gpu would be close to nvidia.com/ib0.
+    """
+    if name in served or name in ours:
+        return None
+    domain, _, short = name.lower().partition("/")
+    scores = {}
+    for candidate in sorted(each for each in ours if each in served):
+        their_domain, _, their_short = candidate.lower().partition("/")
+        alike = _likeness(short, their_short), _likeness(domain, their_domain)
+        if alike[0] == 1 or min(alike) >= _NEAR:
+            scores[candidate] = alike
+    if not scores:
+        return None
+    nearest = max(scores, key=scores.__getitem__)
+    return Explanation(UNKNOWN_RESOURCE, f'no node has "{name}". Did you mean "{nearest}"?')
+
+
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()
+
+
+def _short(stocks: Sequence[Stock], asks: Sequence[Ask], selector: Labels) -> str:
+    """The shortage in numbers, or "" if some node has enough."""
+    wanted = supply.needs(asks)
+    stock = supply.best(stocks, wanted)
+    if not (lacking := [need for need in wanted if need.lack(stock)]):
+        return ""
+    among = " that the pod's nodeSelector allows" if selector else ""
+    for need in lacking:
+        if not any(each.total(need.group) for each in stocks):
+            what = f"a device in group {need.group}" if need.group else "an RDMA device to offer"
+            cure = "run `rdma-dra devices` on a node that should"
+            return f"needs {need}; no node{among} has {what}: {cure}"
+    has = _holdings(stock, wanted)
+    message = f"needs {_join(wanted)}; the best node{among}, {stock.node}, has {has}"
+    holders = stock.outside_holders(lacking[0].group)
+    return f"{message}. Held outside claims by {holders}" if holders else message
+
+
+def _join(wanted: Sequence[Need]) -> str:
+    return ", and ".join(map(str, wanted))
+
+
+def _holdings(stock: Stock, wanted: Sequence[Need]) -> str:
+    if len(wanted) == 1:
+        return stock.describe(wanted[0].group)
+    return "; ".join(f"{stock.describe(need.group)} {need.what}" for need in wanted)

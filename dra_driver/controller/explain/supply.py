@@ -1,0 +1,120 @@
+"""Counts what each node has left, and finds the node that comes closest to a demand.
+
+Every count is an upper bound on what the scheduler could allocate, so a shortage is certain.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from dra_driver import phrases
+from dra_driver.controller.cache.claims import Ask
+from dra_driver.controller.cache.nodes import Nic
+from dra_driver.model import Reason
+
+FREE, HELD = "free", "held"
+_EXTENDED_ONLY, _UNREACHABLE = "kept for an extended resource", "out of reach"
+_FAULTS = {
+    Reason.LINK_DOWN: "link down",
+    Reason.NO_SUBNET_MANAGER: "with no subnet manager",
+    Reason.SLOW_LINK: "too slow",
+    Reason.FLAPPING: "flapping",
+    Reason.RECOVERING: "recovering",
+    Reason.UNRESPONSIVE: "unresponsive",
+    Reason.GONE: "gone",
+}
+_NAMED_HOLDERS = 3
+
+
+class Stock:
+    """One node's devices. `taken` counts the claims that are allocated each unit."""
+
+    def __init__(
+        self, node: str, nics: Iterable[Nic], taken: Mapping[str, int], *, reachable: bool = True
+    ) -> None:
+        self.node = node
+        self._nics = list(nics)
+        self._states: dict[str, Counter[str]] = {"": Counter()}  # by group; "" is every group
+        for nic in self._nics:
+            states = _states(nic, taken) if reachable else {_UNREACHABLE: nic.shares}
+            for group in {"", nic.group}:
+                self._states.setdefault(group, Counter()).update(states)
+
+    def total(self, group: str) -> int:
+        return self._states[group].total() if group in self._states else 0
+
+    def usable(self, group: str, *, admin: bool = False, tolerant: bool = False) -> int:
+        if not (states := self._states.get(group)):
+            return 0
+        faulty = sum(states[word] for word in _FAULTS.values()) if tolerant else 0
+        return states[FREE] + faulty + (states[HELD] if admin else 0)
+
+    def describe(self, group: str) -> str:
+        """Such as "6 free, 1 held, 1 link down"."""
+        states = self._states.get(group, Counter())
+        order = (HELD, *_FAULTS.values(), _EXTENDED_ONLY, _UNREACHABLE)
+        counts = [f"{states[FREE]} {FREE}", *(f"{states[w]} {w}" for w in order if states[w])]
+        shared = any(nic.shares > 1 for nic in self._of(group))
+        return ", ".join(counts) + (" (counting shares)" if shared else "")
+
+    def outside_holders(self, group: str) -> str:
+        """Those that `kubectl get resourceclaims` would not show."""
+        return name_holders([str(h) for n in self._of(group) if n.for_claims for h in n.holders])
+
+    def _of(self, group: str) -> list[Nic]:
+        return [nic for nic in self._nics if group in ("", nic.group)]
+
+
+class Need(NamedTuple):
+    """How many devices some requests must find together in one group, or with "" in any."""
+
+    group: str
+    amount: int
+    what: str  # such as "of rdma-ib"
+    admin: bool
+    tolerant: bool
+
+    def lack(self, stock: Stock) -> int:
+        usable = stock.usable(self.group, admin=self.admin, tolerant=self.tolerant)
+        return max(0, self.amount - usable)
+
+    def __str__(self) -> str:
+        return f"{self.amount} {self.what}"
+
+
+def needs(asks: Sequence[Ask]) -> list[Need]:
+    """Groups do not overlap, so it is enough to check each one, and then all together."""
+    result = []
+    for admin in (False, True):  # adminAccess takes nothing from the other requests
+        same = [ask for ask in asks if ask.admin == admin]
+        for group in sorted({ask.scope.group for ask in same}, reverse=True):
+            members = [ask for ask in same if group in ("", ask.scope.group)]
+            amounts = [ask.amount for ask in members]
+            classes = " and ".join(dict.fromkeys(ask.class_name for ask in members))
+            what = f"of {classes}" if all(a.scope.group == group for a in members) else "in all"
+            tolerant = any(ask.tolerant for ask in members)
+            result.append(Need(group, (max if admin else sum)(amounts), what, admin, tolerant))
+    return result
+
+
+def best(stocks: Iterable[Stock], wanted: Sequence[Need]) -> Stock:
+    """The one that lacks least. Of equals, the one that has most to be freed or mended."""
+
+    def rank(stock: Stock) -> tuple[int, int, str]:
+        lack = sum(need.lack(stock) for need in wanted)
+        return lack, -sum(min(stock.total(need.group), need.amount) for need in wanted), stock.node
+
+    return min(stocks, key=rank)
+
+
+def name_holders(names: Iterable[str]) -> str:
+    return phrases.name_some(dict.fromkeys(names), _NAMED_HOLDERS)
+
+
+def _states(nic: Nic, taken: Mapping[str, int]) -> dict[str, int]:
+    if nic.fault:
+        return {_FAULTS[nic.fault.reason]: nic.shares}
+    if not nic.for_claims:
+        return {_EXTENDED_ONLY: nic.shares}
+    free = sum(max(0, room - taken.get(unit, 0)) for unit, room in nic.units)
+    return {FREE: free, HELD: nic.shares - free}

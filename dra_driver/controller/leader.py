@@ -1,0 +1,81 @@
+"""One term as leader. It starts from nothing, so a standby watches nothing and holds nothing."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dra_driver.controller.cache.informers import Cache
+from dra_driver.controller.events import Notices
+from dra_driver.controller.explain.pending import Pending
+from dra_driver.controller.reconcile import invalid_configs
+from dra_driver.controller.reconcile.addresses import Sweeper
+from dra_driver.controller.reconcile.failed_devices import Holders
+from dra_driver.controller.reconcile.outages import Outages
+from dra_driver.kube.client import Client, persist
+from dra_driver.kube.work_queue import WorkQueue
+from dra_driver.service.logs import Condition
+from dra_driver.service.threads import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    kubeconfig: str | None
+    config: Path | None
+    http_address: tuple[str, int] | None
+    leader_elect: bool
+    namespace: str | None
+    lease_seconds: int
+    grace_seconds: float
+    pending_seconds: float
+    quarantine_seconds: float
+
+
+class Term:
+    def __init__(
+        self, client: Client, options: Options, supervisor: Supervisor, ended: threading.Event
+    ) -> None:
+        self.ended = ended
+        self.cache = Cache(client)
+        self.notices = Notices(client)
+        self._supervisor = supervisor
+        self._starting = Condition(log, initially="the first lists have not come yet")
+        self._synced = False
+        invalid_configs.report(self.cache, self.notices)
+        self._reconcilers = (
+            Outages(client, self.cache, options.grace_seconds),
+            Holders(client, self.cache, self.notices),
+            Pending(self.cache, self.notices, options.pending_seconds, options.config),
+            self.notices,
+        )
+        self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
+        self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]
+
+    def start(self) -> None:
+        started = time.monotonic()
+        persist(self.notices.recall, self.ended, self._starting)
+        # One after another, because a page of raw objects is larger than all of the digests.
+        for kind in self.cache.kinds:
+            self._loop(kind.name, kind.run)
+            while not kind.synced.wait(1):
+                if self.ended.is_set():
+                    return
+        for reconciler in self._reconcilers:
+            self._loop(reconciler.queue.name, reconciler.run)
+        self._loop("addresses", self._sweeper.run)
+        self._synced = True
+        log.info("synced in %.1f s", time.monotonic() - started)
+
+    def problems(self) -> list[str]:
+        conditions = [self._starting, *(kind.condition for kind in self.cache.kinds)]
+        problems = [condition.problem for condition in conditions if condition.problem]
+        current = self._synced and self.cache.current
+        return problems or ([] if current else ["the copy of the cluster is not current yet"])
+
+    def _loop(self, name: str, run: Callable[[threading.Event], None]) -> None:
+        self._supervisor.spawn(name, lambda: run(self.ended))

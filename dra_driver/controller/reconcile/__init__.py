@@ -1,0 +1,1 @@
+"""The loops that keep claim status, Events and addresses true."""

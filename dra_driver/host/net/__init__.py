@@ -1,0 +1,1 @@
+"""Changes to the kernel's netdevs, RDMA devices and network namespaces."""

@@ -1,0 +1,164 @@
+"""A pod's interface on an RDMA NIC. Every step can be repeated, and raises OSError or Error.
+
+An interface is known by a tag, which is its name until it is configured and its alias from then on.
+"""
+
+import errno
+import ipaddress
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dra_driver.host.net import netns, rtnetlink
+from dra_driver.model import Error, HostRoute, Netdev, Network
+
+_MAX_NAME = 15
+_FIRST_TABLE = 1000  # an interface's table, and its routes' metric, is this plus its index
+_RULE_PRIORITY = 32000  # just ahead of the main table's
+_MODES: dict[str, dict[str, str | int]] = {
+    "macvlan": {"macvlan_mode": "bridge"},
+    "ipvlan": {"ipvlan_mode": 0},  # L2
+}
+# By default any interface answers ARP for any address of the pod, which sends RDMA traffic for one
+# NIC to another on the same subnet. 2 is loose reverse-path filtering.
+_IPV4_SETTINGS = {"arp_ignore": "1", "arp_announce": "2", "rp_filter": "2"}
+_HINTS = {
+    errno.EOPNOTSUPP: "load the {type} kernel module",
+    errno.EBUSY: "a NIC cannot have both macvlan and ipvlan interfaces, or be in a bridge",
+    errno.EINVAL: "it needs an Ethernet NIC; use `type: move` for IPoIB",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class PodLink:
+    host_root: Path
+    namespace: str  # a path that this process can open
+    tag: str  # a valid interface name
+
+    def exists(self) -> bool:
+        with self._inside() as handle:
+            return self._find(handle) is not None
+
+    def add(self, kind: str, parent: str) -> None:
+        """Makes a macvlan or ipvlan directly in the pod, so that none can be left on the host."""
+        with self._on_host() as (handle, pod):
+            index = handle.interface(parent).index
+            fields = {"ifname": self.tag, "kind": kind, "link": index, "net_ns_fd": pod}
+            try:
+                handle.ask("link", "add", **fields, **_MODES[kind])
+            except OSError as error:
+                hint = _HINTS.get(error.errno or 0, "see the kernel's log").format(type=kind)
+                raise Error(
+                    f"cannot add a {kind} to {parent} ({error.strerror}): {hint}"
+                ) from error
+
+    def move_in(self, name: str) -> None:
+        with self._on_host() as (handle, pod):
+            index = handle.interface(name).index
+            handle.set(index, net_ns_fd=pod, ifname=self.tag, ifalias=self.tag)
+
+    def move_out(self, saved: Netdev) -> None:
+        with netns.opened_host(self.host_root) as host, self._inside() as handle:
+            # A pod with NET_ADMIN can put the tag on an interface of its own making.
+            if (interface := self._find(handle)) and interface.kind == saved.kind:
+                handle.set(interface.index, net_ns_fd=host, ifname=self.tag)
+
+    def delete(self) -> None:
+        with self._inside() as handle:
+            if interface := self._find(handle):
+                handle.ask("link", "del", index=interface.index)
+
+    def configure(
+        self, name: str, network: Network, addresses: Sequence[str], routes: Sequence[HostRoute]
+    ) -> rtnetlink.Interface:
+        """Names it and brings it up. If the pod has that name already, it gets a numbered one."""
+        with self._inside() as handle:
+            if not (interface := self._find(handle)):
+                raise OSError(errno.ENODEV, "the interface has vanished from the pod")
+            index = interface.index
+            if interface.name == self.tag:
+                taken = {each.name for each in handle.interfaces()}
+                handle.set(index, ifname=_free_name(name, taken), ifalias=self.tag)
+            if network.mtu:
+                _set_mtu(handle, interface, network.mtu)
+            interface = handle.interface(index)
+            _tune(interface.name, addresses)
+            handle.set(index, state="up")
+            for address in addresses:
+                handle.add_address(index, address)
+            _route(handle, interface, addresses, routes, network.gateway)
+            return interface
+
+    def _find(self, handle: rtnetlink.Socket) -> rtnetlink.Interface | None:
+        return next((i for i in handle.interfaces() if self.tag in (i.name, i.alias)), None)
+
+    @contextmanager
+    def _inside(self) -> Iterator[rtnetlink.Socket]:
+        with netns.entered(self.namespace), rtnetlink.connect() as handle:
+            yield handle
+
+    @contextmanager
+    def _on_host(self) -> Iterator[tuple[rtnetlink.Socket, int]]:
+        with (
+            netns.opened(self.namespace) as pod,
+            netns.host(self.host_root),
+            rtnetlink.connect() as handle,
+        ):
+            yield handle, pod
+
+
+def _free_name(wanted: str, taken: set[str]) -> str:
+    suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(1)))
+    names = (wanted[: _MAX_NAME - len(suffix)] + suffix for suffix in suffixes)
+    return next(name for name in names if name not in taken)
+
+
+def _set_mtu(handle: rtnetlink.Socket, interface: rtnetlink.Interface, mtu: int) -> None:
+    try:
+        handle.set(interface.index, mtu=mtu)
+    except OSError as error:
+        raise Error(
+            f"the NIC does not allow MTU {mtu} ({error.strerror}; it has {interface.mtu}): "
+            "lower `network.mtu`, or raise the NIC's"
+        ) from error
+
+
+def _tune(name: str, addresses: Sequence[str]) -> None:
+    """/proc/sys/net shows the calling thread's namespace."""
+    versions = {ipaddress.ip_interface(address).version for address in addresses}
+    if 4 in versions:
+        for setting, value in _IPV4_SETTINGS.items():
+            Path(f"/proc/sys/net/ipv4/conf/{name}/{setting}").write_text(value)
+    if 6 in versions:
+        Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("0")
+
+
+def _route(
+    handle: rtnetlink.Socket,
+    interface: rtnetlink.Interface,
+    addresses: Sequence[str],
+    routes: Sequence[HostRoute],
+    gateway: str,
+) -> None:
+    """Gives the interface a table of its own, for all that is sent from it or from its addresses.
+
+    The main table alone would send everything for a subnet through the first NIC on it.
+    """
+    table = _FIRST_TABLE + interface.index
+    own = list(routes)
+    for address in map(ipaddress.ip_interface, addresses):
+        own.insert(0, HostRoute(destination=str(address.network), scope=rtnetlink.SCOPE_LINK))
+        rule = {"family": rtnetlink.family(address.version), "table": table}
+        rule["priority"] = _RULE_PRIORITY
+        handle.add("rule", "add", src=str(address.ip), src_len=address.max_prefixlen, **rule)
+        handle.add("rule", "add", oifname=interface.name, **rule)
+    if gateway:
+        own.append(
+            HostRoute(destination="::/0" if ":" in gateway else "0.0.0.0/0", gateway=gateway)
+        )
+    for route in own:
+        handle.add_route(interface.index, replace(route, table=table))
+    for route in routes:  # the metric keeps the pod's own default route ahead of one here
+        handle.add_route(interface.index, replace(route, table=rtnetlink.MAIN_TABLE, metric=table))

@@ -1,0 +1,166 @@
+"""Devices, their links and faults, and the terms on which they are offered."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+from dra_driver.model.attributes import Value
+from dra_driver.model.config import Group, Pool
+
+
+class PortState(IntEnum):
+    """The numbers in a port's `state` file."""
+
+    NOP = 0
+    DOWN = 1
+    INIT = 2
+    ARMED = 3
+    ACTIVE = 4
+    ACTIVE_DEFER = 5
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Link:
+    """One reading of a device's lowest-numbered active port, or else its first."""
+
+    port: int = 1
+    state: int | None = None  # a PortState; None if unreadable
+    physical_state: str = ""  # such as "Polling"; read only when the port is not active
+    rate_gbps: float = 0
+    downs: tuple[int | None, ...] = ()  # running totals of drops, which saturate and are reset
+
+    @property
+    def active(self) -> bool:
+        return self.state in (PortState.ACTIVE, PortState.ACTIVE_DEFER)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceNode:
+    """A character device, at the path that both the host and a container know it by."""
+
+    path: str
+    major: int = 0  # 0 if unknown
+    minor: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Device:
+    """An entry of /sys/class/infiniband."""
+
+    name: str  # a DNS label that survives reboots and kernel renames
+    attributes: Mapping[str, Value]
+    port: int = 1  # the one that the attributes describe
+    uverbs: DeviceNode | None = None
+    rdma_cm: DeviceNode | None = None
+    umad: tuple[DeviceNode, ...] = ()
+    legacy_nodes: tuple[DeviceNode, ...] = ()  # issm and ucm, for shared-plugin pools alone
+    netdevs: tuple[str, ...] = ()  # of every port, bond members included
+    bonded: bool = False  # `ifName` is a bond or a member of one
+    pci_path: tuple[str, ...] = ()  # the root complex, each bridge, then the function
+
+    @property
+    def kernel_name(self) -> str:
+        return str(self.attributes["rdmaDevice"])
+
+    @property
+    def netdev(self) -> str:
+        return str(self.attributes["ifName"])
+
+    @property
+    def simulated(self) -> bool:
+        return bool(self.attributes.get("simulated"))
+
+    @property
+    def label(self) -> str:
+        """Every name that an operator might search for, for messages."""
+        return f"{self.name} ({', '.join(filter(None, (self.kernel_name, self.netdev)))})"
+
+    @property
+    def variable(self) -> tuple[str, str]:
+        """Its environment variable. The name is unique because CDI never merges variables."""
+        name = self.name.upper().replace("-", "_")
+        return f"RDMA_DEVICE_{name}", f"{self.kernel_name}:{self.port}"
+
+    def nodes(self, *, management: bool = False) -> tuple[DeviceNode, ...]:
+        """What a container that holds this device gets."""
+        if not self.uverbs:
+            return ()
+        umad = self.umad if management else ()
+        return (self.uverbs, *umad, *filter(None, [self.rdma_cm]))
+
+    @property
+    def pool_nodes(self) -> tuple[DeviceNode, ...]:
+        """What a container gets from a shared-plugin pool: every node that the device has."""
+        return (*self.nodes(management=True), *self.legacy_nodes)
+
+
+class Reason(StrEnum):
+    """Why a device cannot be had. These appear in taints, Events, conditions and metrics."""
+
+    LINK_DOWN = "LinkDown"
+    NO_SUBNET_MANAGER = "NoSubnetManager"
+    SLOW_LINK = "SlowLink"
+    FLAPPING = "Flapping"
+    RECOVERING = "Recovering"
+    UNRESPONSIVE = "Unresponsive"
+    GONE = "DeviceGone"
+    # The rest are no fault of the link.
+    HELD = "Held"
+    EXTENDED_RESOURCE_ONLY = "ExtendedResourceOnly"
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Offer:
+    """A device as the config and its link make it."""
+
+    device: Device  # with its group's attributes
+    link: Link = Link()
+    group: Group | None = None
+    pools: tuple[Pool, ...] = ()
+    fault: Fault | None = None
+    refusal: str = ""  # why it is not offered
+
+    @property
+    def offered(self) -> bool:
+        return not self.refusal
+
+    @property
+    def gone(self) -> bool:
+        return self.fault is not None and self.fault.reason is Reason.GONE
+
+    @property
+    def shares(self) -> int:
+        return self.group.shares if self.group else 1
+
+    @property
+    def for_claims(self) -> bool:
+        return self.offered and self.group is not None and self.group.dra
+
+    @property
+    def management(self) -> bool:
+        return self.group is not None and self.group.management
+
+    @property
+    def min_rate_gbps(self) -> float:
+        return self.group.min_rate_gbps if self.group else 0
+
+    @property
+    def units(self) -> tuple[str, ...]:
+        """The names of its shares: device-plugin IDs, and replicas in a ResourceSlice."""
+        name = self.device.name
+        return (name,) if self.shares == 1 else tuple(f"{name}-s{n}" for n in range(self.shares))
+
+
+_SHARE_SUFFIX = re.compile(r"-s\d+$")
+
+
+def device_of(unit: str) -> str:
+    """The device that a unit is a share of. No device's own name ends like a share's."""
+    return _SHARE_SUFFIX.sub("", unit)

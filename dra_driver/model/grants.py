@@ -1,0 +1,98 @@
+"""Who holds what. These field names are the ledger's keys, so none can be renamed."""
+
+from dataclasses import dataclass
+
+from dra_driver.model.config import Parameters
+from dra_driver.model.devices import Device
+from dra_driver.model.network import Netdev, Network
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Ref:
+    """A ResourceClaim or a pod. The kubelet sometimes tells only the UID, or only the name."""
+
+    uid: str = ""
+    namespace: str = ""
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.name else self.uid
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Sandbox:
+    """One life of a pod's network namespace."""
+
+    id: str
+    pod: Ref
+    netns: str = ""  # a path on the host; empty for a host-network pod
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Attachment:
+    """A holding's presence in a sandbox. It is recorded before anything is moved or made."""
+
+    sandbox: Sandbox
+    saved: Netdev | None = None  # what to restore after a `move`
+    ready: bool = False
+    interface: str = ""  # this and the rest are known once it is ready
+    mac: str = ""
+    addresses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Holding:
+    """One allocation result or device-plugin unit, on the terms in force when it was granted."""
+
+    unit: str  # the name that the scheduler or the kubelet chose
+    device: Device  # a copy, for when the device is gone or inside a pod
+    exclusive: bool = True
+    management: bool = False
+    request: str = ""
+    share_id: str = ""
+    admin: bool = False  # adminAccess: takes no hold, netdev or address
+    parameters: Parameters = Parameters()
+    network: Network | None = None
+    netdev_moved: bool = False  # set before the netdev enters a pod, cleared once it is back
+    device_moved: bool = False  # likewise for the RDMA device, in exclusive netns mode
+    address: str = ""  # reserved as an IPAddress; with its prefix length
+    address_holder: Ref | None = None  # the claim or pod that the IPAddress names
+    attachment: Attachment | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Grant:
+    """What one claim holds, or one unit of an extended resource: a file in the ledger."""
+
+    holdings: tuple[Holding, ...]
+    claim: Ref | None = None
+    resource_name: str = ""
+    pods: tuple[Ref, ...] = ()
+    granted_at: float = 0  # Unix time
+
+    @property
+    def id(self) -> str:
+        return (
+            claim_grant_id(self.claim.uid) if self.claim else unit_grant_id(self.holdings[0].unit)
+        )
+
+    @property
+    def attached(self) -> bool:
+        """Part of it is in a sandbox, or not yet back from one."""
+        return any(holding.attachment for holding in self.holdings)
+
+    @property
+    def holder(self) -> str:
+        """Who holds it, for messages."""
+        pods = ", ".join(map(str, self.pods))
+        if self.claim:
+            return f"claim {self.claim}" + (f" (pod {pods})" if pods else "")
+        return f"{f'pod {pods}' if pods else 'a pod'} through {self.resource_name}"
+
+
+def claim_grant_id(uid: str) -> str:
+    return f"claim-{uid}"
+
+
+def unit_grant_id(unit: str) -> str:
+    return f"unit-{unit}"

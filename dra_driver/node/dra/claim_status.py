@@ -1,0 +1,166 @@
+"""Tells each prepared claim what it got and whether that works, in `status.devices`."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from http import HTTPStatus
+from typing import NamedTuple
+
+from dra_driver.kube import device_status
+from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, persist
+from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Entries, Verdict
+from dra_driver.model import Grant, Holding, Offer, Ref
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.ledger.store import Ledger
+from dra_driver.service.logs import Condition
+from dra_driver.service.threads import wakeups
+
+log = logging.getLogger(__name__)
+
+# A write competes with prepares for the interpreter and for the API server. So it waits for a
+# burst of them to end, and if the burst goes on it leaves gaps between writes.
+_QUIET_SECONDS = 0.2
+_MAX_WAIT_SECONDS = 1.0
+_GAP_SECONDS = 0.05
+_RECHECK_SECONDS = 60.0
+# The claim was deleted, replaced or deallocated, so asking again cannot help.
+_FINAL = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
+class _Written(NamedTuple):
+    claim: Ref
+    granted_at: float  # deallocation erases the entries, so a new grant needs them anew
+    entries: Entries
+
+
+class ClaimStatus:
+    """One write for each claim that changed. Nothing waits for it, so it cannot fail a prepare."""
+
+    def __init__(
+        self, client: Client, node_name: str, inventory: Inventory, ledger: Ledger
+    ) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._inventory = inventory
+        self._ledger = ledger
+        self._condition = Condition(log, "the API server takes claim status again")
+        self._wake = threading.Event()
+        self._offers: Mapping[str, Offer] = {}
+        self._grants: dict[str, Grant] = {}
+        self._unknown: set[str] = set()  # grants whose status has to be read first
+        self._written: dict[str, _Written] = {}
+        self._stale: OrderedDict[str, None] = OrderedDict()
+
+    def run(self, stop: threading.Event) -> None:
+        self._inventory.changed.connect(self._wake)
+        self._ledger.changed.connect(self._wake)
+        self._unknown = {grant.id for grant in self._ledger.grants()}  # an earlier agent's
+        for _ in wakeups(self._wake, stop, every=_RECHECK_SECONDS):
+            self._wait_for_quiet(stop)
+            persist(partial(self._flush, stop), stop, self._condition)
+
+    def _wait_for_quiet(self, stop: threading.Event) -> None:
+        """A change of health does not wait."""
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        while self._offers == self._inventory.snapshot.offers and time.monotonic() < deadline:
+            self._wake.clear()
+            if stop.wait(_QUIET_SECONDS) or not self._wake.is_set():
+                return
+
+    def _flush(self, stop: threading.Event) -> None:
+        self._find_stale()
+        while self._stale and not stop.is_set():
+            grant_id = next(iter(self._stale))
+            self._stale.move_to_end(grant_id)  # so that one refused claim cannot hold up the rest
+            self._sync(grant_id)
+            del self._stale[grant_id]
+            if self._wake.is_set():
+                stop.wait(_GAP_SECONDS)
+                self._find_stale()
+
+    def _find_stale(self) -> None:
+        self._wake.clear()
+        grants = {grant.id: grant for grant in self._ledger.grants() if grant.claim}
+        before, self._grants = self._grants, grants
+        changed = [name for name, grant in grants.items() if before.get(name) is not grant]
+        self._stale.update(dict.fromkeys([*changed, *before.keys() - grants.keys()]))
+        old, self._offers = self._offers, self._inventory.snapshot.offers
+        devices = {name for name, offer in self._offers.items() if old.get(name) != offer}
+        for grant_id, grant in grants.items() if devices else ():
+            if any(holding.device.name in devices for holding in grant.holdings):
+                self._stale[grant_id] = None
+                self._stale.move_to_end(grant_id, last=False)
+
+    def _sync(self, grant_id: str) -> None:
+        grant = self._grants.get(grant_id)
+        if grant and grant.claim:
+            stored = self._stored(grant, grant.claim)
+            wanted = self._entries(grant, stored)
+            if wanted != stored:
+                self._unknown.add(grant_id)  # a write that gets no answer may still have landed
+                self._apply(grant.claim, wanted)
+            self._written[grant_id] = _Written(grant.claim, grant.granted_at, wanted)
+        elif written := self._written.get(grant_id):
+            self._apply(written.claim, {})
+            del self._written[grant_id]
+        self._unknown.discard(grant_id)
+
+    def _stored(self, grant: Grant, ref: Ref) -> Entries:
+        if grant.id in self._unknown:
+            claim = self._client.find(CLAIMS, ref.name, ref.namespace) or {}
+            return {key: _ours(entry) for key, entry in device_status.entries(claim).items()}
+        written = self._written.get(grant.id)
+        return written.entries if written and written.granted_at == grant.granted_at else {}
+
+    def _entries(self, grant: Grant, stored: Entries) -> Entries:
+        entries = {}
+        # A device that is also held with adminAccess still has one entry: the real holding's.
+        for holding in sorted(grant.holdings, key=lambda each: not each.admin):
+            key, offer = (holding.unit, holding.share_id), self._offers.get(holding.device.name)
+            entry = device_status.identity(self._node_name, *key)
+            entries[key] = entry | _describe(holding, offer, stored.get(key, {}))
+        return entries
+
+    def _apply(self, claim: Ref, entries: Entries) -> None:
+        try:
+            device_status.apply(self._client, claim, list(entries.values()), NODE_MANAGER)
+        except ApiError as error:
+            if error.status not in _FINAL:
+                raise
+            level = logging.WARNING if entries else logging.DEBUG
+            log.log(level, "cannot write the status of claim %s: %s", claim, error)
+
+
+def _describe(holding: Holding, offer: Offer | None, stored: Object) -> Object:
+    device, fault = (offer.device, offer.fault) if offer else (holding.device, None)
+    if fault:
+        verdict = Verdict(False, str(fault.reason), f"{device.label}: {fault.message}")
+    else:
+        verdict = Verdict(True, "DeviceHealthy", f"{device.label} is healthy")
+    conditions = [verdict.condition(kind, stored) for kind in (READY, HEALTHY)]
+    data = {name: device.attributes[name] for name in ("rdmaDevice", "linkLayer", "rateGbps")}
+    network = {name: value for name, value in _network_data(holding).items() if value}
+    return {"conditions": conditions, "data": data} | ({"networkData": network} if network else {})
+
+
+def _network_data(holding: Holding) -> Object:
+    """The pod's interface once it has one. Where the group makes none, the host's."""
+    attachment = holding.attachment
+    if attachment and attachment.ready and attachment.interface:
+        return {
+            "interfaceName": attachment.interface,
+            "hardwareAddress": attachment.mac,
+            "ips": list(dict.fromkeys(attachment.addresses))[:16],  # the API's limit
+        }
+    if holding.network:
+        return {"ips": [holding.address] if holding.address else []}
+    return {"interfaceName": holding.device.netdev}
+
+
+def _ours(entry: Object) -> Object:
+    """A stored entry in the form that we would write, without conditions that others added."""
+    conditions = [device_status.condition(entry, kind) for kind in (READY, HEALTHY)]
+    return entry | {"conditions": list(filter(None, conditions))}

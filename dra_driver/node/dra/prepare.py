@@ -1,0 +1,298 @@
+"""Prepares and unprepares ResourceClaims."""
+
+import dataclasses
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tenacity
+
+from dra_driver.config import parameters
+from dra_driver.kube import fields
+from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, backoff
+from dra_driver.model import (
+    UNHEALTHY_TAINT,
+    Error,
+    Fault,
+    Grant,
+    Holding,
+    Offer,
+    Ref,
+    claim_grant_id,
+    device_of,
+)
+from dra_driver.node.cdi import Specs
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import limits
+from dra_driver.node.ledger.store import Hold, Ledger
+from dra_driver.node.network.attachments import Attachments
+
+log = logging.getLogger(__name__)
+
+_UID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9-]{0,126}[A-Za-z0-9])?")  # it becomes a file name
+# The kubelet waits a minute or more after a failed prepare, so a blip is worth riding out.
+_RETRY = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.transient),
+    wait=backoff(1),
+    stop=tenacity.stop_before_delay(4),
+    reraise=True,
+)
+_API_AWAY_SECONDS = 2.0  # so that a batch of known claims waits for one time-out, not one each
+
+
+class HeldError(Error):
+    def __init__(self, offer: Offer, holds: Sequence[Hold]) -> None:
+        super().__init__(
+            f"{limits.describe(offer, holds)}. The pod starts when that ends; "
+            "or delete this pod, so that it is scheduled again"
+        )
+        self.holders = {hold.grant.id: hold.grant for hold in holds}.values()
+
+
+class Claims:
+    def __init__(
+        self,
+        *,
+        client: Client,
+        node_name: str,
+        inventory: Inventory,
+        ledger: Ledger,
+        specs: Specs,
+        kubelet: Kubelet,
+        attachments: Attachments,
+    ) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._inventory = inventory
+        self._ledger = ledger
+        self._specs = specs
+        self._kubelet = kubelet
+        self._attachments = attachments
+        self._api_away_until = 0.0
+
+    def prepare(self, ref: Ref, still_wanted: Callable[[], bool] = lambda: True) -> Grant:
+        """Idempotent, because a restarted kubelet asks again. Raises Error to refuse.
+
+        `still_wanted` turns false once the kubelet has given up. It may then have unprepared the
+        claim already, and a late grant would never be released.
+        """
+        if not _UID.fullmatch(ref.uid):
+            raise Error(f"claim {ref} has the malformed UID {ref.uid[:64]!r}")
+        claim = self._fetch(ref)
+        repeated = self._ledger.get(claim_grant_id(ref.uid)) is not None
+        try:
+            grant = self._commit(ref, claim, still_wanted)
+        except HeldError as error:
+            if not any(self.release_if_orphaned(holder) for holder in error.holders):
+                raise
+            grant = self._commit(ref, claim, still_wanted)
+        try:
+            self._attachments.reserve(grant.id)
+        except Error:
+            if not repeated:
+                self.unprepare(ref.uid)
+            raise
+        return grant
+
+    def unprepare(self, uid: str) -> None:
+        """Works from the ledger alone: the claim may be gone, and so may the API server."""
+        if not _UID.fullmatch(uid):
+            return
+        self._attachments.detach(claim_grant_id(uid))
+        with self._ledger.transaction():
+            grant = self._ledger.get(claim_grant_id(uid))
+            # The spec goes first, so that no container can start with a device that is free.
+            self._specs.remove(claim_grant_id(uid))
+            self._ledger.remove(claim_grant_id(uid))
+        if grant:
+            log.info("unprepared %s: released %s", grant.holder, _labels(grant))
+
+    def release_if_orphaned(self, grant: Grant) -> bool:
+        """Releases a grant whose unprepare never came: its claim and its pods are all gone."""
+        if not grant.claim or any(self._kubelet.has_pod(pod.uid) for pod in grant.pods):
+            return False
+        if grant.attached:  # its sandbox still exists
+            return False
+        try:
+            claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
+        except ApiError:
+            return False
+        if claim and claim["metadata"]["uid"] == grant.claim.uid and fields.results(claim):
+            return False
+        with self._ledger.transaction():
+            if self._ledger.get(grant.id) != grant:
+                return False
+            log.warning("claim %s is gone or deallocated, but was never unprepared", grant.claim)
+            self.unprepare(grant.claim.uid)
+        return True
+
+    def restore(self, claim: Object) -> None:
+        """Writes a damaged grant anew. Its pod may be running, so nothing is refused."""
+        with self._ledger.transaction():
+            if claim_grant_id(claim["metadata"]["uid"]) in self._ledger.doubts():
+                self._ledger.put(self._build(claim))
+
+    def devices_of(self, claim: Object) -> frozenset[str]:
+        """The devices that the claim was allocated on this node."""
+        here = [result for result in fields.results(claim) if result["pool"] == self._node_name]
+        return frozenset(device_of(result["device"]) for result in here)
+
+    def _fetch(self, ref: Ref) -> Object | None:
+        """None if the API server is away, but the ledger already has this claim."""
+        known = self._ledger.get(claim_grant_id(ref.uid)) is not None
+        if known and time.monotonic() < self._api_away_until:
+            return None
+        try:
+            find = partial(self._client.find, CLAIMS, ref.name, ref.namespace)
+            claim = find() if known else _RETRY(find)
+        except ApiError as error:
+            if known:
+                self._api_away_until = time.monotonic() + _API_AWAY_SECONDS
+                return None
+            raise Error(f"cannot read claim {ref}: {error}. The kubelet will try again") from error
+        if claim is None:
+            raise Error(f"claim {ref} does not exist: delete the pod, so that it gets a new one")
+        if claim["metadata"]["uid"] != ref.uid:
+            raise Error(
+                f"claim {ref} was replaced: its UID is {claim['metadata']['uid']}, not {ref.uid}. "
+                "Delete the pod, so that it is scheduled with the new claim"
+            )
+        if not claim.get("status", {}).get("allocation"):
+            raise Error(
+                f"claim {ref} is not allocated: let the scheduler place the pod (no nodeName)"
+            )
+        return claim
+
+    def _commit(self, ref: Ref, claim: Object | None, still_wanted: Callable[[], bool]) -> Grant:
+        if claim and not fields.results(claim):
+            return Grant(claim=ref, holdings=())
+        with self._ledger.transaction():
+            old = self._ledger.get(claim_grant_id(ref.uid))
+            if not still_wanted():
+                raise Error("the kubelet stopped waiting")
+            if old and (claim is None or _same_allocation(old, claim)):
+                grant = dataclasses.replace(old, pods=fields.consumers(claim)) if claim else old
+            elif claim:
+                grant = self._build(claim)
+                self._admit(grant, claim)
+            else:
+                raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
+            self._attachments.check(grant, old)
+            # The spec goes first here too: nothing uses it before our reply, and if the grant
+            # then fails there is only a derived file to take back.
+            self._specs.write(grant)
+            try:
+                if grant != old:
+                    self._ledger.put(grant)
+            except Error:
+                if not old:
+                    self._specs.remove(grant.id)
+                raise
+        log.info("prepared %s: %s", grant.holder, _labels(grant))
+        return grant
+
+    def _build(self, claim: Object) -> Grant:
+        configs = claim["status"]["allocation"]["devices"].get("config") or ()
+        holdings = []
+        for result in fields.results(claim):
+            offer = self._offer(result)
+            group, admin = offer.group, bool(result.get("adminAccess"))
+            wishes = parameters.resolve(configs, result["request"])
+            holdings.append(
+                Holding(
+                    unit=result["device"],
+                    device=offer.device,
+                    exclusive=offer.shares == 1,
+                    management=offer.management,
+                    request=result["request"],
+                    share_id=result.get("shareID", ""),
+                    admin=admin,
+                    parameters=wishes,
+                    network=group.network
+                    if group and wishes.attach_network and not admin
+                    else None,
+                )
+            )
+        return Grant(
+            claim=fields.ref(claim),
+            holdings=tuple(holdings),
+            pods=fields.consumers(claim),
+            granted_at=time.time(),
+        )
+
+    def _offer(self, result: Object) -> Offer:
+        if result["pool"] != self._node_name:
+            raise Error(
+                f"{result['device']} was allocated on {result['pool']}, not {self._node_name}: "
+                "pods that share a claim must run on one node. Give each its own"
+            )
+        offer = self._inventory.snapshot.offers.get(device_of(result["device"]))
+        if not offer:
+            raise Error(
+                f"{result['device']} is not on this node any more: delete the pod to get another "
+                "device, and run `rdma-dra doctor` on the node"
+            )
+        return offer
+
+    def _admit(self, grant: Grant, claim: Object) -> None:
+        taken: list[Hold] = []  # by this claim's earlier results
+        for holding, result in zip(grant.holdings, fields.results(claim), strict=True):
+            offer = self._offer(result)
+            _check_fit(offer, holding, claim)
+            if holding.admin:
+                continue
+            name = offer.device.name
+            if doubt := self._ledger.doubt(name, besides=grant.id):
+                raise Error(doubt)
+            holds = [hold for hold in self._ledger.holds(name) if hold.grant.claim != grant.claim]
+            holds += [hold for hold in taken if hold.holding.device.name == name]
+            if not limits.room(offer, holds):
+                raise HeldError(offer, holds)
+            if holding.unit != name:
+                rivals = [h for h in holds if h.holding.unit == holding.unit and h.grant.claim]
+                if rivals:
+                    raise HeldError(offer, rivals)
+            taken.append(Hold(grant, holding))
+
+
+def _check_fit(offer: Offer, holding: Holding, claim: Object) -> None:
+    if not offer.for_claims:
+        raise Error(
+            f"{offer.device.label} is no longer offered to claims, as "
+            f"{offer.refusal or 'the config keeps it for an extended resource'}. "
+            "Delete the pod to get another device"
+        )
+    if offer.fault and not holding.admin and not _tolerates(claim, holding.request, offer.fault):
+        raise Error(
+            f"{offer.device.label} is unhealthy: {offer.fault.message}. "
+            "The pod starts when it recovers; or delete the pod to get another device"
+        )
+
+
+def _tolerates(claim: Object, request: str, fault: Fault) -> bool:
+    """By the spec, because Kubernetes 1.34 does not copy tolerations to the results."""
+    terms = {}
+    for each in claim["spec"]["devices"]["requests"]:
+        terms[each["name"]] = each.get("exactly") or {}
+        terms |= {f"{each['name']}/{sub['name']}": sub for sub in each.get("firstAvailable", ())}
+    return any(
+        toleration.get("key", "") in ("", UNHEALTHY_TAINT)
+        and toleration.get("effect", "") in ("", "NoSchedule")
+        and (toleration.get("operator") == "Exists" or toleration.get("value") == fault.reason)
+        for toleration in terms.get(request, {}).get("tolerations") or ()
+    )
+
+
+def _same_allocation(grant: Grant, claim: Object) -> bool:
+    """A claim keeps its UID when it is deallocated and allocated again."""
+    granted = [(each.request, each.unit, each.share_id) for each in grant.holdings]
+    return granted == [
+        (r["request"], r["device"], r.get("shareID", "")) for r in fields.results(claim)
+    ]
+
+
+def _labels(grant: Grant) -> str:
+    return ", ".join(holding.device.label for holding in grant.holdings)

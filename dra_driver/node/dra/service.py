@@ -1,0 +1,211 @@
+"""The DRA plugin as the kubelet sees it: registration, prepare, unprepare and health."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from dra_driver.model import DRIVER, Error, Grant, Offer, Ref
+from dra_driver.node import cdi, metrics
+from dra_driver.node.dra.prepare import Claims
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger.store import Ledger
+from dra_driver.rpc import dra_health_pb2, dra_pb2, registration_pb2, sockets
+from dra_driver.service.logs import Condition
+from dra_driver.service.threads import wakeups
+
+log = logging.getLogger(__name__)
+
+_REGISTRATION = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
+_PLUGIN = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
+_HEALTH = dra_health_pb2.DESCRIPTOR.services_by_name["DRAResourceHealth"]
+_VERSIONS = [
+    "v1.DRAPlugin",
+    "v1beta1.DRAPlugin",
+    "v1alpha1.DRAResourceHealth",
+    "v1.DRAResourceHealth",
+]
+_HEALTH_RESEND_SECONDS = 10.0  # the kubelet calls a report stale after 30
+_CONFIRM_SECONDS = 10.0
+_CHECK_SECONDS = 2.0
+_GRACE_SECONDS = 0.5  # short, because a health stream never ends by itself
+
+
+class Plugin:
+    """The RPCs of the service socket."""
+
+    def __init__(
+        self, node_name: str, claims: Claims, inventory: Inventory, ledger: Ledger
+    ) -> None:
+        self._node_name = node_name
+        self._claims = claims
+        self._inventory = inventory
+        self._ledger = ledger
+
+    def NodePrepareResources(
+        self, request: dra_pb2.NodePrepareResourcesRequest, context: grpc.ServicerContext
+    ) -> dra_pb2.NodePrepareResourcesResponse:
+        response = dra_pb2.NodePrepareResourcesResponse()
+        for claim in request.claims:
+            ref = Ref(uid=claim.uid, namespace=claim.namespace, name=claim.name)
+            result, started = response.claims[claim.uid], time.perf_counter()
+            try:
+                result.devices.extend(self._devices(self._claims.prepare(ref, context.is_active)))
+            except Exception as error:  # one bad claim must not fail its batch
+                result.error = _refusal("prepare", ref, error)
+                metrics.PREPARE_ERRORS.inc()
+            metrics.PREPARE_SECONDS.observe(time.perf_counter() - started)
+        return response
+
+    def NodeUnprepareResources(
+        self, request: dra_pb2.NodeUnprepareResourcesRequest, context: grpc.ServicerContext
+    ) -> dra_pb2.NodeUnprepareResourcesResponse:
+        response = dra_pb2.NodeUnprepareResourcesResponse()
+        for claim in request.claims:
+            result = response.claims[claim.uid]  # the kubelet needs an entry for a success too
+            try:
+                self._claims.unprepare(claim.uid)
+            except Exception as error:
+                ref = Ref(uid=claim.uid, namespace=claim.namespace, name=claim.name)
+                result.error = _refusal("unprepare", ref, error)
+                metrics.UNPREPARE_ERRORS.inc()
+        return response
+
+    def NodeWatchResources(
+        self, request: dra_health_pb2.NodeWatchResourcesRequest, context: grpc.ServicerContext
+    ) -> Iterator[dra_health_pb2.NodeWatchResourcesResponse]:
+        wake, ended = sockets.stream_events(context)
+        with self._inventory.changed.connected(wake):
+            for _ in wakeups(wake, ended, every=_HEALTH_RESEND_SECONDS):
+                offers = self._inventory.snapshot.offers.values()
+                devices = [health for offer in offers for health in self._health(offer)]
+                yield dra_health_pb2.NodeWatchResourcesResponse(devices=devices)
+
+    def _devices(self, grant: Grant) -> Iterator[dra_pb2.Device]:
+        for holding, cdi_id in zip(grant.holdings, cdi.device_ids(grant), strict=True):
+            yield dra_pb2.Device(
+                request_names=[holding.request.partition("/")[0]],
+                pool_name=self._node_name,
+                device_name=holding.unit,
+                cdi_device_ids=[cdi_id],
+                share_id=holding.share_id or None,
+            )
+
+    def _health(self, offer: Offer) -> Iterator[dra_health_pb2.DeviceHealth]:
+        """One report for each name that a claim may know the device by."""
+        names = {h.holding.unit for h in self._ledger.holds(offer.device.name) if h.grant.claim}
+        if offer.for_claims:
+            names.update([offer.device.name, *offer.units])
+        for name in sorted(names):
+            yield dra_health_pb2.DeviceHealth(
+                device=dra_health_pb2.DeviceIdentifier(pool_name=self._node_name, device_name=name),
+                health=dra_health_pb2.UNHEALTHY if offer.fault else dra_health_pb2.HEALTHY,
+                last_updated_time=int(time.time()),
+                message=offer.fault.message if offer.fault else "",
+            )
+
+
+def _refusal(action: str, ref: Ref, error: Exception) -> str:
+    if isinstance(error, Error):
+        log.warning("cannot %s claim %s: %s", action, ref, error)
+        return str(error)
+    log.exception("cannot %s claim %s", action, ref)
+    return f"internal error {error!r}: see the rdma-dra agent's log on this node"
+
+
+class Endpoint:
+    """The two sockets, kept in place. `instance` tells overlapping agents' sockets apart."""
+
+    def __init__(self, kubelet: Kubelet, plugin: Plugin, instance: str) -> None:
+        suffix = f"-{instance}" if instance else ""
+        self._kubelet = kubelet
+        self._service_path = kubelet.plugin_directory / f"dra{suffix}.sock"
+        self._registration_path = kubelet.registry / f"{DRIVER}{suffix}-reg.sock"
+        self._handlers = [
+            sockets.handler(_REGISTRATION, self),
+            sockets.handler(_PLUGIN, plugin),
+            sockets.handler(_PLUGIN, plugin, package="k8s.io.kubelet.pkg.apis.dra.v1beta1"),
+            sockets.handler(_HEALTH, plugin),
+            sockets.handler(_HEALTH, plugin, package="v1"),
+        ]
+        self._waiting = (
+            f"the kubelet has not registered {self._registration_path}: check that it is running, "
+            "and that --kubelet-dir (chart value kubeletDir) is its --root-dir"
+        )
+        self.condition = Condition(log, initially=self._waiting)
+        self._lock = threading.Lock()
+        self._server: sockets.Server | None = None
+        self._offered_at = 0.0
+
+    def serve(self) -> None:
+        """Binds the sockets if one is missing, and offers the plugin anew if no kubelet took it."""
+        with self._lock:
+            if not self._server or not self._server.is_reachable():
+                self._stop()
+                paths = [self._service_path, self._registration_path]
+                self._server = sockets.Server(paths, self._handlers)
+            elif self.condition.problem and time.monotonic() - self._offered_at > _CONFIRM_SECONDS:
+                self.condition.set(self.condition.problem)
+                # The kubelet ignores a name with a leading dot, so it sees the socket go and come.
+                hidden = self._registration_path.with_name(f".{self._registration_path.name}")
+                with contextlib.suppress(OSError):
+                    self._registration_path.replace(hidden).replace(self._registration_path)
+            else:
+                return
+            self._offered_at = time.monotonic()
+
+    def run(self, stop: threading.Event, wanted: Callable[[], bool]) -> None:
+        while not stop.wait(_CHECK_SECONDS):
+            try:
+                if wanted():
+                    self.serve()
+                else:
+                    self.close()
+            except Error as error:
+                self.condition.set(str(error))
+
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+
+    def _stop(self) -> None:
+        if self._server:
+            self._server.stop(_GRACE_SECONDS)
+        self._server = None
+        self.condition.problem = self._waiting
+
+    def remove_dead_sockets(self) -> None:
+        """Removes those of killed agents, which the kubelet would otherwise dial for ever."""
+        paths = [
+            *self._kubelet.registry.glob(f"{DRIVER}*-reg.sock"),
+            *self._kubelet.plugin_directory.glob("dra*.sock"),
+        ]
+        with self._lock:
+            for path in paths:
+                if sockets.listening(path) is False:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+
+    def GetInfo(
+        self, request: registration_pb2.InfoRequest, context: grpc.ServicerContext
+    ) -> registration_pb2.PluginInfo:
+        return registration_pb2.PluginInfo(
+            type="DRAPlugin",
+            name=DRIVER,
+            endpoint=str(self._service_path),
+            supported_versions=_VERSIONS,
+        )
+
+    def NotifyRegistrationStatus(
+        self, request: registration_pb2.RegistrationStatus, context: grpc.ServicerContext
+    ) -> registration_pb2.RegistrationStatusResponse:
+        if request.plugin_registered:
+            self.condition.clear()
+            log.info("registered with the kubelet as the DRA driver %s", DRIVER)
+        else:
+            self.condition.set(f"the kubelet refused {self._registration_path}: {request.error}")
+        return registration_pb2.RegistrationStatusResponse()

@@ -1,0 +1,130 @@
+"""What the node's ResourceSlices should say: a pure function of the snapshot and the ledger."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dra_driver.kube.client import Object
+from dra_driver.model import UNHEALTHY_TAINT, Fault, Offer, Reason, Value
+from dra_driver.node.inventory.tracker import Snapshot
+from dra_driver.node.ledger import limits
+from dra_driver.node.ledger.store import Hold
+
+DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
+_SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "simulated")
+
+
+@dataclass(frozen=True)
+class Features:
+    """The gated fields that the API server keeps. With a gate off it drops them in silence."""
+
+    taints: bool = False
+    consumable_capacity: bool = False
+
+
+@dataclass
+class Content:
+    """One slice's devices, and the entries of its WITHHELD_ANNOTATION."""
+
+    devices: list[Object] = field(default_factory=list)
+    withheld: list[Object] = field(default_factory=list)
+
+
+def needs_features(snapshot: Snapshot) -> bool:
+    return any(o.for_claims and (o.fault or o.shares > 1) for o in snapshot.offers.values())
+
+
+def contents(
+    snapshot: Snapshot, held: Mapping[str, Sequence[Hold]], features: Features
+) -> list[Content]:
+    """At least one, so that a node with no devices differs from a node with no driver.
+
+    A withdrawn device keeps its place, so a change of health rewrites one slice and not all.
+    """
+    result, places = [Content()], 0
+    for name, offer in snapshot.offers.items():
+        if not offer.offered or not offer.group:
+            continue
+        holds = held.get(name, ())
+        devices = list(_devices(offer, holds, features))
+        for n, device in enumerate(devices):
+            if places and not places % DEVICES_PER_SLICE:
+                result.append(Content())
+            places += 1
+            if device:
+                result[-1].devices.append(device)
+            if not n and (note := _withheld(offer, holds, complete=all(devices))):
+                result[-1].withheld.append(note)
+    return result
+
+
+def _devices(offer: Offer, holds: Sequence[Hold], features: Features) -> Iterator[Object | None]:
+    """Each place that the device takes in a slice, with None where it is withdrawn."""
+    if not offer.for_claims:
+        yield None
+        return
+    listed = not offer.fault or (features.taints and not offer.gone)
+    attributes = {key: _typed(value) for key, value in offer.device.attributes.items()}
+    extras = {"taints": [taint(offer.fault.reason)]} if offer.fault else {}
+    name = offer.device.name
+    if offer.shares > 1 and features.consumable_capacity:
+        # The scheduler subtracts the shares that it knows of. We subtract all others.
+        known = sum(1 for hold in holds if hold.grant.claim and hold.holding.unit == name)
+        shares = min(offer.shares, known + limits.room(offer, holds))
+        device = {"name": name, "attributes": attributes, **consumable(shares), **extras}
+        yield device if listed and shares else None
+        return
+    available = limits.open_units(offer, holds, "") if listed else set()
+    for n, unit in enumerate(offer.units):
+        # Replicas with one number are on distinct NICs, which a claim can ask for by matching it.
+        replica = {"replica": {"int": n}} if offer.shares > 1 else {}
+        device = {"name": unit, "attributes": attributes | replica, **extras}
+        yield device if unit in available else None
+
+
+def taint(value: str) -> Object:
+    return {"key": UNHEALTHY_TAINT, "value": str(value), "effect": "NoSchedule"}
+
+
+def consumable(shares: int) -> Object:
+    quantity = f"{shares // 1000}k" if shares and not shares % 1000 else str(shares)  # canonical
+    # Without a default, a request that names no amount would take every share.
+    policy = {"default": "1", "validValues": ["1"]}
+    return {
+        "allowMultipleAllocations": True,
+        "capacity": {"shares": {"value": quantity, "requestPolicy": policy}},
+    }
+
+
+def _typed(value: Value) -> Object:
+    kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string"
+    return {kind: value}
+
+
+def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object | None:
+    """What the slice alone would hide from `rdma-dra status` and from the controller."""
+    outside = [hold for hold in holds if not hold.grant.claim]
+    if offer.fault:
+        fault = offer.fault
+    elif not offer.for_claims:
+        fault = Fault(Reason.EXTENDED_RESOURCE_ONLY, "its group has dra: false")
+    elif outside or not complete:
+        fault = Fault(Reason.HELD, limits.describe(offer, outside or holds))
+    else:
+        return None
+    attributes = offer.device.attributes
+    return {
+        "name": offer.device.name,
+        "reason": str(fault.reason),
+        "message": fault.message,
+        "shares": offer.shares,
+        "forClaims": offer.for_claims,
+        "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes},
+        "holders": [
+            {
+                "unit": hold.holding.unit,
+                "resourceName": hold.grant.resource_name,
+                "pods": [str(pod) for pod in hold.grant.pods],
+            }
+            for hold in sorted(outside, key=lambda hold: hold.holding.unit)
+        ],
+    }

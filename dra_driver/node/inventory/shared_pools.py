@@ -1,0 +1,39 @@
+"""Shared-plugin pools. A unit stands for all of a pool's NICs at once, and takes no hold."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from dra_driver.host import sysfs
+from dra_driver.host.discovery import Host
+from dra_driver.host.net import links
+from dra_driver.model import Device, DeviceNode, Pool
+from dra_driver.node.inventory.tracker import Snapshot
+
+log = logging.getLogger(__name__)
+
+
+def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
+    """Whatever their links: ports are often still in INIT when pods return after a reboot."""
+    offers = snapshot.offers.values()
+    return [o.device for o in offers if pool in o.pools and o.offered and not o.gone]
+
+
+def nodes(devices: Iterable[Device]) -> list[DeviceNode]:
+    return list(dict.fromkeys(node for device in devices for node in device.pool_nodes))
+
+
+def set_links_up(snapshot: Snapshot, host: Host, host_root: Path) -> None:
+    """What the shared plugin does once at start, and what some of its users' hosts rely on."""
+    names: set[str] = set()
+    for pool in snapshot.config.pools:
+        for device in members(snapshot, pool):
+            names.update(n for n in device.netdevs if n in pool.selectors.get("ifNames", [n]))
+    for name in sorted(names):
+        flags = sysfs.hexadecimal(f"{host.sys}/class/net/{name}/flags")
+        if flags is None or not flags & links.IFF_UP:
+            try:
+                links.set_up(host_root, name)
+                log.info("set %s up", name)
+            except OSError as error:
+                log.warning("cannot set %s up (%s): run `ip link set %s up`", name, error, name)

@@ -1,0 +1,254 @@
+"""Who holds which device, through either API: one synced file for each grant."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_driver.model import Error, Grant, Holding, claim_grant_id, device_of, unit_grant_id
+from dra_driver.node import files
+from dra_driver.node.ledger import format as grant_format
+from dra_driver.service.logs import Condition
+from dra_driver.service.threads import Signal
+
+log = logging.getLogger(__name__)
+
+_STAMP_BYTES = 16
+
+
+class Hold(NamedTuple):
+    grant: Grant
+    holding: Holding
+
+
+class Ledger:
+    """Reads take no lock, and so never wait for the disk. Changes go inside `transaction`.
+
+    A file that cannot be read becomes a *doubt*: it is renamed to `<id>.damaged`, and the devices
+    that it may have held are refused to others until `put` or `remove` of that id settles it.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.changed = Signal()
+        self.disk = Condition(log, "the ledger can be written again")
+        self._directory = directory
+        self._folder = str(directory / "grants")
+        self._grants: dict[str, Grant] = {}
+        self._holds: dict[str, tuple[Hold, ...]] = {}
+        self._doubts: dict[str, frozenset[str] | None] = {}
+        self._mutex = threading.RLock()
+        self._depth = 0
+        self._stamp: bytes | None = None
+        try:
+            Path(self._folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(directory / "serialize.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            for created in (directory, directory.parent):
+                files.sync_directory(str(created))
+        except OSError as error:
+            raise Error(
+                f"cannot open the ledger in {directory} ({error.strerror}): check that "
+                "--kubelet-dir is the kubelet's root directory and is mounted read-write"
+            ) from error
+        self.refresh()
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def get(self, grant_id: str) -> Grant | None:
+        return self._grants.get(grant_id)
+
+    def grants(self) -> list[Grant]:
+        return list(self._grants.values())
+
+    def holds(self, device: str) -> tuple[Hold, ...]:
+        """What counts against a device's limit, which adminAccess does not."""
+        return self._holds.get(device, ())
+
+    def held(self) -> Mapping[str, tuple[Hold, ...]]:
+        return self._holds.copy()
+
+    def doubts(self) -> Mapping[str, frozenset[str] | None]:
+        """Each damaged grant's id, and the devices that it may hold. None means any."""
+        return self._doubts.copy()
+
+    def doubt(self, device: str, *, besides: str = "") -> str:
+        """Why it is unsafe to hand out `device`, or ""."""
+        for grant_id, devices in self.doubts().items():
+            if grant_id != besides and (devices is None or device in devices):
+                return (
+                    f"{device} may be held by {grant_id}, whose ledger file is damaged. "
+                    "It is handed out again once the agent has found that holder or seen it end"
+                )
+        return ""
+
+    def narrow(self, grant_id: str, devices: frozenset[str]) -> None:
+        with self.transaction():
+            if self._doubts.get(grant_id, devices) != devices:
+                self._doubts[grant_id] = devices
+                self.changed.send()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Shuts out other threads, and the other agent of a rolling update. It can be nested."""
+        with self._mutex:
+            self._depth += 1
+            try:
+                if self._depth == 1:
+                    fcntl.flock(self._lock, fcntl.LOCK_EX)
+                    # Every writer changes the stamp first, so one small read shows whether our
+                    # copy is current, however many grants there are.
+                    if (stamp := os.pread(self._lock, _STAMP_BYTES, 0)) != self._stamp:
+                        self._load()
+                        self._stamp = stamp
+                yield
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def put(self, grant: Grant) -> None:
+        """Returns once the grant would survive a power cut. It is for callers to check limits."""
+        with self._writing():
+            files.replace(self._path(grant.id), grant_format.encode(grant), durable=True)
+            files.sync_directory(self._folder)
+            self._index(grant.id, grant)
+            self._settle(grant.id)
+
+    def remove(self, grant_id: str) -> None:
+        with self.transaction():
+            if grant_id not in self._grants and grant_id not in self._doubts:
+                return
+            with self._writing():
+                files.remove(self._path(grant_id))
+                self._settle(grant_id)
+                files.sync_directory(self._folder)
+                self._index(grant_id, None)
+
+    def refresh(self) -> None:
+        """Takes in another agent's changes, and notices the disk fail or recover."""
+        with self.transaction():
+            if self.disk.problem or not _looks_writable(self._folder):
+                self._try_disk()
+
+    def _try_disk(self) -> None:
+        before = self.disk.problem
+        probe = f"{self._folder}/probe{files.STAGED_SUFFIX}"
+        try:
+            files.replace(probe, bytes(4096), durable=True)
+            files.remove(probe)
+            self.disk.clear()
+        except OSError as error:
+            self.disk.set(self._cannot_write(error))
+        if self.disk.problem != before:
+            self.changed.send()
+
+    def _cannot_write(self, error: OSError) -> str:
+        return (
+            f"cannot write the ledger in {self._folder} ({error.strerror}): "
+            "free some space on that disk, or remount it read-write"
+        )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self.transaction():
+            try:
+                self._stamp = os.urandom(_STAMP_BYTES)
+                os.pwrite(self._lock, self._stamp, 0)
+                yield
+            except OSError as error:
+                self._stamp = None  # the change may be half made, so read the truth next time
+                self.disk.set(self._cannot_write(error))
+                raise Error(self.disk.problem) from error
+            finally:
+                self.changed.send()
+
+    def _path(self, grant_id: str) -> str:
+        return f"{self._folder}/{grant_id}.json"
+
+    def _index(self, grant_id: str, new: Grant | None) -> None:
+        old = self._grants.get(grant_id)
+        if new:
+            self._grants[grant_id] = new
+        else:
+            self._grants.pop(grant_id, None)
+        added = _holds_of(new) if new else []
+        for device in {hold.holding.device.name for hold in [*added, *_holds_of(old)]}:
+            # One assignment a device, so that a reader never sees it free in between.
+            holds = [hold for hold in self.holds(device) if hold.grant is not old]
+            holds += [hold for hold in added if hold.holding.device.name == device]
+            if holds:
+                self._holds[device] = tuple(holds)
+            else:
+                del self._holds[device]
+
+    def _load(self) -> None:
+        grants: dict[str, Grant] = {}
+        doubts: dict[str, frozenset[str] | None] = {}
+        for path in sorted(Path(self._folder).iterdir()):
+            if path.suffix == files.STAGED_SUFFIX:  # writers hold the lock, so its writer is dead
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            elif path.suffix == ".json" and (grant := self._read(path)):
+                grants[grant.id] = grant
+            elif path.suffix in (".json", ".damaged"):
+                doubts[path.stem] = self._doubts.get(path.stem, _suspects(path.stem))
+        holds: dict[str, list[Hold]] = {}
+        for grant in grants.values():
+            for hold in _holds_of(grant):
+                holds.setdefault(hold.holding.device.name, []).append(hold)
+        self._grants, self._doubts = grants, doubts
+        self._holds = {device: tuple(each) for device, each in holds.items()}
+        self.changed.send()
+
+    def _read(self, path: Path) -> Grant | None:
+        try:
+            grant = grant_format.decode(path.read_bytes())
+            if grant.id != path.stem:
+                raise ValueError(f"it holds the grant {grant.id}")
+        except (OSError, ValueError) as error:
+            log.error("the ledger file %s is damaged, and is set aside: %s", path, error)
+            with contextlib.suppress(OSError):  # on a read-only disk it stays, and stays in doubt
+                self._archive(path.with_suffix(".damaged"))
+                path.rename(path.with_suffix(".damaged"))
+            return None
+        return grant
+
+    def _settle(self, grant_id: str) -> None:
+        if grant_id in self._doubts:
+            self._archive(Path(self._folder, f"{grant_id}.damaged"))
+            del self._doubts[grant_id]
+            log.info("%s is settled. Its damaged file is in %s", grant_id, self._archive_folder)
+
+    @property
+    def _archive_folder(self) -> Path:
+        return self._directory / "damaged"
+
+    def _archive(self, path: Path) -> None:
+        if path.exists():
+            self._archive_folder.mkdir(mode=0o700, exist_ok=True)
+            path.rename(self._archive_folder / f"{path.stem}.{time.time_ns()}.damaged")
+
+
+def _looks_writable(folder: str) -> bool:
+    try:
+        status = os.statvfs(folder)
+    except OSError:
+        return False
+    free = status.f_bavail if os.geteuid() else status.f_bfree
+    return free > 0 and not status.f_flag & os.ST_RDONLY
+
+
+def _holds_of(grant: Grant | None) -> list[Hold]:
+    return [Hold(grant, each) for each in grant.holdings if not each.admin] if grant else []
+
+
+def _suspects(grant_id: str) -> frozenset[str] | None:
+    unit = grant_id.removeprefix(unit_grant_id(""))
+    if unit != grant_id:
+        return frozenset([device_of(unit)])
+    return None if grant_id.startswith(claim_grant_id("")) else frozenset()

@@ -1,0 +1,244 @@
+"""Puts each holding's interface and RDMA device into its pod's sandbox, and takes them back.
+
+The ledger records an attachment before the kernel is asked for it, and forgets it only once all is
+back, so any agent can finish what another began.
+"""
+
+import contextlib
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from dra_driver.model import Attachment, Error, Grant, Holding, Network, Offer, Ref, Sandbox
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.ledger.store import Ledger
+from dra_driver.node.network import interfaces
+from dra_driver.node.network.ipam import Addresses
+
+log = logging.getLogger(__name__)
+
+# The kernel empties a dead namespace within seconds. What has not returned by now was unplugged.
+RETURN_SECONDS = 30.0
+
+
+class Attachments:
+    """Call no method but `check` and `refusal` inside a ledger transaction: they are slow."""
+
+    def __init__(
+        self,
+        *,
+        inventory: Inventory,
+        ledger: Ledger,
+        addresses: Addresses,
+        kernel: interfaces.Plumbing,
+        nri_problem: Callable[[], str],
+    ) -> None:
+        self._inventory = inventory
+        self._ledger = ledger
+        self._addresses = addresses
+        self._kernel = kernel
+        self._nri_problem = nri_problem
+        self._lock = threading.RLock()  # over the kernel's work; taken before the ledger's
+        self._awaited_since: dict[str, float] = {}
+
+    def needed(self, holding: Holding) -> bool:
+        return bool(holding.network) or (self._kernel.exclusive and not holding.admin)
+
+    def refusal(self, offer: Offer) -> str:
+        """Why a pod that got this device now would start without its network, or ""."""
+        network = offer.group.network if offer.group else None
+        return self._refusal(Holding(unit="", device=offer.device, network=network), offer.shares)
+
+    def check(self, grant: Grant, old: Grant | None) -> None:
+        """Raises Error if a claim's pod would not get all that it asked for."""
+        if old and old.holdings != grant.holdings and old.attached:
+            raise Error(f"{old.holder} still has its earlier devices. The pod starts once it ends")
+        for holding in filter(self.needed, grant.holdings):
+            if holding.network and len(grant.pods) > 1:
+                raise Error(several_pods(grant, grant.pods))
+            if refusal := self._refusal(holding, 1 if holding.exclusive else 2):
+                raise Error(refusal)
+
+    def reserve(self, grant_id: str, pod: Ref | None = None) -> None:
+        """Gives each holding the address that it lacks. A unit's belongs to `pod`."""
+        grant = self._ledger.get(grant_id)
+        if not grant or not (holder := grant.claim or pod):
+            return
+        lacking = {n: net for n, h in enumerate(grant.holdings) if (net := _lacks(h, holder))}
+        if not lacking:
+            return
+        with self._addresses.reserving(grant, holder) as reserve:
+            for n in lacking:  # in a full subnet, the last pod's address is the one that we need
+                self._drop_address(grant_id, n)
+            reserved = {n: reserve(network) for n, network in lacking.items()}
+            for n, address in reserved.items():
+                with self._ledger.transaction():
+                    if (holding := self._holding(grant_id, n)) and _lacks(holding, holder):
+                        self._put(
+                            grant_id, n, replace(holding, address=address, address_holder=holder)
+                        )
+
+    def drop_addresses(self, grant: Grant) -> None:
+        for n in range(len(grant.holdings)):
+            self._drop_address(grant.id, n)
+        self._addresses.wake.set()
+
+    def attach(self, grant_id: str, sandbox: Sandbox, live: Callable[[], bool]) -> None:
+        """Makes the grant whole in the sandbox, unless `live` says that it stopped meanwhile."""
+        with self._lock:
+            for n, holding in self._holdings(grant_id):
+                if self.needed(holding) and live():
+                    with _explained(f"cannot give {holding.device.label} to pod {sandbox.pod}"):
+                        self._attach(grant_id, n, holding, sandbox)
+
+    def detach(self, grant_id: str, sandbox_id: str | None = None) -> None:
+        """Takes the grant out of that sandbox, or any. Raises Error until all is back."""
+        with self._ledger.transaction():  # the other agent of a rolling update may have attached it
+            holdings = self._holdings(grant_id)
+        if any(holding.address for _, holding in holdings):
+            self._addresses.wake.set()  # a release usually follows
+        if not any(holding.attachment for _, holding in holdings):
+            return
+        failures = []
+        with self._lock:
+            for n, holding in self._holdings(grant_id):
+                if holding.attachment and sandbox_id in (None, holding.attachment.sandbox.id):
+                    try:
+                        self._detach(grant_id, n)
+                    except Error as error:
+                        failures.append(error)
+        if failures:
+            raise failures[0]
+
+    def _refusal(self, holding: Holding, shares: int) -> str:
+        network, device = holding.network, holding.device
+        if network and (reason := interfaces.unfit(device, network, shared=shares > 1)):
+            return reason
+        if self.needed(holding) and (problem := self._nri_problem()):
+            need = "its group's `network`" if network else "exclusive RDMA netns mode"
+            return f"{device.label} needs NRI for {need}, and {problem}"
+        return ""
+
+    def _attach(self, grant_id: str, n: int, holding: Holding, sandbox: Sandbox) -> None:
+        tag, begun = _tag(grant_id, n), holding.attachment
+        if begun and begun.sandbox.id != sandbox.id:
+            raise Error(
+                f"pod {begun.sandbox.pod} still has it. This one starts when that has ended"
+            )
+        if begun and begun.ready and not self._kernel.lost_interface(holding, begun, tag):
+            return
+        if not begun:
+            holding = self._begin(grant_id, n, holding, sandbox)
+        assert holding.attachment
+        try:
+            done = self._kernel.enter(holding, holding.attachment, tag)
+        except (OSError, Error):
+            with contextlib.suppress(Error):  # the record stays, and so it is tried again
+                self._detach(grant_id, n)
+            raise
+        self._put(grant_id, n, replace(holding, attachment=done))
+        what = " ".join([done.interface, *done.addresses]).strip() or "its RDMA device"
+        log.info("gave pod %s %s, on %s", sandbox.pod, what, holding.device.label)
+
+    def _begin(self, grant_id: str, n: int, holding: Holding, sandbox: Sandbox) -> Holding:
+        network, device = holding.network, holding.device
+        # Names and numbers can change between a grant and a sandbox, as across a reboot. The
+        # kubelet keeps giving a unit's pod the node that it was allocated with.
+        offer, grant = self._inventory.snapshot.offers.get(device.name), self._ledger.get(grant_id)
+        if offer and grant and (grant.claim or offer.device.uverbs == device.uverbs):
+            device = offer.device
+        if network and (reason := interfaces.unfit(device, network, shared=not holding.exclusive)):
+            raise Error(reason)
+        if _lacks(holding, (grant and grant.claim) or sandbox.pod):
+            raise Error(
+                "it changed hands meanwhile, and has no address. The kubelet will try again"
+            )
+        if self._kernel.exclusive and not holding.exclusive:
+            raise Error(
+                "it is shared, and in exclusive RDMA netns mode only one pod can see it: set "
+                "`shares: 1`, or use hostNetwork"
+            )
+        saved = self._kernel.save(device) if network and network.type == "move" else None
+        holding = replace(
+            holding,
+            device=device,
+            attachment=Attachment(sandbox=sandbox, saved=saved),
+            netdev_moved=bool(saved),
+            device_moved=self._kernel.exclusive,
+        )
+        self._put(grant_id, n, holding)
+        return holding
+
+    def _detach(self, grant_id: str, n: int) -> None:
+        holding, tag = self._holding(grant_id, n), _tag(grant_id, n)
+        if not holding or not (attachment := holding.attachment):
+            return
+        what = f"{holding.device.label} back from pod {attachment.sandbox.pod}"
+        with _explained(f"cannot take {what}"):
+            back = self._kernel.leave(holding, attachment, tag)
+        if back:
+            log.info("took %s", what)
+        elif (
+            time.monotonic() - self._awaited_since.setdefault(tag, time.monotonic())
+            < RETURN_SECONDS
+        ):
+            raise Error(f"waiting for the kernel to give {what}")
+        else:
+            log.error("the kernel never gave %s: see `ip link` and `rdma dev` on the node", what)
+        self._awaited_since.pop(tag, None)
+        gone = replace(holding, attachment=None, netdev_moved=False, device_moved=False)
+        self._put(grant_id, n, gone)
+
+    def _drop_address(self, grant_id: str, n: int) -> None:
+        with self._ledger.transaction():
+            if (holding := self._holding(grant_id, n)) and not holding.attachment:
+                self._put(grant_id, n, replace(holding, address="", address_holder=None))
+
+    def _holdings(self, grant_id: str) -> list[tuple[int, Holding]]:
+        grant = self._ledger.get(grant_id)
+        return list(enumerate(grant.holdings)) if grant else []
+
+    def _holding(self, grant_id: str, n: int) -> Holding | None:
+        return dict(self._holdings(grant_id)).get(n)
+
+    def _put(self, grant_id: str, n: int, holding: Holding) -> None:
+        with self._ledger.transaction():
+            grant = self._ledger.get(grant_id)
+            if not grant or [h.unit for h in grant.holdings[n : n + 1]] != [holding.unit]:
+                raise Error(f"{holding.device.label} was released meanwhile")
+            if grant.holdings[n] != holding:
+                holdings = (*grant.holdings[:n], holding, *grant.holdings[n + 1 :])
+                self._ledger.put(replace(grant, holdings=holdings))
+
+
+def several_pods(grant: Grant, pods: tuple[Ref, ...]) -> str:
+    return (
+        f"claim {grant.claim} is used by several pods ({', '.join(map(str, pods))}), but its "
+        "interface can be in only one: give each pod its own claim through a "
+        "ResourceClaimTemplate, or set `attachNetwork: false`"
+    )
+
+
+def _lacks(holding: Holding, holder: Ref) -> Network | None:
+    """The network from which the holding needs an address for `holder`."""
+    owned = holding.address_holder and holding.address_holder.uid == holder.uid
+    if holding.network and holding.network.subnet and not owned and not holding.attachment:
+        return holding.network
+    return None
+
+
+def _tag(grant_id: str, n: int) -> str:
+    return "rdma" + hashlib.sha256(f"{grant_id}/{n}".encode()).hexdigest()[:11]
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"{what}: {error.strerror or error}. See the node's kernel log") from error
+    except Error as error:
+        raise Error(f"{what}: {error}") from error

@@ -1,0 +1,161 @@
+"""What the kernel is asked to do for one holding in one sandbox. It keeps no records.
+
+The imports inside functions keep pyroute2 out of an agent that has no `network` to serve.
+"""
+
+import dataclasses
+import importlib
+import ipaddress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dra_driver.host.net import netns, rdma_netlink
+from dra_driver.model import Attachment, Device, Error, Holding, HostRoute, Netdev, Network, Sandbox
+
+if TYPE_CHECKING:
+    from dra_driver.host.net.pod_links import PodLink
+
+_SCOPE_LINK = 253
+_OUTLIVES_NAMESPACE = ("", "ipoib")  # the kernel returns these kinds of netdev, and destroys others
+
+
+def unfit(device: Device, network: Network, *, shared: bool) -> str:
+    """Why the device can never have this network, or ""."""
+    if not device.netdev:
+        return (
+            f"{device.label} has no netdev for its group's `network`: load ib_ipoib, or drop that"
+        )
+    reasons = {
+        "is shared": shared,
+        "is a bond or in one": device.bonded,
+        "carries the host's default route": device.attributes.get("defaultRoute"),
+    }
+    if network.type == "move" and (reason := next(filter(reasons.get, reasons), "")):
+        return f"{device.label} {reason}, so it is never moved: use a macvlan or ipvlan network"
+    return ""
+
+
+def preload() -> None:
+    """Spares the first pod an import that can outlast the runtime's patience."""
+    for module in ("pod_links", "moved_links"):
+        importlib.import_module(f"dra_driver.host.net.{module}")
+
+
+class Plumbing:
+    """Methods raise OSError or Error, and can be repeated after either or after a crash."""
+
+    def __init__(self, host_root: Path) -> None:
+        self._root = host_root
+        self._exclusive: bool | None = None
+
+    @property
+    def exclusive(self) -> bool:
+        """The RDMA netns mode, which cannot change while any pod exists."""
+        if self._exclusive is None:
+            self._exclusive = rdma_netlink.exclusive(self._root)
+        return bool(self._exclusive)
+
+    def namespace(self, sandbox: Sandbox) -> str | None:
+        """A path to the sandbox's namespace. None if that is gone."""
+        return netns.find(self._root, sandbox.netns)
+
+    def on_host_network(self, sandbox: Sandbox) -> bool:
+        path = self.namespace(sandbox)
+        return netns.is_host(self._root, path) if path else not sandbox.netns
+
+    def save(self, device: Device) -> Netdev:
+        from dra_driver.host.net import moved_links
+
+        return moved_links.save(self._root, device.netdev)
+
+    def enter(self, holding: Holding, attachment: Attachment, tag: str) -> Attachment:
+        if not (path := self.namespace(attachment.sandbox)):
+            raise Error(
+                f"cannot open the pod's network namespace {attachment.sandbox.netns}: mount its "
+                "directory in the agent at that path, with HostToContainer propagation"
+            )
+        if holding.network:
+            attachment = self._add_interface(holding, attachment, self._link(path, tag))
+        if holding.device_moved:
+            self._move_device_in(holding.device, path)
+        return dataclasses.replace(attachment, ready=True)
+
+    def lost_interface(self, holding: Holding, attachment: Attachment, tag: str) -> bool:
+        """A macvlan dies with its parent, as when the NIC's driver is reloaded."""
+        path = self.namespace(attachment.sandbox)
+        return bool(holding.network and path and not self._link(path, tag).exists())
+
+    def leave(self, holding: Holding, attachment: Attachment, tag: str) -> bool:
+        """False if something is still on its way back from a namespace that has died."""
+        saved, path = attachment.saved, self.namespace(attachment.sandbox)
+        back = not holding.device_moved or self._move_device_out(holding.device, path)
+        if saved:
+            from dra_driver.host.net import moved_links
+
+            if path:
+                self._link(path, tag).move_out(saved)
+            restored = moved_links.restore(self._root, saved, tag)
+            back &= restored or saved.kind not in _OUTLIVES_NAMESPACE
+        elif holding.network and path:
+            self._link(path, tag).delete()
+        return back
+
+    def _link(self, path: str, tag: str) -> "PodLink":
+        from dra_driver.host.net.pod_links import PodLink
+
+        return PodLink(self._root, path, tag)
+
+    def _add_interface(
+        self, holding: Holding, attachment: Attachment, link: "PodLink"
+    ) -> Attachment:
+        network, saved = holding.network, attachment.saved
+        assert network
+        if not link.exists():
+            if saved:
+                link.move_in(saved.name)
+            else:
+                link.add(network.type, holding.device.netdev)
+        addresses: tuple[str, ...] = (holding.address,) if holding.address else ()
+        routes = _routes(network)
+        if saved and not network.subnet:
+            addresses, routes = saved.addresses, _carried_routes(saved)
+        name = holding.parameters.interface_name or holding.device.netdev
+        made = link.configure(name, network, addresses, routes)
+        return dataclasses.replace(
+            attachment, interface=made.name, mac=made.mac, addresses=addresses
+        )
+
+    def _move_device_in(self, device: Device, path: str) -> None:
+        with netns.opened(path) as pod, netns.host(self._root):
+            if device.kernel_name in rdma_netlink.devices():
+                rdma_netlink.move(device.kernel_name, pod)
+        with netns.entered(path):
+            node = rdma_netlink.uverbs(device.kernel_name)
+        if device.uverbs and node.path != device.uverbs.path:
+            raise Error(
+                f"the kernel renumbered {device.uverbs.path} to {node.path} as the device moved. "
+                "A claim's pod starts at the next try; any other pod must be created again"
+            )
+
+    def _move_device_out(self, device: Device, path: str | None) -> bool:
+        if path:
+            with netns.opened_host(self._root) as host, netns.entered(path):
+                if device.kernel_name in rdma_netlink.devices():
+                    rdma_netlink.move(device.kernel_name, host)
+        with netns.host(self._root):
+            return device.kernel_name in rdma_netlink.devices()
+
+
+def _routes(network: Network) -> list[HostRoute]:
+    routes = []
+    for route in network.routes:
+        gateway = route.gateway or network.gateway
+        scope = 0 if gateway else _SCOPE_LINK
+        routes.append(HostRoute(destination=route.destination, gateway=gateway, scope=scope))
+    return routes
+
+
+def _carried_routes(saved: Netdev) -> list[HostRoute]:
+    """The host's routes through the netdev, less those from addresses that stay behind."""
+    own = {"", *(str(ipaddress.ip_interface(address).ip) for address in saved.addresses)}
+    return [route for route in saved.routes if route.source in own]
