@@ -19,15 +19,8 @@ WORKDIR /src
 # `unchecked-hash` keeps bytecode valid whatever a copy between stages does to timestamps.
 FROM builder AS dependencies
 COPY requirements/runtime.txt .
-# The driver sends raw JSON, so it never loads the generated models and APIs, nor the asyncio
-# client with its HTTP stack. Together they are larger than all the other packages.
 RUN pip install --root /out --no-deps --no-compile --only-binary :all: -r runtime.txt \
-    && cd /out/usr/local/lib/python3*/dist-packages \
-    && rm -rf /out/usr/local/bin kubernetes/aio aiohappyeyeballs* aiohttp* aiosignal* \
-        frozenlist* multidict* propcache* yarl* \
-    && find kubernetes/client/api kubernetes/client/models -type f ! -name __init__.py -delete \
-    && python3 -m compileall -q -j 0 -s /out -p / --invalidation-mode unchecked-hash "$PWD" \
-    && python3 -B -c "import grpc, kubernetes; kubernetes.client.ApiClient()"
+    && python3 -m compileall -q -j 0 -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
 
 FROM builder AS source
 COPY LICENSE README.md pyproject.toml ./

@@ -13,6 +13,7 @@ import prometheus_client
 
 from dra_driver.kube import events
 from dra_driver.kube.client import CLAIMS, EVENTS, ApiError, Client, Object
+from dra_driver.kube.objects import Event
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import DRIVER, Ref
 
@@ -185,7 +186,7 @@ def _manifest(notice: Notice, now: float) -> Object:
     return event
 
 
-def _time_of(event: Object) -> float:
+def _time_of(event: Event) -> float:
     try:
         return float(event["metadata"]["annotations"][_TIME_ANNOTATION])
     except (KeyError, ValueError):

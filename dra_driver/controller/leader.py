@@ -13,7 +13,7 @@ from dra_driver.controller.events import Notices
 from dra_driver.controller.explain.pending import Pending
 from dra_driver.controller.reconcile import invalid_configs
 from dra_driver.controller.reconcile.addresses import Sweeper
-from dra_driver.controller.reconcile.failed_devices import Holders
+from dra_driver.controller.reconcile.failed_devices import FailedDevices
 from dra_driver.controller.reconcile.outages import Outages
 from dra_driver.kube.client import Client, persist
 from dra_driver.kube.work_queue import WorkQueue
@@ -36,7 +36,7 @@ class Options:
     quarantine_seconds: float
 
 
-class Term:
+class Leader:
     def __init__(
         self, client: Client, options: Options, supervisor: Supervisor, ended: threading.Event
     ) -> None:
@@ -49,7 +49,7 @@ class Term:
         invalid_configs.report(self.cache, self.notices)
         self._reconcilers = (
             Outages(client, self.cache, options.grace_seconds),
-            Holders(client, self.cache, self.notices),
+            FailedDevices(client, self.cache, self.notices),
             Pending(self.cache, self.notices, options.pending_seconds, options.config),
             self.notices,
         )

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dra_driver.controller.leader import Term
+from dra_driver.controller.leader import Leader
 
 _PREFIX = "rdma_dra_controller"
 
 
 class ControllerCollector(Collector):
-    def __init__(self, term: Callable[[], Term | None]) -> None:
+    def __init__(self, term: Callable[[], Leader | None]) -> None:
         self._term = term
 
     def collect(self) -> Iterator[Metric]:
@@ -24,7 +24,7 @@ class ControllerCollector(Collector):
             yield from _of_leader(term)
 
 
-def _of_leader(term: Term) -> Iterator[Metric]:
+def _of_leader(term: Leader) -> Iterator[Metric]:
     objects = GaugeMetricFamily(f"{_PREFIX}_objects", "Objects in its copy", labels=["resource"])
     for kind in term.cache.kinds:
         objects.add_metric([kind.name], len(kind.items()))

@@ -11,7 +11,7 @@ from dra_driver import __version__
 from dra_driver.config import loader
 from dra_driver.controller import metrics
 from dra_driver.controller.events import COMPONENT
-from dra_driver.controller.leader import Options, Term
+from dra_driver.controller.leader import Leader, Options
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.leases import Elector
@@ -29,7 +29,7 @@ class Replica:
         self._options = options
         self._supervisor = supervisor
         self._client = Client(credentials.load(options.kubeconfig))
-        self._term: Term | None = None
+        self._term: Leader | None = None
         self._elector = Elector(
             self._client,
             namespace=options.namespace or self._client.namespace,
@@ -51,7 +51,7 @@ class Replica:
         log.info("stopping")
         election.join(_RELEASE_SECONDS)
 
-    def term(self) -> Term | None:
+    def term(self) -> Leader | None:
         """The one under way."""
         term = self._term
         return term if term and not term.ended.is_set() else None
@@ -75,5 +75,5 @@ class Replica:
             if self._term is term:
                 self._term = None  # a standby has no use for that memory
 
-        term = self._term = Term(self._client, self._options, self._supervisor, ended)
+        term = self._term = Leader(self._client, self._options, self._supervisor, ended)
         self._supervisor.spawn("term", serve)

@@ -1,10 +1,11 @@
 """The Kubernetes objects that the demo and the tests create."""
 
 from dra_driver.kube.client import NODES, Client, Object
+from dra_driver.kube.objects import Node
 from dra_driver.model import DRIVER
 
 
-def add_node(client: Client, name: str) -> Object:
+def add_node(client: Client, name: str) -> Node:
     """A Node that the scheduler takes for a ready one, although no kubelet is behind it."""
     room = {"cpu": "64", "memory": "512Gi", "pods": "1100"}
     status = {

@@ -22,6 +22,7 @@ from dra_driver.kube.client import (
     Client,
     Object,
 )
+from dra_driver.kube.objects import Pod
 from dra_driver.model import DRIVER, Error, Value
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ class Stage:
         """Waits for the scheduler, then prepares the claim as a kubelet would."""
         self._client.create(PODS, objects.pod("default", name, template="fast-nic"))
 
-        def scheduled() -> Object | None:
+        def scheduled() -> Pod | None:
             pod = self._client.get(PODS, name, "default")
             return pod if pod["spec"].get("nodeName") else None
 

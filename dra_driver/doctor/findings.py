@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 
-from dra_driver.host.blocking_reads import Prober
+from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.model import Value
 
 PATIENCE_SECONDS = 20.0
@@ -54,7 +54,7 @@ def from_message(status: Status, message: str) -> Finding:
 def run(checks: Mapping[str, Check]) -> Report:
     """A check that blocks is left behind, and holds up no other."""
     jobs = {name: partial(_merged, check) for name, check in checks.items()}
-    done = Prober[list[Finding]]().run(jobs, linger=PATIENCE_SECONDS)
+    done = BlockingReads[list[Finding]]().run(jobs, linger=PATIENCE_SECONDS)
     return {name: done.get(name, [_UNFINISHED]) for name in checks}
 
 

@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 0.1
 _IDLE_SECONDS = 15.0  # a worker outlasts the gap between two rescans
 
 
-class Prober(Generic[T]):
+class BlockingReads(Generic[T]):
     """Runs jobs one after another on a worker, and leaves the worker behind when a job blocks.
 
     A blocked read cannot be interrupted. So a key gets no new job until its last one returns,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver.host import names, netdevs, pci, ports, sysfs
-from dra_driver.host.blocking_reads import Prober
+from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.model import (
     ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,
@@ -64,7 +64,7 @@ class Host:
     def discover(self) -> list[Reading]:
         """Every device, once. One whose driver does not answer comes with what could be read."""
         scan = Scan(self)
-        done = Prober[Reading]().run(scan.jobs(), linger=FIRST_SCAN_SECONDS)
+        done = BlockingReads[Reading]().run(scan.jobs(), linger=FIRST_SCAN_SECONDS)
         readings = [done.get(name) or scan.outline(name) for name in scan.kernel_names]
         return with_unique_names(readings, {})
 

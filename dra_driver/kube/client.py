@@ -6,23 +6,23 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
-from http.client import HTTPResponse
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote, urlencode
 
 import prometheus_client
 import tenacity
+import urllib3
 
 from dra_driver import __version__
-from dra_driver.kube import connections
+from dra_driver.kube import connections, dra_objects, objects
 from dra_driver.kube.credentials import Credentials
 from dra_driver.model import Error
 from dra_driver.service.logs import Condition
 
-Object = dict[str, Any]
+Object = dict[str, Any]  # This is for JSON that we write. What we read has a TypedDict.
 T = TypeVar("T")
 
-# Three tries at this fit in the 45 s that the kubelet gives a prepare.
+# The kubelet gives a prepare 45 s, so one that meets a silent server can still tell it why.
 _TIMEOUT_SECONDS = 10.0
 _PAGE = 500
 _SLOT_SECONDS = 1.0
@@ -33,7 +33,9 @@ _WRITES = prometheus_client.Counter(
 
 
 @dataclass(frozen=True)
-class Resource:
+class Resource(Generic[T]):
+    """Is one kind of API object. Its type parameter is the TypedDict that such objects read as."""
+
     api_version: str
     plural: str
 
@@ -44,19 +46,22 @@ class Resource:
         return "/" + "/".join(filter(None, parts))
 
 
-NODES = Resource("v1", "nodes")
-PODS = Resource("v1", "pods")
-EVENTS = Resource("v1", "events")
-LEASES = Resource("coordination.k8s.io/v1", "leases")
-IP_ADDRESSES = Resource("networking.k8s.io/v1", "ipaddresses")
-CLAIMS = Resource("resource.k8s.io/v1", "resourceclaims")
-CLAIM_TEMPLATES = Resource("resource.k8s.io/v1", "resourceclaimtemplates")
-DEVICE_CLASSES = Resource("resource.k8s.io/v1", "deviceclasses")
-SLICES = Resource("resource.k8s.io/v1", "resourceslices")
+NODES = Resource[objects.Node]("v1", "nodes")
+PODS = Resource[objects.Pod]("v1", "pods")
+EVENTS = Resource[objects.Event]("v1", "events")
+LEASES = Resource[objects.Lease]("coordination.k8s.io/v1", "leases")
+IP_ADDRESSES = Resource[objects.IPAddress]("networking.k8s.io/v1", "ipaddresses")
+SERVICE_CIDRS = Resource[objects.ServiceCIDR]("networking.k8s.io/v1", "servicecidrs")
+CLAIMS = Resource[dra_objects.ResourceClaim]("resource.k8s.io/v1", "resourceclaims")
+CLAIM_TEMPLATES = Resource[dra_objects.ResourceClaimTemplate](
+    "resource.k8s.io/v1", "resourceclaimtemplates"
+)
+DEVICE_CLASSES = Resource[dra_objects.DeviceClass]("resource.k8s.io/v1", "deviceclasses")
+SLICES = Resource[dra_objects.ResourceSlice]("resource.k8s.io/v1", "resourceslices")
 
 
 class ApiError(Error):
-    """A refusal, or with `status` 0 no answer at all."""
+    """The API server refused a request. With `status` 0, it did not answer at all."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -69,7 +74,11 @@ class ApiError(Error):
 
 
 class Client:
-    """Safe to share between threads. It does not retry: see `persist`."""
+    """Reads and writes API objects, and raises ApiError for every failure.
+
+    It is safe to share between threads. It repeats a request only with a new token after a 401, and
+    leaves other retries to `persist`.
+    """
 
     def __init__(self, credentials: Credentials) -> None:
         self.server = credentials.server.rstrip("/")
@@ -78,11 +87,11 @@ class Client:
         self._slots = threading.Semaphore(connections.WARM)
         self._connections = connections.Connections(credentials)
 
-    def get(self, resource: Resource, name: str, namespace: str = "") -> Object:
+    def get(self, resource: Resource[T], name: str, namespace: str = "") -> T:
         return self.request("GET", resource, resource.path(namespace, name))
 
-    def find(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
-        """Like `get`, but None if there is no such object."""
+    def find(self, resource: Resource[T], name: str, namespace: str = "") -> T | None:
+        """Returns None if there is no such object."""
         try:
             return self.get(resource, name, namespace)
         except ApiError as error:
@@ -90,41 +99,42 @@ class Client:
                 return None
             raise
 
-    def pages(self, resource: Resource, namespace: str = "", **query: str) -> Iterator[Object]:
+    def pages(
+        self, resource: Resource[T], namespace: str = "", **query: str
+    ) -> Iterator[objects.Page[T]]:
         query["limit"] = str(_PAGE)
+        paged = Resource[objects.Page[T]](resource.api_version, resource.plural)
         while True:
-            page = self.request("GET", resource, resource.path(namespace), query=query)
+            page = self.request("GET", paged, resource.path(namespace), query=query)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
-    def list(self, resource: Resource, namespace: str = "", **query: str) -> Iterator[Object]:
+    def list(self, resource: Resource[T], namespace: str = "", **query: str) -> Iterator[T]:
         for page in self.pages(resource, namespace, **query):
             yield from page["items"] or ()
 
-    def create(self, resource: Resource, body: Object, **query: str) -> Object:
+    def create(self, resource: Resource[T], body: Object, **query: str) -> T:
         path = resource.path(body["metadata"].get("namespace", ""))
         return self.request("POST", resource, path, body=body, query=query)
 
-    def replace(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+    def replace(self, resource: Resource[T], body: Object, subresource: str = "") -> T:
         metadata = body["metadata"]
         path = resource.path(metadata.get("namespace", ""), metadata["name"], subresource)
         return self.request("PUT", resource, path, body=body)
 
-    def merge(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+    def merge(self, resource: Resource[T], body: Object, subresource: str = "") -> T:
         """Sends a JSON merge patch to the object that `body` names."""
         return self._patch(resource, body, subresource, "application/merge-patch+json", {})
 
-    def apply(
-        self, resource: Resource, body: Object, manager: str, subresource: str = ""
-    ) -> Object:
+    def apply(self, resource: Resource[T], body: Object, manager: str, subresource: str = "") -> T:
         """Sends a forced server-side apply."""
         query = {"fieldManager": manager, "force": "true"}
         return self._patch(resource, body, subresource, "application/apply-patch+yaml", query)
 
     def delete(
-        self, resource: Resource, name: str, namespace: str = "", **preconditions: str
+        self, resource: Resource[T], name: str, namespace: str = "", **preconditions: str
     ) -> None:
         """Succeeds if the object is already gone."""
         body = {"preconditions": preconditions}
@@ -135,8 +145,8 @@ class Client:
                 raise
 
     def watch(
-        self, resource: Resource, namespace: str, version: str, seconds: int, **query: str
-    ) -> Iterator[Object]:
+        self, resource: Resource[T], namespace: str, version: str, seconds: int, **query: str
+    ) -> Iterator[objects.WatchEvent[T]]:
         """Yields the events after `version`, until the server ends the watch after `seconds`."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
         query["timeoutSeconds"] = str(seconds)
@@ -148,14 +158,13 @@ class Client:
                     raise ApiError(code, f"watch {path}: {message}")
                 yield event
 
-    def request(self, method: str, resource: Resource, path: str, **options: Any) -> Object:
+    def request(self, method: str, resource: Resource[T], path: str, **options: Any) -> T:
         status = 0
-        # A burst queues for warm connections, which is quicker than a TLS handshake each. If they
-        # stay busy the server is slow, and one stuck request must not hold up another.
+        # If the warm connections stay busy, one stuck request must not hold up another.
         has_slot = self._slots.acquire(timeout=_SLOT_SECONDS)
         try:
             with self._send(method, path, **options) as response:
-                reply: Object = json.loads(response.read())
+                reply: T = json.loads(response.read())
             status = response.status
             return reply
         except ApiError as error:
@@ -169,12 +178,12 @@ class Client:
 
     def _patch(
         self,
-        resource: Resource,
+        resource: Resource[T],
         body: Object,
         subresource: str,
         kind: str,
         query: Mapping[str, str],
-    ) -> Object:
+    ) -> T:
         metadata = body["metadata"]
         path = resource.path(metadata.get("namespace", ""), metadata["name"], subresource)
         return self.request("PATCH", resource, path, body=body, query=query, content_type=kind)
@@ -189,18 +198,17 @@ class Client:
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
         timeout: float = _TIMEOUT_SECONDS,
-    ) -> Iterator[HTTPResponse]:
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
         """Yields a successful response. A failure to read it becomes an ApiError too."""
         url = f"{path}?{urlencode(query)}" if query else path
-        data = None if body is None else json.dumps(body).encode()
         headers = {"Accept": "application/json", "User-Agent": f"rdma-dra/{__version__}"}
-        if data:
+        if body is not None:
             headers["Content-Type"] = content_type
         for refused in (False, True):  # after a 401 the token on disk may be newer than ours
             if authorization := self._authorization(refused):
                 headers["Authorization"] = authorization
             try:
-                with self._connections.exchange(method, url, data, headers, timeout) as response:
+                with self._connections.exchange(method, url, body, headers, timeout) as response:
                     if response.status < HTTPStatus.MULTIPLE_CHOICES:
                         yield response
                         return
@@ -215,7 +223,7 @@ class Client:
         raise refusal
 
 
-def _refusal(method: str, path: str, response: HTTPResponse) -> ApiError:
+def _refusal(method: str, path: str, response: urllib3.BaseHTTPResponse) -> ApiError:
     data = response.read()
     try:
         detail = json.loads(data)["message"]
@@ -227,7 +235,7 @@ def _refusal(method: str, path: str, response: HTTPResponse) -> ApiError:
 
 
 def backoff(ceiling: float) -> Callable[[tenacity.RetryCallState], float]:
-    """Exponential with full jitter, so that nodes do not return in step. Honours Retry-After."""
+    """Waits longer each time, with full jitter so that nodes spread out, and for Retry-After."""
     jittered = tenacity.wait_random_exponential(multiplier=0.2, max=ceiling)
 
     def wait(state: tenacity.RetryCallState) -> float:

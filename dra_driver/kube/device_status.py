@@ -7,26 +7,28 @@ itself the controller replaces `Ready` alone, and afterwards copies it back from
 from typing import NamedTuple
 
 from dra_driver.kube.client import CLAIMS, Client, Object
+from dra_driver.kube.dra_objects import DeviceKey, DeviceStatus, ResourceClaim
 from dra_driver.kube.events import timestamp
+from dra_driver.kube.objects import Condition
 from dra_driver.model import DRIVER, Ref
 
 READY, HEALTHY = "Ready", "Healthy"
 NODE_MANAGER, CONTROLLER_MANAGER = DRIVER, f"{DRIVER}/controller"
 
-Entries = dict[tuple[str, str], Object]  # by `key`
+Entries = dict[tuple[str, str], DeviceStatus]  # Each entry is filed under its `key`.
 
 
 class Verdict(NamedTuple):
-    """A condition, without its type and time."""
+    """Says whether a device works and why. It is a condition without its type and time."""
 
     ok: bool
     reason: str
     message: str
 
-    def condition(self, kind: str, stored: Object) -> Object:
-        """It keeps the time of the one in the entry `stored`, unless the status differs."""
-        old = condition(stored, kind)
-        since = old["lastTransitionTime"] if old.get("status") == str(self.ok) else timestamp()
+    def condition(self, kind: str, stored: DeviceStatus | None) -> Condition:
+        """Keeps the time of the same condition in `stored`, unless the status has changed."""
+        old = find_condition(stored, kind)
+        since = old["lastTransitionTime"] if old and old["status"] == str(self.ok) else timestamp()
         return {
             "type": kind,
             "status": str(self.ok),
@@ -36,30 +38,37 @@ class Verdict(NamedTuple):
         }
 
 
-def identity(pool: str, unit: str, share_id: str) -> Object:
-    """The key of an entry. It must match an allocation result, even in lacking a shareID."""
-    share = {"shareID": share_id} if share_id else {}
-    return {"driver": DRIVER, "pool": pool, "device": unit, **share}
+def identity(pool: str, unit: str, share_id: str) -> DeviceStatus:
+    """Returns a bare entry. It must match an allocation result, even in lacking a shareID."""
+    entry = DeviceStatus(driver=DRIVER, pool=pool, device=unit)
+    if share_id:
+        entry["shareID"] = share_id
+    return entry
 
 
-def key(entry: Object) -> tuple[str, str]:
-    """Of an entry or an allocation result. A claim's devices of this driver are on one node."""
+def key(entry: DeviceKey) -> tuple[str, str]:
+    """Leaves the pool out, because all of a claim's devices of this driver are on one node."""
     return entry["device"], entry.get("shareID", "")
 
 
-def entries(claim: Object) -> Entries:
-    """This driver's."""
+def entries(claim: ResourceClaim) -> Entries:
+    """Returns the entries of this driver, and none of any other's."""
     every = claim.get("status", {}).get("devices") or ()
     return {key(entry): entry for entry in every if entry["driver"] == DRIVER}
 
 
-def condition(entry: Object, kind: str) -> Object:
-    """Empty if the entry has none of that type."""
-    return next((each for each in entry.get("conditions") or () if each["type"] == kind), {})
+def find_condition(entry: DeviceStatus | None, kind: str) -> Condition | None:
+    conditions = entry.get("conditions") if entry else None
+    return next((each for each in conditions or () if each["type"] == kind), None)
+
+
+def condition(entry: DeviceStatus, kind: str) -> Object:
+    """Returns the condition as plain JSON, which is empty if the entry has none of that type."""
+    return dict(find_condition(entry, kind) or {})
 
 
 def apply(
-    client: Client, claim: Ref, devices: list[Object], manager: str, version: str = ""
+    client: Client, claim: Ref, devices: list[DeviceStatus], manager: str, version: str = ""
 ) -> None:
     """Makes `devices` all that `manager` says. With `version`, only if the claim is unchanged."""
     metadata = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
@@ -67,6 +76,8 @@ def apply(
         "apiVersion": CLAIMS.api_version,
         "kind": "ResourceClaim",
         "metadata": metadata | ({"resourceVersion": version} if version else {}),
-        **({"status": {"devices": devices}} if devices else {}),  # even an empty one is owned
+        **(
+            {"status": {"devices": devices}} if devices else {}
+        ),  # An empty list would be owned too.
     }
     client.apply(CLAIMS, body, manager, "status")

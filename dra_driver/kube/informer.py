@@ -6,14 +6,16 @@ import threading
 import time
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from dra_driver.kube.client import ApiError, Client, Object, Resource, persist
+from dra_driver.kube.client import ApiError, Client, Resource, persist
+from dra_driver.kube.objects import Stored
 from dra_driver.service.logs import Condition
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Stored)
 Key = tuple[str, str]  # namespace and name
 
 _WATCH_SECONDS = (300, 600)  # spread, so that a cluster's watches do not renew together
@@ -29,8 +31,8 @@ class Informer(Generic[T]):
     def __init__(
         self,
         client: Client,
-        resource: Resource,
-        digest: Callable[[Object], T | None],
+        resource: Resource[S],
+        digest: Callable[[S], T | None],
         on_change: Callable[[Key, T | None, T | None], None] = lambda *_: None,
         *,
         namespace: str = "",
@@ -40,8 +42,8 @@ class Informer(Generic[T]):
         self.current = False  # false while the copy may be behind
         self.condition = Condition(log, f"watching {resource.plural} again")
         self._client = client
-        self._resource = resource
-        self._digest = digest
+        self._resource: Resource[Any] = resource
+        self._digest: Callable[[Any], T | None] = digest
         self._on_change = on_change
         self._namespace = namespace
         self._selectors = selectors
@@ -114,5 +116,5 @@ class Informer(Generic[T]):
         self._on_change(key, old, new)
 
 
-def _key(item: Object) -> Key:
+def _key(item: Stored) -> Key:
     return item["metadata"].get("namespace", ""), item["metadata"]["name"]

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from dra_driver.kube.client import LEASES, ApiError, Client, Object
+from dra_driver.kube.objects import Lease, LeaseSpec
 from dra_driver.service.logs import Condition
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Elector:
         self._metadata = {"namespace": namespace, "name": name}
         self._identity = identity
         self._seconds = seconds
-        self._seen: Object | None = None
+        self._seen: Lease | None = None
         self._seen_at = 0.0
 
     def run(self, stop: threading.Event, lead: Callable[[threading.Event], None]) -> None:
@@ -80,24 +81,24 @@ class Elector:
                 return False
             spec = {"acquireTime": now, "leaseTransitions": spec.get("leaseTransitions", -1) + 1}
         ours = {"holderIdentity": self._identity, "leaseDurationSeconds": self._seconds}
-        self._write(spec | ours | {"renewTime": now})
+        self._write({**spec, **ours, "renewTime": now})
         return True
 
     def _release(self) -> None:
         """Spares the successor its wait."""
         if self._holder() == self._identity:
             try:
-                self._write(self._spec() | {"holderIdentity": ""})
+                self._write({**self._spec(), "holderIdentity": ""})
             except ApiError as error:
                 log.warning("cannot release the Lease, so it has to expire: %s", error)
 
     def _write(self, spec: Object) -> None:
         if self._seen:  # its resourceVersion makes all but one of several rivals fail
-            self._observe(self._client.replace(LEASES, self._seen | {"spec": spec}))
+            self._observe(self._client.replace(LEASES, {**self._seen, "spec": spec}))
         else:
             self._observe(self._client.create(LEASES, {"metadata": self._metadata, "spec": spec}))
 
-    def _observe(self, lease: Object | None) -> None:
+    def _observe(self, lease: Lease | None) -> None:
         holder, spec = self._holder(), self._spec()
         self._seen = lease
         if self._spec() != spec:
@@ -105,11 +106,11 @@ class Elector:
         if self._holder() not in (holder, self._identity, ""):
             log.info("standing by: %s leads", self._holder())
 
-    def _spec(self) -> Object:
-        return dict((self._seen or {}).get("spec", {}))
+    def _spec(self) -> LeaseSpec:
+        return self._seen.get("spec", {}) if self._seen else {}
 
     def _holder(self) -> str:
-        return str(self._spec().get("holderIdentity", ""))
+        return self._spec().get("holderIdentity", "")
 
 
 def _start_timer(seconds: float, ended: threading.Event) -> threading.Timer:

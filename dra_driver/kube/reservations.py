@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from dra_driver.kube.client import Object
+from dra_driver.kube.objects import IPAddress
 from dra_driver.model import DRIVER, Ref
 
 _MANAGED_BY = "ipaddress.kubernetes.io/managed-by"
@@ -25,7 +26,7 @@ class Reservation:
     uid: str = ""  # of the object
 
     @classmethod
-    def read(cls, item: Object) -> Self:
+    def read(cls, item: IPAddress) -> Self:
         metadata = item["metadata"]
         notes = metadata.get("annotations") or {}
         namespace, _, name = notes.get(_CLAIM, notes.get(_POD, "")).partition("/")

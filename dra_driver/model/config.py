@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dra_driver.model.attributes import Value
 from dra_driver.model.network import Network
+from dra_driver.model.stored import Stored
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -42,7 +43,7 @@ class Config:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Parameters:
+class Parameters(Stored):
     """A claim's or class's RdmaConfig."""
 
     interface_name: str = ""

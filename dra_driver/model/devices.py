@@ -7,6 +7,7 @@ from enum import IntEnum, StrEnum
 
 from dra_driver.model.attributes import Value
 from dra_driver.model.config import Group, Pool
+from dra_driver.model.stored import Stored
 
 
 class PortState(IntEnum):
@@ -36,7 +37,7 @@ class Link:
 
 
 @dataclass(frozen=True, slots=True)
-class DeviceNode:
+class DeviceNode(Stored):
     """A character device, at the path that both the host and a container know it by."""
 
     path: str
@@ -45,7 +46,7 @@ class DeviceNode:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Device:
+class Device(Stored):
     """An entry of /sys/class/infiniband."""
 
     name: str  # a DNS label that survives reboots and kernel renames
@@ -105,6 +106,7 @@ class Reason(StrEnum):
     RECOVERING = "Recovering"
     UNRESPONSIVE = "Unresponsive"
     GONE = "DeviceGone"
+    UNAVAILABLE = "Unavailable"  # A reader says this of a reason from a later release.
     # The rest are no fault of the link.
     HELD = "Held"
     EXTENDED_RESOURCE_ONLY = "ExtendedResourceOnly"

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from dra_driver.model.config import Parameters
 from dra_driver.model.devices import Device
 from dra_driver.model.network import Netdev, Network
+from dra_driver.model.stored import Stored
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Ref:
+class Ref(Stored):
     """A ResourceClaim or a pod. The kubelet sometimes tells only the UID, or only the name."""
 
     uid: str = ""
@@ -20,7 +21,7 @@ class Ref:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Sandbox:
+class Sandbox(Stored):
     """One life of a pod's network namespace."""
 
     id: str
@@ -29,7 +30,7 @@ class Sandbox:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Attachment:
+class Attachment(Stored):
     """A holding's presence in a sandbox. It is recorded before anything is moved or made."""
 
     sandbox: Sandbox
@@ -41,7 +42,7 @@ class Attachment:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Holding:
+class Holding(Stored):
     """One allocation result or device-plugin unit, on the terms in force when it was granted."""
 
     unit: str  # the name that the scheduler or the kubelet chose
@@ -61,7 +62,7 @@ class Holding:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Grant:
+class Grant(Stored):
     """What one claim holds, or one unit of an extended resource: a file in the ledger."""
 
     holdings: tuple[Holding, ...]

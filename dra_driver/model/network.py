@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
+from dra_driver.model.stored import Stored
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Route:
+class Route(Stored):
     destination: str
     gateway: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Network:
+class Network(Stored):
     """The netdev that a group's holders get."""
 
     type: str  # macvlan, ipvlan or move
@@ -23,7 +25,7 @@ class Network:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class HostRoute:
+class HostRoute(Stored):
     destination: str
     gateway: str = ""
     source: str = ""
@@ -35,7 +37,7 @@ class HostRoute:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Netdev:
+class Netdev(Stored):
     """A netdev as the host had it. The kernel forgets most of this when it changes namespace."""
 
     name: str

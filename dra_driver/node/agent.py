@@ -1,11 +1,24 @@
-"""The node agent: builds the parts, starts them in a safe order, and stops them."""
+"""The node agent: its parts, the table of its loops, and the order in which they start.
+
+Locks are taken in this order, and a thread that holds one never takes an earlier one:
+
+1. `Sandboxes`' repair lock, which keeps repairs from overlapping.
+2. `Attachments`' lock, which covers changes to the kernel.
+3. The ledger's transaction, which also shuts out the other agent of a rolling update.
+4. Any other lock. Each guards a few fields of one object, which takes no earlier lock under it.
+
+No request to the API server is made under the second or the third.
+"""
 
 import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
+from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import NamedTuple
 
 import prometheus_client
 
@@ -17,22 +30,24 @@ from dra_driver.kube.client import Client
 from dra_driver.kube.events import Recorder
 from dra_driver.model import UsageError
 from dra_driver.node import metrics
-from dra_driver.node.active_lock import Turn
+from dra_driver.node.active_lock import ActiveLock
 from dra_driver.node.cdi import Specs
 from dra_driver.node.device_plugin.allocate import Units
-from dra_driver.node.device_plugin.pod_watch import Pods
+from dra_driver.node.device_plugin.pod_watch import PodWatch
 from dra_driver.node.device_plugin.registration import DevicePlugin
-from dra_driver.node.device_plugin.release import Holders
+from dra_driver.node.device_plugin.release import UnitReleaser
 from dra_driver.node.device_plugin.service import Backend
-from dra_driver.node.dra import recovery, stale_resources
-from dra_driver.node.dra import service as dra
+from dra_driver.node.dra import recovery
 from dra_driver.node.dra.claim_status import ClaimStatus
 from dra_driver.node.dra.prepare import Claims
+from dra_driver.node.dra.service import Endpoint, Plugin
 from dra_driver.node.dra.slice_publisher import SlicePublisher
+from dra_driver.node.dra.stale_resources import StaleResources
 from dra_driver.node.inventory import shared_pools
 from dra_driver.node.inventory.config_file import ConfigFile
-from dra_driver.node.inventory.events import Announcer
-from dra_driver.node.inventory.tracker import POLL_SECONDS, Inventory
+from dra_driver.node.inventory.events import NodeEvents
+from dra_driver.node.inventory.node_watch import NodeWatch
+from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.nri.networking import Networking
@@ -40,8 +55,6 @@ from dra_driver.service.probes import ProbeServer
 from dra_driver.service.threads import Supervisor
 
 log = logging.getLogger(__name__)
-
-_LEDGER_SECONDS = 2.0  # for what sends no signal: the disk, and the other agent of a rolling update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,53 +72,108 @@ class Options:
     use_cdi: bool  # for shared-plugin pools
 
 
+class Runs(Enum):
+    """Runs says which agent has a loop while two overlap in a rolling update."""
+
+    ALWAYS = "both agents"
+    STANDBY = "the one that waits for the active lock"
+    FIRST = "the active one, before it advertises anything"
+    ACTIVE = "the active one"
+
+
+class Loop(NamedTuple):
+    """Loop is one thread of the agent. It has no `run` if this mode does without it."""
+
+    name: str
+    runs: Runs
+    woken_by: str
+    run: Callable[[Event], None] | None
+
+
 @dataclass(frozen=True)
 class _Dra:
-    """The parts that exist only where claims are served."""
+    """These parts exist only where claims are served."""
 
-    endpoint: dra.Endpoint
+    claims: Claims
+    endpoint: Endpoint
     publisher: SlicePublisher
     recovery: recovery.Recovery
     status: ClaimStatus
 
 
 class Agent:
+    """Agent wires the parts together. Nothing is served, watched or polled until `run`."""
+
     def __init__(self, options: Options, supervisor: Supervisor) -> None:
         self._options = options
         self._supervisor = supervisor
+        name = options.node_name
         self._config_file = ConfigFile(options.config, allow_pools=options.mode != "dra")
-        self._client = self._connect()
+        self._client = client = self._connect()
         self._host = Host(options.host_root)
-        self._kubelet = Kubelet(options.kubelet_dir)
-        self._ledger = Ledger(self._kubelet.plugin_directory)
-        self._turn = Turn(self._kubelet.plugin_directory)
-        self._inventory = Inventory(self._host, self._config_file, self._ledger)
-        self._specs = Specs(options.cdi_dir, self._inventory, self._ledger)
-        self._pods = Pods(self._client, options.node_name, supervisor)
-        self._holders = Holders(self._inventory, self._ledger, self._kubelet, self._pods)
-        self._recorder = (
-            Recorder(self._client, "rdma-dra", options.node_name) if self._client else None
-        )
-        self._announcer = Announcer(
+        self._kubelet = kubelet = Kubelet(options.kubelet_dir)
+        self._ledger = ledger = Ledger(kubelet.plugin_directory)
+        self._active = ActiveLock(kubelet.plugin_directory)
+        self._node = NodeWatch(client, name) if client else None
+        self._inventory = inventory = Inventory(self._host, self._config_file, ledger)
+        self._specs = Specs(options.cdi_dir, inventory, ledger)
+        self._pods = PodWatch(client, name)
+        self._releaser = UnitReleaser(inventory, ledger, kubelet, self._pods)
+        self._recorder = Recorder(client, "rdma-dra", name) if client else None
+        self._events = NodeEvents(
             recorder=self._recorder,
-            node_name=options.node_name,
-            inventory=self._inventory,
-            ledger=self._ledger,
+            node_name=name,
+            inventory=inventory,
+            ledger=ledger,
             config_file=self._config_file,
         )
         self._networking = Networking(
-            client=self._client,
-            node_name=options.node_name,
+            client=client,
+            node_name=name,
             host_root=options.host_root,
             nri_socket=options.nri_socket,
             memlock=options.unlimited_memlock,
-            inventory=self._inventory,
-            ledger=self._ledger,
-            kubelet=self._kubelet,
+            inventory=inventory,
+            ledger=ledger,
+            kubelet=kubelet,
         )
-        serves_claims = options.mode != "device-plugin"
-        self._dra = self._build_dra(self._client) if self._client and serves_claims else None
+        self._dra = self._build_dra(client) if client and options.mode != "device-plugin" else None
         self._device_plugin = self._build_device_plugin() if options.mode != "dra" else None
+
+    def loops(self) -> list[Loop]:
+        """Lists every long-lived thread of the agent, besides the HTTP and gRPC servers'."""
+        dra, net, node, plugin = self._dra, self._networking, self._node, self._device_plugin
+        uevent_loop = partial(_hear_uevents, self._options.host_root, self._inventory)
+        dra_loop = dra and partial(dra.endpoint.run, wanted=self._serves_claims)
+        cdi_loop = partial(self._specs.run, with_pools=self._options.use_cdi)
+        leftovers = partial(recovery.release_leftovers, self._ledger, self._kubelet)
+        stale = None
+        if self._client and node and self._options.mode == "dra":
+            stale = StaleResources(self._client, node, self._inventory)
+        always, standby, first, active = Runs
+        rows = (
+            ("inventory", always, "a uevent, or 1 s", self._inventory.run),
+            ("uevents", always, "the kernel", uevent_loop),
+            ("ledger", always, "2 s", self._ledger.follow),
+            ("dra", always, "2 s", dra_loop),
+            ("api-check", standby, "nothing: it asks once", dra and dra.publisher.check_served),
+            ("pod-watch", first, "the API server", self._pods.run),
+            ("nri", first, "the container runtime", net.connection.run),
+            ("sandboxes", first, "2 s", net.sandboxes.run),
+            ("addresses", first, "a release, or 2 s", net.ipam.run),
+            ("device-plugin", active, "0.75 s", plugin and plugin.run),
+            ("unit-release", active, "inventory, ledger, or 1 s", self._releaser.run),
+            ("slices", active, "inventory, ledger, slice-watch", dra and dra.publisher.publish),
+            ("slice-watch", active, "the API server", dra and dra.publisher.watch),
+            ("claim-status", active, "inventory, ledger", dra and dra.status.run),
+            ("recovery", active, "5 s", dra.recovery.run if dra else leftovers),
+            ("node-watch", active, "the API server", stale and node and node.run),
+            ("stale-resources", active, "inventory, node-watch", stale and stale.run),
+            ("cdi", active, "inventory, or 10 s", cdi_loop),
+            ("node-events", active, "inventory, or 5 s", self._events.run),
+            ("event-writer", active, "node-events", self._recorder and self._recorder.run),
+        )
+        return [Loop(*row) for row in rows]
 
     def run(self) -> None:
         """Returns once the supervisor is told to stop. Slices and grants stay for the successor."""
@@ -122,16 +190,16 @@ class Agent:
                     part.close()
 
     def readiness(self) -> list[str]:
-        """An agent that waits for its turn is ready, or a rolling update would never go on."""
+        """A standby agent is ready once it serves claims, or a rolling update would never go on."""
         problems = []
         if self._dra and self._serves_claims():
             publisher = self._dra.publisher
             problems.append(self._dra.endpoint.condition.problem)
-            if self._turn.ours and not publisher.published:
+            if self._active.held and not publisher.published:
                 problems.append(publisher.condition.problem or "no ResourceSlice is published yet")
         elif not self._device_plugin:
             problems.append("there is nothing to serve as claims: use --mode both")
-        if self._device_plugin and self._turn.ours:
+        if self._device_plugin and self._active.held:
             problems += self._device_plugin.problems()
         return list(filter(None, problems))
 
@@ -156,9 +224,9 @@ class Agent:
             kubelet=self._kubelet,
             attachments=self._networking.attachments,
         )
-        instance = "" if self._turn.ours else secrets.token_hex(4)
         return _Dra(
-            dra.Endpoint(self._kubelet, dra.Plugin(name, claims, inventory, ledger), instance),
+            claims,
+            Endpoint(self._kubelet, Plugin(name, claims, inventory, ledger)),
             SlicePublisher(client, name, inventory, ledger),
             recovery.Recovery(client, ledger, self._specs, claims),
             ClaimStatus(client, name, inventory, ledger),
@@ -174,74 +242,52 @@ class Agent:
         return DevicePlugin(self._kubelet, backend)
 
     def _serves_claims(self) -> bool:
-        """A shared-plugin config offers nothing to claims, but earlier ones need unpreparing."""
-        if not self._dra or not self._dra.publisher.served:
-            return False
-        only_pools = bool(self._inventory.snapshot.config.pools)
-        return not only_pools or any(grant.claim for grant in self._ledger.grants())
+        return bool(self._dra and self._dra.publisher.served and self._dra.publisher.has_work())
 
     def _start(self) -> None:
-        options = self._options
-        if options.http_address:
-            self._serve_http(options.http_address)
-        # No request is served until every holder is known and every CDI spec is right.
-        self._announcer.announce_problems()
+        """Serves no request until every holder is known and every CDI spec is right."""
+        self._active.try_acquire()
+        alone = self._active.held
+        if self._dra and not alone:
+            self._dra.endpoint.name_sockets(secrets.token_hex(4))
+        self._inventory.read_first()
+        if self._options.http_address:
+            self._serve_http(self._options.http_address)
+        self._events.announce_problems()
         recovery.narrow_doubts(self._ledger, self._specs, can_ask=self._dra is not None)
-        if self._turn.ours:
-            self._holders.reconcile(first=True)
-            self._networking.start(self._loop)
-        self._specs.sync(with_pools=options.use_cdi)
-        if parts := self._dra:
-            if self._serves_claims():
-                parts.endpoint.serve()
-            self._loop("dra", lambda stop: parts.endpoint.run(stop, self._serves_claims))
-        self._supervisor.spawn("turn", self._take_turn)
-        self._loop("inventory", self._inventory.run)
-        self._loop("ledger", self._follow_ledger)
-        self._loop(
-            "uevents", lambda _: uevents.listen(options.host_root, self._inventory.rescan_soon)
-        )
+        if alone:
+            self._find_holders()
+        self._specs.sync(with_pools=self._options.use_cdi)
+        if self._dra and self._serves_claims():
+            self._dra.endpoint.serve()
+        self._spawn(Runs.ALWAYS)
+        self._supervisor.spawn("start", self._advertise if alone else self._take_over)
 
-    def _take_turn(self) -> None:
-        options, supervisor = self._options, self._supervisor
-        if not self._turn.ours:
-            log.info("another agent is active here: serving claims beside it until it stops")
-            if self._dra:
-                self._loop("api-check", self._dra.publisher.check_served)
-            self._turn.wait()
-            log.info("the other agent stopped: taking over")
-            self._ledger.refresh()
-            self._networking.start(self._loop)
-            self._holders.reconcile(first=True)
-        if self._device_plugin:
-            self._loop("device-plugin", self._device_plugin.run)
-        if parts := self._dra:
-            self._loop("slices", lambda stop: self._publish_slices(parts.publisher, stop))
-            self._loop("recovery", parts.recovery.run)
-            self._loop("claim-status", parts.status.run)
-            parts.endpoint.remove_dead_sockets()
-        else:
-            books = self._ledger, self._kubelet
-            self._loop("recovery", lambda stop: recovery.release_leftovers(*books, stop))
-        if (client := self._client) and options.mode == "dra":
-            arguments = client, options.node_name, self._inventory, supervisor
-            self._loop("node-status", lambda _: stale_resources.remove_stale_resources(*arguments))
-        if self._recorder:
-            self._loop("events", self._recorder.run)
-        self._loop("holders", self._holders.run)
-        self._loop("announcer", self._announcer.run)
-        self._loop("cdi", lambda stop: self._specs.run(stop, with_pools=options.use_cdi))
-        shared_pools.set_links_up(self._inventory.snapshot, self._host, options.host_root)
+    def _take_over(self) -> None:
+        log.info("another agent is active here: serving claims beside it until it stops")
+        self._spawn(Runs.STANDBY)
+        self._active.wait()
+        log.info("the other agent stopped: taking over")
+        self._ledger.refresh()
+        self._find_holders()
+        self._advertise()
 
-    def _publish_slices(self, publisher: SlicePublisher, stop: Event) -> None:
-        while self._inventory.snapshot.config.pools and not self._serves_claims():
-            if stop.wait(POLL_SECONDS):
-                return
-        publisher.run(self._supervisor)
+    def _find_holders(self) -> None:
+        self._spawn(Runs.FIRST)
+        self._releaser.reconcile(first=True)
+        self._networking.wait_for_runtime()
 
-    def _follow_ledger(self, stop: Event) -> None:
-        while not stop.wait(_LEDGER_SECONDS):
-            self._ledger.refresh()
+    def _advertise(self) -> None:
+        self._spawn(Runs.ACTIVE)
+        if self._dra:
+            self._dra.endpoint.remove_dead_sockets()
+        shared_pools.set_links_up(self._inventory.snapshot, self._host, self._options.host_root)
+
+    def _spawn(self, runs: Runs) -> None:
+        for loop in self.loops():
+            if loop.runs is runs and loop.run:
+                log.debug("starting the loop %s, which is woken by %s", loop.name, loop.woken_by)
+                self._supervisor.loop(loop.name, loop.run)
 
     def _serve_http(self, address: tuple[str, int]) -> None:
         server = ProbeServer(address, health=self._supervisor.deaths, readiness=self.readiness)
@@ -255,5 +301,6 @@ class Agent:
         prometheus_client.REGISTRY.register(collector)
         self._supervisor.spawn("http", server.run)
 
-    def _loop(self, name: str, run: Callable[[Event], None]) -> None:
-        self._supervisor.spawn(name, lambda: run(self._supervisor.stopping))
+
+def _hear_uevents(host_root: Path, inventory: Inventory, _: Event) -> None:
+    uevents.listen(host_root, inventory.rescan_soon)

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dra_driver.host import ports
-from dra_driver.host.blocking_reads import Prober
+from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import Host
 from dra_driver.model import Offer, Ref
 from dra_driver.node.inventory.config_file import ConfigFile
@@ -57,7 +57,7 @@ class NodeCollector(Collector):
         self._ledger = ledger
         self._config_file = config_file
         self._readiness = readiness
-        self._prober = Prober[dict[tuple[int, str], int]]()
+        self._prober = BlockingReads[dict[tuple[int, str], int]]()
         self._scraping = threading.Lock()
 
     def describe(self) -> list[Metric]:

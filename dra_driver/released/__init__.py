@@ -1,5 +1,6 @@
 """Keeps the import paths of earlier releases working. Code in this project uses the new ones."""
 
+import functools
 import importlib.abc
 import importlib.util
 import pkgutil
@@ -58,6 +59,20 @@ MOVED = {
     "node.slices": "node.dra.slices",
     "node.turn": "node.active_lock",
     "node.units": "node.device_plugin.allocate",
+    "controller.holders:Holders": "controller.reconcile.failed_devices:FailedDevices",
+    "controller.term:Term": "controller.leader:Leader",
+    "host.prober:Prober": "host.blocking_reads:BlockingReads",
+    "node.addresses:Addresses": "node.network.ipam:Ipam",
+    "node.announcer:Announcer": "node.inventory.events:NodeEvents",
+    "node.attachments:Attachments": "released.adapters:Attachments",
+    "node.holders:Holders": "node.device_plugin.release:UnitReleaser",
+    "node.inventory:Inventory": "released.adapters:Inventory",
+    "node.networking:Networking": "released.adapters:Networking",
+    "node.node_status:remove_stale_resources": "released.adapters:remove_stale_resources",
+    "node.plumbing:Plumbing": "node.network.interfaces:Interfaces",
+    "node.pods:Pods": "released.adapters:Pods",
+    "node.slice_publisher:SlicePublisher": "released.adapters:SlicePublisher",
+    "node.turn:Turn": "released.adapters:Turn",
 }
 
 
@@ -89,9 +104,16 @@ class _Loader(importlib.abc.Loader):
         sys.modules[module.__name__] = _successor(module.__name__.removeprefix(_ROOT))
 
 
+@functools.cache
 def _successor(old: str) -> ModuleType:
     module = importlib.import_module(_ROOT + MOVED[old])
-    for key, place in MOVED.items():
-        if key.startswith(f"{old}:"):
-            setattr(module, key.partition(":")[2], pkgutil.resolve_name(_ROOT + place))
+    names = {
+        key.partition(":")[2]: pkgutil.resolve_name(_ROOT + place)
+        for key, place in MOVED.items()
+        if key.startswith(f"{old}:")
+    }
+    if names.keys() & vars(module).keys():  # An adapter must not replace the class that it adapts.
+        names = {**vars(module), **names}
+        module = ModuleType(_ROOT + old)
+    vars(module).update(names)
     return module

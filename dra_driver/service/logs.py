@@ -49,6 +49,7 @@ def configure(level: str, style: str) -> None:
     handler.setFormatter(_JsonFormatter() if style == "json" else _TextFormatter())
     # Libraries stay at WARNING: their debug output holds request headers.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # It warns of each surplus connection.
     logging.getLogger("dra_driver").setLevel(level.upper())
 
 

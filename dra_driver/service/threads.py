@@ -29,6 +29,10 @@ class Supervisor:
         thread.start()
         return thread
 
+    def loop(self, name: str, run: Callable[[threading.Event], object]) -> None:
+        """Spawns a loop that runs until the event that it is given is set."""
+        self.spawn(name, lambda: run(self.stopping))
+
     def stop_on_signals(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             # From a thread, since the handler may interrupt code that holds the event's lock.

@@ -8,7 +8,7 @@ from dra_driver.config import parameters
 from dra_driver.controller.cache import selectors
 from dra_driver.controller.cache.selectors import Scope
 from dra_driver.kube import device_status, fields
-from dra_driver.kube.client import Object
+from dra_driver.kube import dra_objects as api
 from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, READY, Verdict
 from dra_driver.model import DRIVER, Ref
 
@@ -62,9 +62,10 @@ class DeviceClass(NamedTuple):
     problems: tuple[str, ...] = ()
 
 
-def read_claim(item: Object) -> Claim | None:
+def read_claim(item: api.ResourceClaim) -> Claim | None:
     """None once it is allocated elsewhere. Whose a pending claim is depends on the classes."""
-    devices, allocation = item["spec"].get("devices", {}), item.get("status", {}).get("allocation")
+    devices = item.get("spec", {}).get("devices", {})
+    allocation = item.get("status", {}).get("allocation")
     configs = list(_configs(devices, "spec.devices"))
     claim = Claim(fields.ref(item), configured=bool(configs), problems=_problems(configs))
     if not allocation:
@@ -79,14 +80,14 @@ def read_claim(item: Object) -> Claim | None:
     return claim if claim.results or claim.problems else None
 
 
-def read_template(item: Object) -> Template | None:
+def read_template(item: api.ResourceClaimTemplate) -> Template | None:
     """None unless its config is wrong."""
     devices = item["spec"].get("spec", {}).get("devices", {})
     problems = _problems(list(_configs(devices, "spec.spec.devices")))
     return Template(fields.ref(item), problems) if problems else None
 
 
-def read_class(item: Object) -> DeviceClass:
+def read_class(item: api.DeviceClass) -> DeviceClass:
     spec = item["spec"]
     return DeviceClass(
         fields.ref(item),
@@ -96,7 +97,7 @@ def read_class(item: Object) -> DeviceClass:
     )
 
 
-def _configs(parent: Object, path: str) -> Iterator[tuple[object, str]]:
+def _configs(parent: api.DeviceClaim | api.ClassSpec, path: str) -> Iterator[tuple[object, str]]:
     for n, entry in enumerate(parent.get("config") or ()):
         opaque = entry.get("opaque") or {}
         if opaque.get("driver") == DRIVER:
@@ -107,8 +108,10 @@ def _problems(configs: list[tuple[object, str]]) -> tuple[str, ...]:
     return tuple(problem for value, path in configs for problem in parameters.check(value, path))
 
 
-def _alternatives(request: Object) -> tuple[Ask, ...]:
-    options = request.get("firstAvailable") or filter(None, [request.get("exactly")])
+def _alternatives(request: api.Request) -> tuple[Ask, ...]:
+    options = request.get("firstAvailable") or (
+        [request["exactly"]] if "exactly" in request else []
+    )
     return tuple(
         Ask(
             class_name=intern(each["deviceClassName"]),
@@ -122,7 +125,7 @@ def _alternatives(request: Object) -> tuple[Ask, ...]:
     )
 
 
-def _results(item: Object) -> tuple[Result, ...]:
+def _results(item: api.ResourceClaim) -> tuple[Result, ...]:
     entries = device_status.entries(item)
     return tuple(
         Result(
@@ -130,15 +133,15 @@ def _results(item: Object) -> tuple[Result, ...]:
             unit=intern(each["device"]),
             share_id=each.get("shareID", ""),
             admin=bool(each.get("adminAccess")),
-            ready=_verdict(entries.get(device_status.key(each), {}), READY),
-            healthy=_verdict(entries.get(device_status.key(each), {}), HEALTHY),
+            ready=_verdict(entries.get(device_status.key(each)), READY),
+            healthy=_verdict(entries.get(device_status.key(each)), HEALTHY),
         )
         for each in fields.results(item)
     )
 
 
-def _verdict(entry: Object, kind: str) -> Verdict | None:
-    if not (condition := device_status.condition(entry, kind)):
+def _verdict(entry: api.DeviceStatus | None, kind: str) -> Verdict | None:
+    if not (condition := device_status.find_condition(entry, kind)):
         return None
     reason, message = intern(condition["reason"]), intern(condition.get("message", ""))
     return Verdict(condition["status"] == "True", reason, message)

@@ -7,11 +7,13 @@ from dra_driver.controller.cache import claims, nodes, pods
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.nodes import Nic, Slice
 from dra_driver.kube import client as api
-from dra_driver.kube.client import Client, Object, Resource
+from dra_driver.kube.client import Client, Resource
 from dra_driver.kube.informer import Informer, Key
+from dra_driver.kube.objects import Stored
 from dra_driver.model import DRIVER
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Stored)
 
 OUR_SLICES = f"spec.driver={DRIVER}"  # a field selector
 
@@ -22,8 +24,8 @@ class Kind(Informer[T], Generic[T]):
     def __init__(
         self,
         client: Client,
-        resource: Resource,
-        digest: Callable[[Object], T | None],
+        resource: Resource[S],
+        digest: Callable[[S], T | None],
         **selectors: str,
     ) -> None:
         super().__init__(client, resource, digest, self._tell, **selectors)

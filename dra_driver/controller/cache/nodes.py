@@ -1,20 +1,17 @@
 """The little that the controller keeps of Nodes, and of the NICs in their ResourceSlices."""
 
-import json
-import logging
 from collections.abc import Iterable, Mapping
 from sys import intern
 from typing import NamedTuple
 
-from dra_driver.kube import fields
-from dra_driver.kube.client import Object
-from dra_driver.model import WITHHELD_ANNOTATION, Fault, Reason, Ref, device_of
-
-log = logging.getLogger(__name__)
+from dra_driver.kube import fields, objects, withheld
+from dra_driver.kube.dra_objects import ResourceSlice, SliceDevice
+from dra_driver.model import UNHEALTHY_TAINT, Fault, Reason, Ref, Value, device_of
 
 # Why a node cannot speak for its devices.
 NODE_GONE, AGENT_GONE = "NodeGone", "AgentGone"
 
+_ONLY_TAINTED = "its agent has tainted it: run `rdma-dra doctor` on the node"
 _MULTIPLIERS = {"k": 1000, "Ki": 1024}
 
 
@@ -60,7 +57,7 @@ class Slice(NamedTuple):
     nics: tuple[Nic, ...]
 
 
-def read_node(item: Object) -> Node:
+def read_node(item: objects.Node) -> Node:
     status = item.get("status", {})
     conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
     labels = item["metadata"].get("labels", {})
@@ -73,13 +70,13 @@ def read_node(item: Object) -> Node:
     )
 
 
-def read_slice(item: Object) -> Slice:
+def read_slice(item: ResourceSlice) -> Slice:
     spec, nics = item["spec"], list[Nic]()
     for device in spec.get("devices") or ():
         units = ((intern(device["name"]), _capacity(device)),)
         nic = _nic(device_of(device["name"]), fields.attributes(device))
-        nics.append(nic._replace(shares=units[0][1], units=units))
-    nics += _withheld(item["metadata"])
+        nics.append(nic._replace(shares=units[0][1], units=units, fault=_tainted(device)))
+    nics += map(_from_entry, withheld.decode(item["metadata"]))
     return Slice(intern(spec["pool"]["name"]), spec["pool"]["generation"], _merge(nics))
 
 
@@ -103,45 +100,45 @@ def absence(name: str, node: Node | None, *, published: bool) -> tuple[str, str]
     return None
 
 
-def _nic(name: str, attributes: Object) -> Nic:
+def _nic(name: str, attributes: Mapping[str, Value]) -> Nic:
+    rate = attributes.get("rateGbps")
     return Nic(
         name=intern(name),
         rdma_device=intern(str(attributes.get("rdmaDevice", ""))),
         netdev=intern(str(attributes.get("ifName", ""))),
         group=intern(str(attributes.get("group", ""))),
         link_layer=intern(str(attributes.get("linkLayer", ""))),
-        rate_gbps=attributes.get("rateGbps", 0),
+        rate_gbps=rate if isinstance(rate, int) else 0,
         simulated=bool(attributes.get("simulated")),
     )
 
 
-def _capacity(device: Object) -> int:
+def _capacity(device: SliceDevice) -> int:
     quantity = device.get("capacity", {}).get("shares", {}).get("value", "1")
     digits = quantity.rstrip("kKi")
     return int(digits) * _MULTIPLIERS.get(quantity[len(digits) :], 1) if digits.isdecimal() else 1
 
 
-def _withheld(metadata: Object) -> list[Nic]:
-    try:
-        notes = json.loads(metadata.get("annotations", {}).get(WITHHELD_ANNOTATION, "[]"))
-        return [_from_note(note) for note in notes]
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        # The API server does not check annotations. The agent rewrites one that is not its own.
-        log.warning("ignoring %s of %s: %r", WITHHELD_ANNOTATION, metadata["name"], error)
-        return []
+def _tainted(device: SliceDevice) -> Fault | None:
+    """Keeps a device from looking free when its entry in the annotation cannot be read."""
+    for taint in device.get("taints", ()):
+        if taint["key"] == UNHEALTHY_TAINT:
+            return Fault(withheld.reason(taint.get("value", "")), _ONLY_TAINTED)
+    return None
 
 
-def _from_note(note: Object) -> Nic:
-    reason = Reason(note["reason"])
+def _detail(fault: Fault | None) -> int:
+    return 0 if not fault else 1 if fault.message == _ONLY_TAINTED else 2
+
+
+def _from_entry(entry: withheld.Entry) -> Nic:
+    reason = withheld.reason(entry.get("exactReason", entry["reason"]))
     healthy = reason in (Reason.HELD, Reason.EXTENDED_RESOURCE_ONLY)
-    holders = (
-        Holder(str(each["resourceName"]), tuple(map(_pod, each["pods"])))
-        for each in note["holders"]
-    )
-    return _nic(note["name"], note["attributes"])._replace(
-        shares=int(note["shares"]),
-        for_claims=note.get("forClaims", reason is not Reason.EXTENDED_RESOURCE_ONLY),
-        fault=None if healthy else Fault(reason, str(note["message"])),
+    holders = (Holder(h["resourceName"], tuple(map(_pod, h["pods"]))) for h in entry["holders"])
+    return _nic(entry["name"], entry["attributes"])._replace(
+        shares=entry["shares"],
+        for_claims=entry["forClaims"],
+        fault=None if healthy else Fault(reason, entry["message"]),
         holders=tuple(holders),
     )
 
@@ -161,7 +158,7 @@ def _merge(parts: Iterable[Nic]) -> tuple[Nic, ...]:
                 shares=max(other.shares, part.shares, sum(room for _, room in units)),
                 units=units,
                 for_claims=other.for_claims and part.for_claims,
-                fault=other.fault or part.fault,
+                fault=max(other.fault, part.fault, key=_detail),
                 holders=other.holders + part.holders,
             )
         merged[part.name] = part

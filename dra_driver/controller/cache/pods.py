@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from dra_driver.kube import fields
-from dra_driver.kube.client import Object
+from dra_driver.kube import fields, objects
 from dra_driver.model import Ref
 
 UNSCHEDULED = "spec.nodeName=,status.phase=Pending"  # a field selector
@@ -19,7 +18,7 @@ class Pod(NamedTuple):
     refused: bool  # the scheduler says that it cannot allocate the claims
 
 
-def read_pod(item: Object) -> Pod | None:
+def read_pod(item: objects.Pod) -> Pod | None:
     """None unless it asks for a claim or an extended resource."""
     spec, status = item["spec"], item.get("status", {})
     sources = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dra_driver.kube.client import Object
+from dra_driver.kube.dra_objects import Selector
 from dra_driver.model import DRIVER
 
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|&&|\|\||//|\S""")
@@ -30,7 +30,7 @@ class Scope(NamedTuple):
         return Scope(self.ours or other.ours, self.group or other.group, narrowed)
 
 
-def scope(selectors: Iterable[Object] | None) -> Scope:
+def scope(selectors: Iterable[Selector] | None) -> Scope:
     result = Scope()
     for selector in selectors or ():
         for clause in _clauses(selector.get("cel", {}).get("expression", "")):

@@ -22,6 +22,7 @@ _FAULTS = {
     Reason.RECOVERING: "recovering",
     Reason.UNRESPONSIVE: "unresponsive",
     Reason.GONE: "gone",
+    Reason.UNAVAILABLE: "unavailable",
 }
 _NAMED_HOLDERS = 3
 

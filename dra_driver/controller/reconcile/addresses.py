@@ -57,13 +57,13 @@ class Sweeper:
         cached = item.by_claim and self._cache.claims.get((item.holder.namespace, item.holder.name))
         if cached and (cached.ref.uid, cached.node) == (item.holder.uid, item.node):
             return True
-        resource = CLAIMS if item.by_claim else PODS
-        holder = self._client.find(resource, item.holder.name, item.holder.namespace)
-        if not holder or holder["metadata"]["uid"] != item.holder.uid:
-            return False
+        name, namespace, uid = item.holder.name, item.holder.namespace, item.holder.uid
         if item.by_claim:
-            return any(result["pool"] == item.node for result in fields.results(holder))
-        return not fields.finished(holder)
+            claim = self._client.find(CLAIMS, name, namespace)
+            results = fields.results(claim) if claim and claim["metadata"]["uid"] == uid else ()
+            return any(result["pool"] == item.node for result in results)
+        pod = self._client.find(PODS, name, namespace)
+        return bool(pod and pod["metadata"]["uid"] == uid and not fields.finished(pod))
 
     def _delete(self, item: Reservation) -> None:
         try:

@@ -16,7 +16,7 @@ from dra_driver.model import Ref, device_of
 FAILED, RECOVERED = "RdmaDeviceFailed", "RdmaDeviceRecovered"
 
 
-class Holders:
+class FailedDevices:
     """A claim's pods hear of its Ready conditions, and those of extended resources of the slice."""
 
     def __init__(self, client: Client, cache: Cache, notices: Notices) -> None:

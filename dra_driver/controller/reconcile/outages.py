@@ -10,7 +10,7 @@ from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.cache.nodes import AGENT_GONE, NODE_GONE, Node, Slice
 from dra_driver.kube import device_status
-from dra_driver.kube.client import CLAIMS, ApiError, Client, Object
+from dra_driver.kube.client import CLAIMS, ApiError, Client
 from dra_driver.kube.device_status import (
     CONTROLLER_MANAGER,
     HEALTHY,
@@ -19,6 +19,7 @@ from dra_driver.kube.device_status import (
     Entries,
     Verdict,
 )
+from dra_driver.kube.dra_objects import DeviceStatus
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
 
@@ -99,7 +100,9 @@ class Outages:
                 log.info("claim %s: %s", claim.ref, lost.message if lost else "its node is back")
 
 
-def _next_write(claim: Claim, stored: Entries, lost: Verdict | None) -> tuple[str, list[Object]]:
+def _next_write(
+    claim: Claim, stored: Entries, lost: Verdict | None
+) -> tuple[str, list[DeviceStatus]]:
     """Recovery takes two: Ready is restored in the node's name, and then we let go of it.
 
     If we kept a share of the condition, the node could never remove its entry.
@@ -121,17 +124,17 @@ def _settled(claim: Claim, lost: Verdict | None) -> bool:
     return all(result.ready == lost for result in claim.results) if lost else not claim.marked
 
 
-def _marks(claim: Claim, stored: Entries, lost: Verdict) -> list[Object]:
+def _marks(claim: Claim, stored: Entries, lost: Verdict) -> list[DeviceStatus]:
     # By key, because adminAccess can list a device twice.
     keys = dict.fromkeys((result.unit, result.share_id) for result in claim.results)
     return [
         device_status.identity(claim.node, *key)
-        | {"conditions": [lost.condition(READY, stored.get(key, {}))]}
+        | {"conditions": [lost.condition(READY, stored.get(key))]}
         for key in keys
     ]
 
 
-def _restored(claim: Claim, stored: Entries) -> list[Object]:
+def _restored(claim: Claim, stored: Entries) -> list[DeviceStatus]:
     """The node's entries, each with Ready as its Healthy is."""
     verdicts = {(each.unit, each.share_id): each.healthy for each in claim.results if each.healthy}
     return [

@@ -156,8 +156,8 @@ def _renewed(old: Grant | None, new: Grant) -> Grant:
     if not old:
         return new
     holding = old.holdings[0]
-    if not old.attached:
-        holding = new.holdings[0]
+    if not old.attached and new.holdings[0] != holding:
+        holding = dataclasses.replace(new.holdings[0], later_fields=holding.later_fields)
     return dataclasses.replace(old, holdings=(holding,), granted_at=new.granted_at)
 
 

@@ -15,9 +15,10 @@ from functools import cached_property
 
 from dra_driver.model import Error, Grant, Ref, device_of, unit_grant_id
 from dra_driver.node.device_plugin import allocate
-from dra_driver.node.device_plugin.pod_watch import Pod, Pods
+from dra_driver.node.device_plugin.pod_watch import Pod, PodWatch
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Assignment, Kubelet
+from dra_driver.node.ledger import endings
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import wakeups
@@ -33,7 +34,7 @@ LINGER_SECONDS = 5.0  # a process was seen to outlast its pod's last trace by 3 
 class _Witnesses:
     """What each source says during one pass. None is asked unless its answer is needed."""
 
-    def __init__(self, kubelet: Kubelet, pods: Pods, finished: set[str]) -> None:
+    def __init__(self, kubelet: Kubelet, pods: PodWatch, finished: set[str]) -> None:
         """`finished` outlives the pass, so that an API outage brings no finished pod back."""
         self._kubelet = kubelet
         self._pods = pods
@@ -54,10 +55,8 @@ class _Witnesses:
         pod = (self.pods or {}).get(uid)
         if pod and pod.finished:
             self._finished.add(uid)
-        if pod or uid in self._finished:
-            return uid in self._finished
-        on_disk = self._kubelet.has_pod(uid)
-        return self.pods is not None if on_disk is None else not on_disk
+        running = pod is not None and not pod.finished
+        return not running and endings.has_ended(self._kubelet, uid, self._finished)
 
     def complete(self, ref: Ref) -> Ref:
         """Adds the name to a UID, or the UID to a name."""
@@ -67,8 +66,10 @@ class _Witnesses:
         return ref
 
 
-class Holders:
-    def __init__(self, inventory: Inventory, ledger: Ledger, kubelet: Kubelet, pods: Pods) -> None:
+class UnitReleaser:
+    def __init__(
+        self, inventory: Inventory, ledger: Ledger, kubelet: Kubelet, pods: PodWatch
+    ) -> None:
         self._inventory = inventory
         self._ledger = ledger
         self._kubelet = kubelet
@@ -124,7 +125,8 @@ class Holders:
 
     def _review(self, grant: Grant, witnesses: _Witnesses) -> None:
         pods = self._live_pods(grant, witnesses)
-        if pods or grant.attached or not self._is_unclaimed(grant, witnesses):
+        ended = not pods and endings.may_release(grant, self._kubelet, self._finished)
+        if not ended or not self._is_unclaimed(grant, witnesses):
             self._idle_since.pop(grant.id, None)
             # The last pod's name stays until the release, for whoever asks what holds the device.
             if pods and pods != grant.pods:

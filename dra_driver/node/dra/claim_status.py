@@ -12,6 +12,7 @@ from typing import NamedTuple
 from dra_driver.kube import device_status
 from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, persist
 from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Entries, Verdict
+from dra_driver.kube.dra_objects import DeviceStatus
 from dra_driver.model import Grant, Holding, Offer, Ref
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
@@ -110,8 +111,9 @@ class ClaimStatus:
 
     def _stored(self, grant: Grant, ref: Ref) -> Entries:
         if grant.id in self._unknown:
-            claim = self._client.find(CLAIMS, ref.name, ref.namespace) or {}
-            return {key: _ours(entry) for key, entry in device_status.entries(claim).items()}
+            claim = self._client.find(CLAIMS, ref.name, ref.namespace)
+            entries = device_status.entries(claim) if claim else {}
+            return {key: _ours(entry) for key, entry in entries.items()}
         written = self._written.get(grant.id)
         return written.entries if written and written.granted_at == grant.granted_at else {}
 
@@ -121,7 +123,7 @@ class ClaimStatus:
         for holding in sorted(grant.holdings, key=lambda each: not each.admin):
             key, offer = (holding.unit, holding.share_id), self._offers.get(holding.device.name)
             entry = device_status.identity(self._node_name, *key)
-            entries[key] = entry | _describe(holding, offer, stored.get(key, {}))
+            entries[key] = _describe(entry, holding, offer, stored.get(key))
         return entries
 
     def _apply(self, claim: Ref, entries: Entries) -> None:
@@ -134,7 +136,9 @@ class ClaimStatus:
             log.log(level, "cannot write the status of claim %s: %s", claim, error)
 
 
-def _describe(holding: Holding, offer: Offer | None, stored: Object) -> Object:
+def _describe(
+    entry: DeviceStatus, holding: Holding, offer: Offer | None, stored: DeviceStatus | None
+) -> DeviceStatus:
     device, fault = (offer.device, offer.fault) if offer else (holding.device, None)
     if fault:
         verdict = Verdict(False, str(fault.reason), f"{device.label}: {fault.message}")
@@ -142,8 +146,10 @@ def _describe(holding: Holding, offer: Offer | None, stored: Object) -> Object:
         verdict = Verdict(True, "DeviceHealthy", f"{device.label} is healthy")
     conditions = [verdict.condition(kind, stored) for kind in (READY, HEALTHY)]
     data = {name: device.attributes[name] for name in ("rdmaDevice", "linkLayer", "rateGbps")}
-    network = {name: value for name, value in _network_data(holding).items() if value}
-    return {"conditions": conditions, "data": data} | ({"networkData": network} if network else {})
+    entry = {**entry, "conditions": conditions, "data": data}
+    if network := {name: value for name, value in _network_data(holding).items() if value}:
+        entry["networkData"] = network
+    return entry
 
 
 def _network_data(holding: Holding) -> Object:
@@ -160,7 +166,7 @@ def _network_data(holding: Holding) -> Object:
     return {"interfaceName": holding.device.netdev}
 
 
-def _ours(entry: Object) -> Object:
+def _ours(entry: DeviceStatus) -> DeviceStatus:
     """A stored entry in the form that we would write, without conditions that others added."""
-    conditions = [device_status.condition(entry, kind) for kind in (READY, HEALTHY)]
+    conditions = [device_status.find_condition(entry, kind) for kind in (READY, HEALTHY)]
     return entry | {"conditions": list(filter(None, conditions))}

@@ -9,13 +9,10 @@ from functools import partial
 
 import tenacity
 
-from dra_driver.config import parameters
-from dra_driver.kube import fields
-from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, backoff
+from dra_driver.kube.client import CLAIMS, ApiError, Client, backoff
+from dra_driver.kube.dra_objects import ResourceClaim
 from dra_driver.model import (
-    UNHEALTHY_TAINT,
     Error,
-    Fault,
     Grant,
     Holding,
     Offer,
@@ -24,9 +21,11 @@ from dra_driver.model import (
     device_of,
 )
 from dra_driver.node.cdi import Specs
+from dra_driver.node.dra import allocation
+from dra_driver.node.dra.allocation import Allocation, Result
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
-from dra_driver.node.ledger import limits
+from dra_driver.node.ledger import endings, limits
 from dra_driver.node.ledger.store import Hold, Ledger
 from dra_driver.node.network.attachments import Attachments
 
@@ -44,6 +43,8 @@ _API_AWAY_SECONDS = 2.0  # so that a batch of known claims waits for one time-ou
 
 
 class HeldError(Error):
+    """A device has no room for the claim. `holders` are the grants that are in the way."""
+
     def __init__(self, offer: Offer, holds: Sequence[Hold]) -> None:
         super().__init__(
             f"{limits.describe(offer, holds)}. The pod starts when that ends; "
@@ -53,6 +54,8 @@ class HeldError(Error):
 
 
 class Claims:
+    """Turns an allocated claim into a grant and a CDI spec, and back. Any thread may call it."""
+
     def __init__(
         self,
         *,
@@ -74,7 +77,7 @@ class Claims:
         self._api_away_until = 0.0
 
     def prepare(self, ref: Ref, still_wanted: Callable[[], bool] = lambda: True) -> Grant:
-        """Idempotent, because a restarted kubelet asks again. Raises Error to refuse.
+        """Raises Error to refuse. It is idempotent, because a restarted kubelet asks again.
 
         `still_wanted` turns false once the kubelet has given up. It may then have unprepared the
         claim already, and a late grant would never be released.
@@ -102,46 +105,47 @@ class Claims:
         if not _UID.fullmatch(uid):
             return
         self._attachments.detach(claim_grant_id(uid))
-        with self._ledger.transaction():
-            grant = self._ledger.get(claim_grant_id(uid))
-            # The spec goes first, so that no container can start with a device that is free.
-            self._specs.remove(claim_grant_id(uid))
-            self._ledger.remove(claim_grant_id(uid))
-        if grant:
-            log.info("unprepared %s: released %s", grant.holder, _labels(grant))
+        self._release(claim_grant_id(uid))
 
     def release_if_orphaned(self, grant: Grant) -> bool:
-        """Releases a grant whose unprepare never came: its claim and its pods are all gone."""
-        if not grant.claim or any(self._kubelet.has_pod(pod.uid) for pod in grant.pods):
-            return False
-        if grant.attached:  # its sandbox still exists
+        """Releases a grant whose unprepare never came, once its claim has left this node."""
+        if not grant.claim or not endings.may_release(grant, self._kubelet):
             return False
         try:
             claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
         except ApiError:
             return False
-        if claim and claim["metadata"]["uid"] == grant.claim.uid and fields.results(claim):
+        if claim and claim["metadata"]["uid"] == grant.claim.uid and self.devices_of(claim):
             return False
         with self._ledger.transaction():
             if self._ledger.get(grant.id) != grant:
                 return False
             log.warning("claim %s is gone or deallocated, but was never unprepared", grant.claim)
-            self.unprepare(grant.claim.uid)
+            self._release(grant.id)
         return True
 
-    def restore(self, claim: Object) -> None:
+    def restore(self, claim: ResourceClaim) -> None:
         """Writes a damaged grant anew. Its pod may be running, so nothing is refused."""
+        grant = self._build(allocation.read(claim))
         with self._ledger.transaction():
-            if claim_grant_id(claim["metadata"]["uid"]) in self._ledger.doubts():
-                self._ledger.put(self._build(claim))
+            if grant.id in self._ledger.doubts():
+                self._ledger.put(grant)
 
-    def devices_of(self, claim: Object) -> frozenset[str]:
-        """The devices that the claim was allocated on this node."""
-        here = [result for result in fields.results(claim) if result["pool"] == self._node_name]
-        return frozenset(device_of(result["device"]) for result in here)
+    def devices_of(self, claim: ResourceClaim) -> frozenset[str]:
+        """Returns the devices that the claim was allocated on this node."""
+        return allocation.read(claim).devices_on(self._node_name)
 
-    def _fetch(self, ref: Ref) -> Object | None:
-        """None if the API server is away, but the ledger already has this claim."""
+    def _release(self, grant_id: str) -> None:
+        with self._ledger.transaction():
+            grant = self._ledger.get(grant_id)
+            # The spec goes first, so that no container can start with a device that is free.
+            self._specs.remove(grant_id)
+            self._ledger.remove(grant_id)
+        if grant:
+            log.info("unprepared %s: released %s", grant.holder, _labels(grant))
+
+    def _fetch(self, ref: Ref) -> Allocation | None:
+        """Returns None if the API server is away, but the ledger already has this claim."""
         known = self._ledger.get(claim_grant_id(ref.uid)) is not None
         if known and time.monotonic() < self._api_away_until:
             return None
@@ -164,17 +168,19 @@ class Claims:
             raise Error(
                 f"claim {ref} is not allocated: let the scheduler place the pod (no nodeName)"
             )
-        return claim
+        return allocation.read(claim)
 
-    def _commit(self, ref: Ref, claim: Object | None, still_wanted: Callable[[], bool]) -> Grant:
-        if claim and not fields.results(claim):
+    def _commit(
+        self, ref: Ref, claim: Allocation | None, still_wanted: Callable[[], bool]
+    ) -> Grant:
+        if claim and not claim.results:
             return Grant(claim=ref, holdings=())
         with self._ledger.transaction():
             old = self._ledger.get(claim_grant_id(ref.uid))
             if not still_wanted():
                 raise Error("the kubelet stopped waiting")
-            if old and (claim is None or _same_allocation(old, claim)):
-                grant = dataclasses.replace(old, pods=fields.consumers(claim)) if claim else old
+            if old and (claim is None or claim.is_granted_by(old)):
+                grant = dataclasses.replace(old, pods=claim.pods) if claim else old
             elif claim:
                 grant = self._build(claim)
                 self._admit(grant, claim)
@@ -194,54 +200,47 @@ class Claims:
         log.info("prepared %s: %s", grant.holder, _labels(grant))
         return grant
 
-    def _build(self, claim: Object) -> Grant:
-        configs = claim["status"]["allocation"]["devices"].get("config") or ()
+    def _build(self, claim: Allocation) -> Grant:
         holdings = []
-        for result in fields.results(claim):
-            offer = self._offer(result)
-            group, admin = offer.group, bool(result.get("adminAccess"))
-            wishes = parameters.resolve(configs, result["request"])
+        for result in claim.results:
+            offer, wishes = self._offer(result), claim.parameters[result.request]
+            attaches = wishes.attach_network and not result.admin
             holdings.append(
                 Holding(
-                    unit=result["device"],
+                    unit=result.unit,
                     device=offer.device,
                     exclusive=offer.shares == 1,
                     management=offer.management,
-                    request=result["request"],
-                    share_id=result.get("shareID", ""),
-                    admin=admin,
+                    request=result.request,
+                    share_id=result.share_id,
+                    admin=result.admin,
                     parameters=wishes,
-                    network=group.network
-                    if group and wishes.attach_network and not admin
-                    else None,
+                    network=offer.group.network if offer.group and attaches else None,
                 )
             )
         return Grant(
-            claim=fields.ref(claim),
-            holdings=tuple(holdings),
-            pods=fields.consumers(claim),
-            granted_at=time.time(),
+            claim=claim.claim, holdings=tuple(holdings), pods=claim.pods, granted_at=time.time()
         )
 
-    def _offer(self, result: Object) -> Offer:
-        if result["pool"] != self._node_name:
+    def _offer(self, result: Result) -> Offer:
+        if result.node != self._node_name:
             raise Error(
-                f"{result['device']} was allocated on {result['pool']}, not {self._node_name}: "
+                f"{result.unit} was allocated on {result.node}, not {self._node_name}: "
                 "pods that share a claim must run on one node. Give each its own"
             )
-        offer = self._inventory.snapshot.offers.get(device_of(result["device"]))
+        offer = self._inventory.snapshot.offers.get(device_of(result.unit))
         if not offer:
             raise Error(
-                f"{result['device']} is not on this node any more: delete the pod to get another "
+                f"{result.unit} is not on this node any more: delete the pod to get another "
                 "device, and run `rdma-dra doctor` on the node"
             )
         return offer
 
-    def _admit(self, grant: Grant, claim: Object) -> None:
-        taken: list[Hold] = []  # by this claim's earlier results
-        for holding, result in zip(grant.holdings, fields.results(claim), strict=True):
+    def _admit(self, grant: Grant, claim: Allocation) -> None:
+        taken: list[Hold] = []  # The claim's earlier results count against its later ones.
+        for holding, result in zip(grant.holdings, claim.results, strict=True):
             offer = self._offer(result)
-            _check_fit(offer, holding, claim)
+            _check_fit(offer, result)
             if holding.admin:
                 continue
             name = offer.device.name
@@ -258,40 +257,18 @@ class Claims:
             taken.append(Hold(grant, holding))
 
 
-def _check_fit(offer: Offer, holding: Holding, claim: Object) -> None:
+def _check_fit(offer: Offer, result: Result) -> None:
     if not offer.for_claims:
         raise Error(
             f"{offer.device.label} is no longer offered to claims, as "
             f"{offer.refusal or 'the config keeps it for an extended resource'}. "
             "Delete the pod to get another device"
         )
-    if offer.fault and not holding.admin and not _tolerates(claim, holding.request, offer.fault):
+    if offer.fault and not result.admin and not result.tolerates(offer.fault):
         raise Error(
             f"{offer.device.label} is unhealthy: {offer.fault.message}. "
             "The pod starts when it recovers; or delete the pod to get another device"
         )
-
-
-def _tolerates(claim: Object, request: str, fault: Fault) -> bool:
-    """By the spec, because Kubernetes 1.34 does not copy tolerations to the results."""
-    terms = {}
-    for each in claim["spec"]["devices"]["requests"]:
-        terms[each["name"]] = each.get("exactly") or {}
-        terms |= {f"{each['name']}/{sub['name']}": sub for sub in each.get("firstAvailable", ())}
-    return any(
-        toleration.get("key", "") in ("", UNHEALTHY_TAINT)
-        and toleration.get("effect", "") in ("", "NoSchedule")
-        and (toleration.get("operator") == "Exists" or toleration.get("value") == fault.reason)
-        for toleration in terms.get(request, {}).get("tolerations") or ()
-    )
-
-
-def _same_allocation(grant: Grant, claim: Object) -> bool:
-    """A claim keeps its UID when it is deallocated and allocated again."""
-    granted = [(each.request, each.unit, each.share_id) for each in grant.holdings]
-    return granted == [
-        (r["request"], r["device"], r.get("shareID", "")) for r in fields.results(claim)
-    ]
 
 
 def _labels(grant: Grant) -> str:

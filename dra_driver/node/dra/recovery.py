@@ -9,6 +9,7 @@ from dra_driver.model import Error, claim_grant_id, unit_grant_id
 from dra_driver.node.cdi import Specs
 from dra_driver.node.dra.prepare import Claims
 from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import endings
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
 
@@ -36,7 +37,7 @@ def release_leftovers(ledger: Ledger, kubelet: Kubelet, stop: threading.Event) -
     condition = Condition(log)
     while grants := [grant for grant in ledger.grants() if grant.claim]:
         for grant in grants:
-            if not grant.attached and all(kubelet.has_pod(p.uid) is False for p in grant.pods):
+            if endings.may_release(grant, kubelet):
                 try:
                     ledger.remove(grant.id)
                     log.info("released the devices of %s, which has left the node", grant.holder)

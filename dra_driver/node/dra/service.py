@@ -120,11 +120,10 @@ def _refusal(action: str, ref: Ref, error: Exception) -> str:
 class Endpoint:
     """The two sockets, kept in place. `instance` tells overlapping agents' sockets apart."""
 
-    def __init__(self, kubelet: Kubelet, plugin: Plugin, instance: str) -> None:
-        suffix = f"-{instance}" if instance else ""
+    def __init__(self, kubelet: Kubelet, plugin: Plugin, instance: str = "") -> None:
         self._kubelet = kubelet
-        self._service_path = kubelet.plugin_directory / f"dra{suffix}.sock"
-        self._registration_path = kubelet.registry / f"{DRIVER}{suffix}-reg.sock"
+        self.condition = Condition(log)
+        self.name_sockets(instance)
         self._handlers = [
             sockets.handler(_REGISTRATION, self),
             sockets.handler(_PLUGIN, plugin),
@@ -132,14 +131,19 @@ class Endpoint:
             sockets.handler(_HEALTH, plugin),
             sockets.handler(_HEALTH, plugin, package="v1"),
         ]
-        self._waiting = (
-            f"the kubelet has not registered {self._registration_path}: check that it is running, "
-            "and that --kubelet-dir (chart value kubeletDir) is its --root-dir"
-        )
-        self.condition = Condition(log, initially=self._waiting)
         self._lock = threading.Lock()
         self._server: sockets.Server | None = None
         self._offered_at = 0.0
+
+    def name_sockets(self, instance: str) -> None:
+        """Keeps the sockets apart from those of an agent that overlaps. It precedes `serve`."""
+        suffix = f"-{instance}" if instance else ""
+        self._service_path = self._kubelet.plugin_directory / f"dra{suffix}.sock"
+        self._registration_path = self._kubelet.registry / f"{DRIVER}{suffix}-reg.sock"
+        self.condition.problem = self._waiting = (
+            f"the kubelet has not registered {self._registration_path}: check that it is running, "
+            "and that --kubelet-dir (chart value kubeletDir) is its --root-dir"
+        )
 
     def serve(self) -> None:
         """Binds the sockets if one is missing, and offers the plugin anew if no kubelet took it."""

@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
-import json
 import logging
 import threading
 from http import HTTPStatus
 
+from dra_driver.kube import withheld
 from dra_driver.kube.client import NODES, SLICES, ApiError, Client, Object, persist
+from dra_driver.kube.dra_objects import ResourceSlice, SliceDevice
 from dra_driver.kube.informer import Informer
 from dra_driver.model import DRIVER, WITHHELD_ANNOTATION
 from dra_driver.node.dra import slices
@@ -15,7 +16,7 @@ from dra_driver.node.dra.slices import Content, Features
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
-from dra_driver.service.threads import Supervisor, wakeups
+from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
 
@@ -36,29 +37,41 @@ class SlicePublisher:
         self._ledger = ledger
         self._selector = f"spec.driver={DRIVER},spec.nodeName={node_name}"
         self._wake = threading.Event()
+        self._watchable = threading.Event()
         self._informer = Informer(
             client, SLICES, _version, lambda *_: self._wake.set(), fieldSelector=self._selector
         )
         self._features: Features | None = None
         self._owner: Object = {}
         self._generation = 0
-        self._stored: dict[str, Object] | None = None  # the slices as we last saw or left them
+        self._stored: dict[str, ResourceSlice] | None = (
+            None  # the slices as we last saw or left them
+        )
         # What we last sent and what the server made of it. Were the two compared instead, a
         # mutating webhook would draw us into a write loop.
         self._accepted: dict[str, tuple[Content, Content]] = {}
 
-    def run(self, supervisor: Supervisor) -> None:
-        stop, watching = supervisor.stopping, False
+    def publish(self, stop: threading.Event) -> None:
         self._inventory.changed.connect(self._wake)
         self._ledger.changed.connect(self._wake)
         for _ in wakeups(self._wake, stop, every=_RECHECK_SECONDS, settle=_SETTLE_SECONDS):
-            persist(self._sync, stop, self.condition)
-            if self.served and not watching:
-                watching = True
-                supervisor.spawn("slice-watch", lambda: self._informer.run(stop))
+            if self.has_work() or self.published:
+                persist(self._sync, stop, self.condition)
+                if self.served:
+                    self._watchable.set()
+
+    def watch(self, stop: threading.Event) -> None:
+        """Wakes `publish` when someone else changes a slice, as a restarting kubelet does."""
+        self._watchable.wait()
+        self._informer.run(stop)
+
+    def has_work(self) -> bool:
+        """A shared-plugin config offers nothing to claims, but earlier ones may still be held."""
+        only_pools = bool(self._inventory.snapshot.config.pools)
+        return not only_pools or any(grant.claim for grant in self._ledger.grants())
 
     def check_served(self, stop: threading.Event) -> None:
-        """For an agent that waits for its turn, and so does not publish."""
+        """Finds out whether the cluster has slices, for a standby agent, which publishes none."""
         persist(self._existing, stop, self.condition)
 
     def _sync(self) -> None:
@@ -69,7 +82,7 @@ class SlicePublisher:
         self._stored = self._write(existing, self._wanted())
         self.published = True
 
-    def _existing(self) -> dict[str, Object] | None:
+    def _existing(self) -> dict[str, ResourceSlice] | None:
         if self._stored is not None and self._informer.current:
             ours = {("", name): _version(item) for name, item in self._stored.items()}
             if ours == self._informer.items():
@@ -98,9 +111,9 @@ class SlicePublisher:
 
     def _probe(self) -> Features:
         """Asks by a dry run, so that a dead link is never published as usable to find out."""
-        device = {"name": "probe", "taints": [slices.taint("Probe")], **slices.consumable(2)}
+        device = slices.shared({"name": "probe", "taints": [slices.taint("Probe")]}, 2)
         body = self._body(f"{self._name(0)}-probe", Content([device]), count=1)
-        kept = self._client.create(SLICES, body, dryRun="All")["spec"]["devices"][0]
+        (kept,) = _content(self._client.create(SLICES, body, dryRun="All")).devices
         features = Features("taints" in kept, "allowMultipleAllocations" in kept)
         log.info(
             "on this cluster unhealthy devices are %s, and shared ones are published as %s",
@@ -109,7 +122,9 @@ class SlicePublisher:
         )
         return features
 
-    def _write(self, existing: dict[str, Object], wanted: dict[str, Content]) -> dict[str, Object]:
+    def _write(
+        self, existing: dict[str, ResourceSlice], wanted: dict[str, Content]
+    ) -> dict[str, ResourceSlice]:
         if not self._owner or wanted.keys() - existing.keys():
             self._owner = self._fetch_owner()  # slices also vanish when their Node is replaced
         pools = [item["spec"]["pool"] for item in existing.values()]
@@ -133,7 +148,7 @@ class SlicePublisher:
             log.info("published %d devices, generation %d", devices, self._generation)
         return stored
 
-    def _matches(self, item: Object | None, content: Content) -> bool:
+    def _matches(self, item: ResourceSlice | None, content: Content) -> bool:
         if item is None or item["metadata"].get("ownerReferences") != [self._owner]:
             return False
         stored = _content(item)
@@ -142,13 +157,15 @@ class SlicePublisher:
             stored,
         )
 
-    def _send(self, name: str, content: Content, count: int, old: Object | None) -> Object:
+    def _send(
+        self, name: str, content: Content, count: int, old: ResourceSlice | None
+    ) -> ResourceSlice:
         body = self._body(name, content, count)
         if old:
             annotations = dict(old["metadata"].get("annotations", {}))
             annotations.pop(WITHHELD_ANNOTATION, None)
             body["metadata"]["annotations"] |= annotations
-            body["metadata"] = old["metadata"] | body["metadata"]
+            body["metadata"] = {**old["metadata"], **body["metadata"]}
             body["spec"]["devices"] = _with_taint_times(content.devices, old)
         reply = self._client.replace(SLICES, body) if old else self._client.create(SLICES, body)
         stored = _content(reply)
@@ -188,7 +205,7 @@ class SlicePublisher:
         return {"name": self._node_name, "generation": generation, "resourceSliceCount": count}
 
     def _body(self, name: str, content: Content, count: int) -> Object:
-        notes = {WITHHELD_ANNOTATION: json.dumps(content.withheld)} if content.withheld else {}
+        notes = {WITHHELD_ANNOTATION: withheld.encode(content.withheld)} if content.withheld else {}
         owners = [self._owner] if self._owner else []
         return {
             "apiVersion": SLICES.api_version,
@@ -203,29 +220,25 @@ class SlicePublisher:
         }
 
 
-def _version(item: Object) -> str:
-    return str(item["metadata"]["resourceVersion"])
+def _version(item: ResourceSlice) -> str:
+    return item["metadata"]["resourceVersion"]
 
 
-def _content(item: Object) -> Content:
+def _content(item: ResourceSlice) -> Content:
     """A stored slice in the form that we would write, which has no times on its taints."""
     devices = []
     for device in item["spec"].get("devices") or ():
-        taints = [
-            {key: value for key, value in taint.items() if key != "timeAdded"}
-            for taint in device.get("taints", ())
-        ]
+        taints = [taint.copy() for taint in device.get("taints", ())]
+        for taint in taints:
+            taint.pop("timeAdded", None)
         devices.append(device | {"taints": taints} if taints else device)
-    try:
-        withheld = json.loads(
-            item["metadata"].get("annotations", {}).get(WITHHELD_ANNOTATION, "[]")
-        )
-    except ValueError:
-        withheld = [{}]  # unlike anything wanted, so it is rewritten
-    return Content(devices, withheld)
+    entries = withheld.decode(item["metadata"])
+    if not entries and WITHHELD_ANNOTATION in item["metadata"].get("annotations", {}):
+        devices.append({"name": ""})  # No wanted slice has this, so the damage is written over.
+    return Content(devices, entries)
 
 
-def _with_taint_times(devices: list[Object], old: Object) -> list[Object]:
+def _with_taint_times(devices: list[SliceDevice], old: ResourceSlice) -> list[SliceDevice]:
     """Keeps the time on each taint that stays: it tells since when a device has been down."""
     before = {device["name"]: device.get("taints") for device in old["spec"].get("devices") or ()}
     result = []

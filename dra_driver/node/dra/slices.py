@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dra_driver.kube.client import Object
+from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
+from dra_driver.kube.withheld import Entry, with_reason
 from dra_driver.model import UNHEALTHY_TAINT, Fault, Offer, Reason, Value
 from dra_driver.node.inventory.tracker import Snapshot
 from dra_driver.node.ledger import limits
@@ -25,8 +26,8 @@ class Features:
 class Content:
     """One slice's devices, and the entries of its WITHHELD_ANNOTATION."""
 
-    devices: list[Object] = field(default_factory=list)
-    withheld: list[Object] = field(default_factory=list)
+    devices: list[SliceDevice] = field(default_factory=list)
+    withheld: list[Entry] = field(default_factory=list)
 
 
 def needs_features(snapshot: Snapshot) -> bool:
@@ -57,35 +58,41 @@ def contents(
     return result
 
 
-def _devices(offer: Offer, holds: Sequence[Hold], features: Features) -> Iterator[Object | None]:
+def _devices(
+    offer: Offer, holds: Sequence[Hold], features: Features
+) -> Iterator[SliceDevice | None]:
     """Each place that the device takes in a slice, with None where it is withdrawn."""
     if not offer.for_claims:
         yield None
         return
     listed = not offer.fault or (features.taints and not offer.gone)
     attributes = {key: _typed(value) for key, value in offer.device.attributes.items()}
-    extras = {"taints": [taint(offer.fault.reason)]} if offer.fault else {}
     name = offer.device.name
+    whole = SliceDevice(name=name, attributes=attributes)
+    if offer.fault:
+        whole["taints"] = [taint(offer.fault.reason)]
     if offer.shares > 1 and features.consumable_capacity:
         # The scheduler subtracts the shares that it knows of. We subtract all others.
         known = sum(1 for hold in holds if hold.grant.claim and hold.holding.unit == name)
         shares = min(offer.shares, known + limits.room(offer, holds))
-        device = {"name": name, "attributes": attributes, **consumable(shares), **extras}
-        yield device if listed and shares else None
+        yield shared(whole, shares) if listed and shares else None
         return
     available = limits.open_units(offer, holds, "") if listed else set()
     for n, unit in enumerate(offer.units):
         # Replicas with one number are on distinct NICs, which a claim can ask for by matching it.
-        replica = {"replica": {"int": n}} if offer.shares > 1 else {}
-        device = {"name": unit, "attributes": attributes | replica, **extras}
-        yield device if unit in available else None
+        own = attributes | {"replica": _typed(n)} if offer.shares > 1 else attributes
+        yield {**whole, "name": unit, "attributes": own} if unit in available else None
 
 
-def taint(value: str) -> Object:
+def taint(value: str) -> Taint:
     return {"key": UNHEALTHY_TAINT, "value": str(value), "effect": "NoSchedule"}
 
 
-def consumable(shares: int) -> Object:
+def shared(device: SliceDevice, shares: int) -> SliceDevice:
+    return {**device, **consumable(shares)}
+
+
+def consumable(shares: int) -> Sharing:
     quantity = f"{shares // 1000}k" if shares and not shares % 1000 else str(shares)  # canonical
     # Without a default, a request that names no amount would take every share.
     policy = {"default": "1", "validValues": ["1"]}
@@ -95,12 +102,12 @@ def consumable(shares: int) -> Object:
     }
 
 
-def _typed(value: Value) -> Object:
+def _typed(value: Value) -> dict[str, Value]:
     kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string"
     return {kind: value}
 
 
-def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object | None:
+def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Entry | None:
     """What the slice alone would hide from `rdma-dra status` and from the controller."""
     outside = [hold for hold in holds if not hold.grant.claim]
     if offer.fault:
@@ -112,7 +119,7 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object 
     else:
         return None
     attributes = offer.device.attributes
-    return {
+    entry: Entry = {
         "name": offer.device.name,
         "reason": str(fault.reason),
         "message": fault.message,
@@ -128,3 +135,4 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Object 
             for hold in sorted(outside, key=lambda hold: hold.holding.unit)
         ],
     }
+    return with_reason(entry)

@@ -7,12 +7,11 @@ device plugin's, and never tries the DeviceClass that has the same extendedResou
 import logging
 import threading
 
-from dra_driver.kube import fields
-from dra_driver.kube.client import NODES, Client, Object, persist
-from dra_driver.kube.informer import Informer
+from dra_driver.kube.client import NODES, Client, persist
+from dra_driver.node.inventory.node_watch import NodeWatch
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.service.logs import Condition
-from dra_driver.service.threads import Supervisor, wakeups
+from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
 
@@ -20,27 +19,29 @@ _RECHECK_SECONDS = 60.0
 _SETTLE_SECONDS = 0.5
 
 
-def remove_stale_resources(
-    client: Client, node_name: str, inventory: Inventory, supervisor: Supervisor
-) -> None:
-    stop, wake, condition = supervisor.stopping, threading.Event(), Condition(log)
-    selector = f"metadata.name={node_name}"
-    informer = Informer(client, NODES, _zeroed, lambda *_: wake.set(), fieldSelector=selector)
-    inventory.changed.connect(wake)
-    supervisor.spawn("node-watch", lambda: informer.run(stop))
+class StaleResources:
+    """StaleResources removes a key of ours only once its capacity is 0.
 
-    def remove() -> None:
-        ours = {group.resource_name for group in inventory.snapshot.config.groups if group.dra}
-        if stale := ours & (informer.get(("", node_name)) or frozenset()):
+    The kubelet keeps that above 0 while any plugin serves the name, and for 5 minutes after.
+    """
+
+    def __init__(self, client: Client, node: NodeWatch, inventory: Inventory) -> None:
+        self._client = client
+        self._node = node
+        self._inventory = inventory
+
+    def run(self, stop: threading.Event) -> None:
+        wake, condition = threading.Event(), Condition(log)
+        self._inventory.changed.connect(wake)
+        self._node.changed.connect(wake)
+        for _ in wakeups(wake, stop, every=_RECHECK_SECONDS, settle=_SETTLE_SECONDS):
+            persist(self._remove, stop, condition)
+
+    def _remove(self) -> None:
+        groups, node = self._inventory.snapshot.config.groups, self._node.node
+        if node and (stale := node.zeroed & {group.resource_name for group in groups if group.dra}):
             nulls = dict.fromkeys(stale)
             status = {"capacity": nulls, "allocatable": nulls}
-            client.merge(NODES, {"metadata": {"name": node_name}, "status": status}, "status")
+            patch = {"metadata": {"name": self._node.name}, "status": status}
+            self._client.merge(NODES, patch, "status")
             log.info("removed the stale %s from this Node's status", ", ".join(sorted(stale)))
-
-    for _ in wakeups(wake, stop, every=_RECHECK_SECONDS, settle=_SETTLE_SECONDS):
-        persist(remove, stop, condition)
-
-
-def _zeroed(node: Object) -> frozenset[str]:
-    """Capacity stays above 0 while any plugin serves the name, and for 5 minutes after."""
-    return frozenset(name for name, amount in fields.amounts(node).items() if amount == "0")

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _RECHECK_SECONDS = 5.0
 
 
-class Announcer:
+class NodeEvents:
     def __init__(
         self,
         *,

@@ -11,7 +11,7 @@ from functools import partial
 
 from dra_driver.config import matching
 from dra_driver.host import discovery, health
-from dra_driver.host.blocking_reads import Prober
+from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import Host, Reading, Scan
 from dra_driver.model import Config, Device, Fault, Holding, Link, Offer, PortState
 from dra_driver.node.inventory.config_file import ConfigFile
@@ -42,8 +42,8 @@ class Inventory:
         self._config_file = config_file
         self._ledger = ledger
         self._wake = threading.Event()
-        self._scans = Prober[Reading]()
-        self._polls = Prober[Link]()
+        self._scans = BlockingReads[Reading]()
+        self._polls = BlockingReads[Link]()
         self._readings: dict[str, Reading] = {}  # by kernel name
         self._unread: set[str] = set()  # kernel names whose first reading has not returned
         self._overdue: set[str] = set()  # and those whose latest has not
@@ -53,6 +53,9 @@ class Inventory:
         self._histories: dict[str, health.History] = defaultdict(health.History)
         self._last_seen: dict[str, tuple[Device, float]] = {}
         self._empty = Condition(log)
+
+    def read_first(self) -> None:
+        """Fills the snapshot, and waits longer for a slow device than later readings do."""
         self.refresh(linger=discovery.FIRST_SCAN_SECONDS)
 
     def rescan_soon(self) -> None:

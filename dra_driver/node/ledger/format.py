@@ -1,10 +1,9 @@
 """A grant as the bytes of its ledger file. docs/ledger.md describes the format.
 
 Keys are the model's field names, so renaming a field there is a change of format. A new field with
-a default is not: readers ignore keys that they do not know.
+a default is not: a reader keeps the keys that it does not know, and writes them back.
 """
 
-import dataclasses
 import json
 import types
 import typing
@@ -14,6 +13,7 @@ from functools import cache
 from typing import Any
 
 from dra_driver.model import Grant
+from dra_driver.model.stored import Stored
 
 VERSION = 1
 
@@ -44,12 +44,15 @@ def _compact(value: object) -> str:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in _hints(value.__class__)}
+    known = {name: getattr(value, name) for name in _hints(value.__class__)}
+    return known | dict(value.later_fields)
 
 
 @cache
 def _hints(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind)
+    del hints["later_fields"]
+    return hints
 
 
 def _build(kind: Any, value: Any) -> Any:
@@ -60,9 +63,9 @@ def _build(kind: Any, value: Any) -> Any:
         return dict(value)
     if origin is types.UnionType and types.NoneType in arguments:
         return None if value is None else _build(arguments[0], value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+    if isinstance(kind, type) and issubclass(kind, Stored):
         hints = _hints(kind)
-        return kind(
-            **{key: _build(hints[key], item) for key, item in value.items() if key in hints}
-        )
+        known = {key: _build(hints[key], item) for key, item in value.items() if key in hints}
+        later = tuple((key, item) for key, item in value.items() if key not in hints)
+        return kind(**known, later_fields=later)
     return value

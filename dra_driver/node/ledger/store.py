@@ -19,6 +19,7 @@ from dra_driver.service.threads import Signal
 log = logging.getLogger(__name__)
 
 _STAMP_BYTES = 16
+_FOLLOW_SECONDS = 2.0  # Neither the disk nor the other agent of a rolling update sends a signal.
 
 
 class Hold(NamedTuple):
@@ -43,6 +44,7 @@ class Ledger:
         self._doubts: dict[str, frozenset[str] | None] = {}
         self._mutex = threading.RLock()
         self._depth = 0
+        self._owner = 0
         self._stamp: bytes | None = None
         try:
             Path(self._folder).mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -92,6 +94,11 @@ class Ledger:
                 self._doubts[grant_id] = devices
                 self.changed.send()
 
+    @property
+    def in_transaction(self) -> bool:
+        """Is true if the calling thread holds the ledger's lock."""
+        return self._owner == threading.get_ident()
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Shuts out other threads, and the other agent of a rolling update. It can be nested."""
@@ -99,6 +106,7 @@ class Ledger:
             self._depth += 1
             try:
                 if self._depth == 1:
+                    self._owner = threading.get_ident()
                     fcntl.flock(self._lock, fcntl.LOCK_EX)
                     # Every writer changes the stamp first, so one small read shows whether our
                     # copy is current, however many grants there are.
@@ -109,6 +117,7 @@ class Ledger:
             finally:
                 self._depth -= 1
                 if not self._depth:
+                    self._owner = 0
                     fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def put(self, grant: Grant) -> None:
@@ -134,6 +143,10 @@ class Ledger:
         with self.transaction():
             if self.disk.problem or not _looks_writable(self._folder):
                 self._try_disk()
+
+    def follow(self, stop: threading.Event) -> None:
+        while not stop.wait(_FOLLOW_SECONDS):
+            self.refresh()
 
     def _try_disk(self) -> None:
         before = self.disk.problem

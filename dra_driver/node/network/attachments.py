@@ -11,12 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Protocol
 
 from dra_driver.model import Attachment, Error, Grant, Holding, Network, Offer, Ref, Sandbox
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.network import interfaces
-from dra_driver.node.network.ipam import Addresses
+from dra_driver.node.network.ipam import Ipam
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +25,35 @@ log = logging.getLogger(__name__)
 RETURN_SECONDS = 30.0
 
 
+class NriStatus(Protocol):
+    """NriStatus says whether the container runtime will tell us of a new pod."""
+
+    @property
+    def problem(self) -> str:
+        """Is empty while it will, and otherwise gives the cause and the cure."""
+
+
 class Attachments:
-    """Call no method but `check` and `refusal` inside a ledger transaction: they are slow."""
+    """Attachments keeps the kernel and the ledger in step about what is in which sandbox.
+
+    Only `needed`, `check` and `refusal` may be called inside a ledger transaction.
+    """
 
     def __init__(
         self,
         *,
         inventory: Inventory,
         ledger: Ledger,
-        addresses: Addresses,
-        kernel: interfaces.Plumbing,
-        nri_problem: Callable[[], str],
+        addresses: Ipam,
+        kernel: interfaces.Interfaces,
+        nri: NriStatus,
     ) -> None:
         self._inventory = inventory
         self._ledger = ledger
         self._addresses = addresses
         self._kernel = kernel
-        self._nri_problem = nri_problem
-        self._lock = threading.RLock()  # over the kernel's work; taken before the ledger's
+        self._nri = nri
+        self._lock = threading.RLock()
         self._awaited_since: dict[str, float] = {}
 
     def needed(self, holding: Holding) -> bool:
@@ -88,7 +100,7 @@ class Attachments:
 
     def attach(self, grant_id: str, sandbox: Sandbox, live: Callable[[], bool]) -> None:
         """Makes the grant whole in the sandbox, unless `live` says that it stopped meanwhile."""
-        with self._lock:
+        with self._changing_kernel():
             for n, holding in self._holdings(grant_id):
                 if self.needed(holding) and live():
                     with _explained(f"cannot give {holding.device.label} to pod {sandbox.pod}"):
@@ -103,7 +115,7 @@ class Attachments:
         if not any(holding.attachment for _, holding in holdings):
             return
         failures = []
-        with self._lock:
+        with self._changing_kernel():
             for n, holding in self._holdings(grant_id):
                 if holding.attachment and sandbox_id in (None, holding.attachment.sandbox.id):
                     try:
@@ -113,11 +125,17 @@ class Attachments:
         if failures:
             raise failures[0]
 
+    @contextlib.contextmanager
+    def _changing_kernel(self) -> Iterator[None]:
+        assert not self._ledger.in_transaction, "this lock comes before the ledger's"
+        with self._lock:
+            yield
+
     def _refusal(self, holding: Holding, shares: int) -> str:
         network, device = holding.network, holding.device
         if network and (reason := interfaces.unfit(device, network, shared=shares > 1)):
             return reason
-        if self.needed(holding) and (problem := self._nri_problem()):
+        if self.needed(holding) and (problem := self._nri.problem):
             need = "its group's `network`" if network else "exclusive RDMA netns mode"
             return f"{device.label} needs NRI for {need}, and {problem}"
         return ""

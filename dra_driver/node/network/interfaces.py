@@ -41,7 +41,7 @@ def preload() -> None:
         importlib.import_module(f"dra_driver.host.net.{module}")
 
 
-class Plumbing:
+class Interfaces:
     """Methods raise OSError or Error, and can be repeated after either or after a crash."""
 
     def __init__(self, host_root: Path) -> None:

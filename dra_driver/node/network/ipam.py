@@ -12,17 +12,24 @@ from functools import partial
 from http import HTTPStatus
 
 from dra_driver.kube import reservations
-from dra_driver.kube.client import IP_ADDRESSES, ApiError, Client, Object, Resource, persist
+from dra_driver.kube.client import (
+    IP_ADDRESSES,
+    SERVICE_CIDRS,
+    ApiError,
+    Client,
+    Object,
+    persist,
+)
 from dra_driver.kube.reservations import Reservation
 from dra_driver.model import Error, Grant, Network, Ref, claim_grant_id
 from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import endings
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
 
-_SERVICE_CIDRS = Resource("networking.k8s.io/v1", "servicecidrs")
 _SERVICE_RANGE_SECONDS = 300  # how long a subnet's check against them stands
 # A random address is usually free. Only after this many conflicts is the subnet worth listing.
 _GUESSES = 3
@@ -54,7 +61,7 @@ class Range:
                 yield address
 
 
-class Addresses:
+class Ipam:
     """Releasing an address is dropping it from the ledger, which needs no API server.
 
     `run` then deletes the object, as it does one that a crash or a failed prepare left behind.
@@ -141,7 +148,7 @@ class Addresses:
     def _present(self, item: Reservation) -> bool:
         """Whether its holder is still on this node."""
         if not item.by_claim:
-            return bool(self._kubelet.has_pod(item.holder.uid))
+            return bool(item.holder.uid) and not endings.has_ended(self._kubelet, item.holder.uid)
         grant_id = claim_grant_id(item.holder.uid)
         return bool(self._ledger.get(grant_id)) or grant_id in self._ledger.doubts()
 
@@ -193,7 +200,7 @@ class Addresses:
         """Services' addresses are IPAddress objects too, and kube-proxy would take the traffic."""
         if time.monotonic() < self._checked.get(subnet, 0):
             return
-        for item in self._api.list(_SERVICE_CIDRS):
+        for item in self._api.list(SERVICE_CIDRS):
             for cidr in item["spec"].get("cidrs", ()):
                 if ipaddress.ip_network(cidr, strict=False).overlaps(ipaddress.ip_network(subnet)):
                     raise Error(

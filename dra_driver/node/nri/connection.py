@@ -64,18 +64,31 @@ class Deadline:
         return future.result()
 
 
+class Status(Condition):
+    """Status has a `problem` unless the runtime is telling this plugin of every pod."""
+
+    def __init__(self) -> None:
+        super().__init__(log, initially=_NOT_YET)
+
+
 class Connection:
     """Routes each call to the servicer's method of that name, with a Deadline.
 
     A method runs on the thread that reads the socket, so may block only through its Deadline.
     """
 
-    def __init__(self, path: Path, servicer: object, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        servicer: object,
+        on_change: Callable[[], None],
+        status: Status | None = None,
+    ) -> None:
         self.tried = threading.Event()  # set once the first attempt has an outcome
         self._path = path
         self._servicer = servicer
         self._on_change = on_change
-        self._condition = Condition(log, initially=_NOT_YET)
+        self._condition = status or Status()
 
     @property
     def problem(self) -> str:

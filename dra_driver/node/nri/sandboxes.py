@@ -10,7 +10,7 @@ from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.network import interfaces
 from dra_driver.node.network.attachments import Attachments, several_pods
-from dra_driver.node.network.ipam import Addresses
+from dra_driver.node.network.ipam import Ipam
 from dra_driver.service.logs import Condition
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,8 @@ class Sandboxes:
         ledger: Ledger,
         kubelet: Kubelet,
         attachments: Attachments,
-        addresses: Addresses,
-        kernel: interfaces.Plumbing,
+        addresses: Ipam,
+        kernel: interfaces.Interfaces,
     ) -> None:
         self._inventory = inventory
         self._ledger = ledger

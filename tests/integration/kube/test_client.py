@@ -1,6 +1,8 @@
 """The API client's connections, against the real API server."""
 
+import base64
 import dataclasses
+import json
 import socket
 import socketserver
 import ssl
@@ -58,3 +60,25 @@ def test_requests_share_one_connection_through_a_proxy(cluster):
 def test_a_server_that_cannot_prove_itself_is_refused(cluster, changes):
     with pytest.raises(ApiError, match="CERTIFICATE_VERIFY_FAILED"):
         client(cluster, **changes).get(NAMESPACES, "default")
+
+
+def test_a_pod_uses_its_service_account_and_reads_a_new_token_after_a_401(
+    cluster, tmp_path, monkeypatch
+):
+    kubeconfig = json.loads(cluster.plane.kubeconfig.read_text())
+    server = kubeconfig["clusters"][0]["cluster"]
+    (tmp_path / "ca.crt").write_bytes(base64.b64decode(server["certificate-authority-data"]))
+    (tmp_path / "namespace").write_text("team")
+    (tmp_path / "token").write_text("expired")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", server["server"].rpartition(":")[2])
+    loaded = credentials.load()
+    api = Client(loaded)
+    with pytest.raises(ApiError, match="401"):
+        api.get(NAMESPACES, "default")
+    (tmp_path / "token").write_text(kubeconfig["users"][0]["user"]["token"] + "\n")
+    assert api.get(NAMESPACES, "default")["metadata"]["name"] == "default"
+    assert api.namespace == "team"
+    assert not loaded.tls.verify_flags & ssl.VERIFY_X509_STRICT

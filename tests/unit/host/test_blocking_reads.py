@@ -2,7 +2,7 @@
 
 import threading
 
-from dra_driver.host.blocking_reads import Prober
+from dra_driver.host.blocking_reads import BlockingReads
 from tests.support.waiting import eventually
 
 
@@ -13,7 +13,7 @@ def test_stuck_jobs_hold_up_no_other_and_are_collected_without_being_run_again()
         runs.append(1)
         return release.wait(60)
 
-    prober, jobs = Prober(), {f"vf{n}": stuck for n in range(64)}
+    prober, jobs = BlockingReads(), {f"vf{n}": stuck for n in range(64)}
     for _ in range(2):
         eventually(lambda: prober.run(jobs | {"live": lambda: "up"}) == {"live": "up"})
     release.set()
@@ -23,4 +23,4 @@ def test_stuck_jobs_hold_up_no_other_and_are_collected_without_being_run_again()
 
 
 def test_a_job_that_raises_hides_no_other():
-    assert Prober().run({"odd": lambda: 1 / 0, "fine": lambda: 1}, linger=60) == {"fine": 1}
+    assert BlockingReads().run({"odd": lambda: 1 / 0, "fine": lambda: 1}, linger=60) == {"fine": 1}

@@ -101,6 +101,7 @@ class BothApis(RuleBasedStateMachine):
         self.inventory = inventory = Inventory(
             Host(self.directory / "host"), ConfigFile(self.directory / "config"), ledger
         )
+        inventory.read_first()
         specs = Specs(self.directory / "cdi", inventory, ledger)
         client = SimpleNamespace(find=lambda _, name, namespace: self.api_claims.get(name))
         networking = Networking(
@@ -123,7 +124,7 @@ class BothApis(RuleBasedStateMachine):
             kubelet=paths,
         )
         self.units = Units(inventory, ledger)
-        self.holders = release.Holders(
+        self.holders = release.UnitReleaser(
             inventory, ledger, paths, SimpleNamespace(by_uid=lambda: dict(self.api_pods))
         )
         self.holders.reconcile(first=True)

@@ -80,3 +80,18 @@ def test_a_path_that_never_existed_is_still_an_error():
         importlib.import_module("dra_driver.node.no_such")
     with pytest.raises(ImportError):
         from dra_driver.node.ledger import no_such  # noqa: F401
+
+
+def test_the_adapters_begin_their_work_as_the_released_classes_did(tmp_path, tree):
+    from dra_driver.node.config_file import ConfigFile
+    from dra_driver.node.turn import Turn
+
+    from dra_driver.host.discovery import Host
+    from dra_driver.node.inventory import Inventory
+    from dra_driver.node.ledger import Ledger
+
+    tree.add_nic("mlx5_0", "0000:1a:00.0")
+    inventory = Inventory(Host(tree.root), ConfigFile(None), Ledger(tmp_path))
+    assert list(inventory.snapshot.offers) == ["pci-0000-1a-00-0"]
+    first, second = Turn(tmp_path), Turn(tmp_path)
+    assert (first.ours, second.ours) == (True, False)

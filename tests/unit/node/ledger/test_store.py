@@ -1,6 +1,9 @@
 """The ledger's files."""
 
+import dataclasses
+import json
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -120,3 +123,24 @@ def test_a_narrowed_doubt_stays_narrow_when_another_agent_writes(tmp_path):
     other.put(grant())
     ledger.refresh()
     assert not ledger.doubt("nic")
+
+
+def test_a_rewrite_keeps_the_fields_of_a_later_release(tmp_path):
+    body = json.loads(grant_format.encode(grant()))["grant"]
+    holding = body["holdings"][0]
+    body["lease"] = {"until": 5}
+    holding["quota"] = [1, "two"]
+    holding["device"]["uverbs"]["inode"] = 7
+    holding["network"]["routes"][0]["weight"] = None
+    checksum = zlib.crc32(json.dumps(body, separators=(",", ":")).encode())
+    path = tmp_path / "grants/claim-u1.json"
+    path.parent.mkdir()
+    path.write_text(json.dumps({"version": 1, "crc32": checksum, "grant": body}))
+
+    ledger = Ledger(tmp_path)
+    old = ledger.get("claim-u1")
+    addressed = dataclasses.replace(old.holdings[0], address="10.0.0.2/8")
+    ledger.put(dataclasses.replace(old, holdings=(addressed,)))
+
+    holding["address"] = "10.0.0.2/8"
+    assert json.loads(path.read_text())["grant"] == body

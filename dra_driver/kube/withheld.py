@@ -1,0 +1,96 @@
+"""The annotation in which a slice lists the devices that cannot be claimed now, and why.
+
+The agent writes it, and the controller and `status` read it. They may be of different releases, so
+`reason` only ever has a value that the first release knows: that release drops the whole annotation
+when it meets another. A later reason goes in `exactReason`.
+"""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from typing import NotRequired, TypedDict
+
+from dra_driver.kube.objects import Metadata
+from dra_driver.model import WITHHELD_ANNOTATION, Reason, Value
+
+log = logging.getLogger(__name__)
+
+# Each later reason maps to the nearest one that the first release knows.
+_FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {Reason.UNAVAILABLE: Reason.UNRESPONSIVE}
+
+
+class Holder(TypedDict):
+    """Is a holder through an extended resource, which no claim shows. Pods are namespace/name."""
+
+    unit: str
+    resourceName: str
+    pods: list[str]
+
+
+class Entry(TypedDict):
+    """Describes one device that is missing from its slice, tainted, or partly held elsewhere."""
+
+    name: str
+    reason: str
+    exactReason: NotRequired[str]
+    message: str
+    shares: int
+    forClaims: bool
+    attributes: dict[str, Value]
+    holders: list[Holder]
+
+
+def with_reason(entry: Entry) -> Entry:
+    """Returns the entry as it is written, with a later reason moved to `exactReason`."""
+    known = _FIRST_RELEASE_REASON.get(Reason(entry["reason"]))
+    return {**entry, "reason": str(known), "exactReason": entry["reason"]} if known else entry
+
+
+def encode(entries: Iterable[Entry]) -> str:
+    return json.dumps(list(entries))
+
+
+def decode(metadata: Metadata) -> list[Entry]:
+    """Returns the entries that can be read. The API server does not check annotations."""
+    try:
+        items = json.loads(metadata.get("annotations", {}).get(WITHHELD_ANNOTATION, "[]"))
+        entries = [_entry(item) for item in items]
+    except (ValueError, TypeError, RecursionError):
+        entries = [None]
+    if None in entries:
+        log.warning("%s of %s is not all readable", WITHHELD_ANNOTATION, metadata.get("name"))
+    return list(filter(None, entries))
+
+
+def reason(text: str) -> Reason:
+    """Returns UNAVAILABLE for a reason of a later release, so that the device never looks free."""
+    try:
+        return Reason(text)
+    except ValueError:
+        return Reason.UNAVAILABLE
+
+
+def _entry(item: Entry) -> Entry | None:
+    """Checks the type of each field, since anyone who may write a slice may write anything here."""
+    try:
+        entry = Entry(
+            name=str(item["name"]),
+            reason=str(item["reason"]),
+            message=str(item.get("message", "")),
+            shares=int(item.get("shares", 1)),
+            forClaims=bool(item.get("forClaims", item["reason"] != Reason.EXTENDED_RESOURCE_ONLY)),
+            attributes=dict(item.get("attributes", {})),
+            holders=[
+                Holder(
+                    unit=str(each.get("unit", "")),
+                    resourceName=str(each["resourceName"]),
+                    pods=[str(pod) for pod in each["pods"]],
+                )
+                for each in item.get("holders", ())
+            ],
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        return None
+    if "exactReason" in item:
+        entry["exactReason"] = str(item["exactReason"])
+    return entry

@@ -1,0 +1,44 @@
+"""This agent's own Node, as the API server has it."""
+
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dra_driver.kube import fields, objects
+from dra_driver.kube.client import NODES, Client
+from dra_driver.kube.informer import Informer
+from dra_driver.service.threads import Signal
+
+
+class Node(NamedTuple):
+    """Node is the part of a Node that the agent uses. A heartbeat does not change it."""
+
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    zeroed: frozenset[str]  # These resources are in its status with a capacity of 0.
+
+
+class NodeWatch:
+    """NodeWatch follows one Node, and sends `changed` when a part that the agent uses does."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        self.name = name
+        self.changed = Signal()
+        selector = f"metadata.name={name}"
+        self._informer = Informer(
+            client, NODES, _digest, lambda *_: self.changed.send(), fieldSelector=selector
+        )
+
+    @property
+    def node(self) -> Node | None:
+        """Is the Node as it was last seen, which an outage of the API server does not erase."""
+        return self._informer.get(("", self.name))
+
+    def run(self, stop: threading.Event) -> None:
+        self._informer.run(stop)
+
+
+def _digest(node: objects.Node) -> Node:
+    metadata, amounts = node["metadata"], fields.amounts(node)
+    zeroed = frozenset(name for name, amount in amounts.items() if amount == "0")
+    return Node(metadata.get("labels", {}), metadata.get("annotations", {}), zeroed)
