@@ -5,7 +5,7 @@ from itertools import islice
 
 
 def name_some(names: Collection[str], most: int) -> str:
-    """Such as "a, b and 3 more"."""
+    """Returns text such as "a, b and 3 more"."""
     more = len(names) - most
     return ", ".join(islice(names, most)) + (f" and {more} more" if more > 0 else "")
 

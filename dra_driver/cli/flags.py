@@ -31,6 +31,8 @@ _COMMON = (
 
 
 class Parser(argparse.ArgumentParser):
+    """Parser raises UsageError for a bad flag, with the one that was probably meant."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(
             f"{message}{'' if message.endswith('?') else '.'} See `{self.prog} --help`"
@@ -84,7 +86,7 @@ def add_choice(
 
 
 def add_switch(parser: argparse.ArgumentParser, *names: str, help: str, on: bool = False) -> None:
-    """A flag that stands alone, or takes true or false as Go's do."""
+    """Adds a flag that stands alone, or takes true or false as Go's do."""
     default = "true" if on else "false"
     add(
         parser,
@@ -170,7 +172,7 @@ def tolerate_common(parser: argparse.ArgumentParser) -> None:
 
 
 def collect(options: argparse.Namespace, kind: type[T]) -> T:
-    """The dataclass `kind`, with each field from the flag of its name."""
+    """Returns the dataclass `kind`, with each field from the flag of its name."""
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     return kind(**{field.name: getattr(options, field.name) for field in fields})
 

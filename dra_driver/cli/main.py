@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def kubectl_plugin() -> int:
-    """`kubectl rdma`, with or without the word `status`."""
+    """Runs `kubectl rdma`, with or without the word `status`."""
     arguments = sys.argv[1:]
     return main(arguments if arguments[:1] == ["status"] else ["status", *arguments])
 

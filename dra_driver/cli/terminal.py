@@ -11,6 +11,8 @@ _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
 
 class Cell(NamedTuple):
+    """Cell is a piece of text, and the colour that it has on a terminal."""
+
     text: str
     colour: str = ""
 

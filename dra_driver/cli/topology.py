@@ -23,7 +23,7 @@ class _Branch:
 
 
 def draw(nics: Sequence[tuple[Device, Cell]], gpus: Sequence[pci.Gpu]) -> str:
-    """Each NIC comes with its status."""
+    """Returns the tree as text. Each of `nics` is a device and the status to show beside it."""
     top = _Branch()
     for gpu in gpus:
         top.at(_place(gpu.numa_node, gpu.function.path)).leaves.append(_gpu(gpu.function))

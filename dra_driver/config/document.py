@@ -25,7 +25,7 @@ _TOO_MANY = f"it holds or expands to more than {_MAX_VALUES} values, which no co
 
 
 class Bare(str):
-    """A scalar that had no quotes, as it was written.
+    """Bare is a scalar that had no quotes, kept as it was written.
 
     The schema decides what it means. YAML's own guesses would make `0x15B3` 5555, `0010` 8 and
     `no` False.
@@ -35,7 +35,7 @@ class Bare(str):
 
 
 class Fields(dict[str, Any]):
-    """A mapping that remembers which keys were written more than once."""
+    """Fields is a mapping that remembers which keys were written more than once."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class Fields(dict[str, Any]):
 
 
 class ConfigError(UsageError):
-    """Everything that is wrong with one document."""
+    """ConfigError lists all that is wrong with one document."""
 
     def __init__(self, source: str, problems: list[str]) -> None:
         self.problems = problems
@@ -86,7 +86,7 @@ def parse(data: bytes, source: str) -> Any:
 
 
 def from_json(document: Any) -> Any:
-    """The tree for a value that is already decoded, such as a claim's parameters."""
+    """Returns the tree for a value that is already decoded, such as a claim's parameters."""
     values = itertools.count(1)
 
     def convert(value: Any, depth: int) -> Any:

@@ -30,7 +30,7 @@ def offer(config: Config, device: Device, link: Link) -> Offer:
 
 
 def mismatch(device: Device, selector: Selector) -> str:
-    """The first key of `selector` that the device fails, as "wanted X, found Y", or ""."""
+    """Returns the first key of `selector` that the device fails, as "wanted X, found Y", or ""."""
     for key, patterns in selector.items():
         value = device.attributes.get(key)
         text = (
@@ -44,7 +44,10 @@ def mismatch(device: Device, selector: Selector) -> str:
 
 
 def pool_mismatch(device: Device, pool: Pool) -> str:
-    """Like `mismatch`. The shared plugin has no globs, and knows a NIC by any of its netdevs."""
+    """Does for a pool what `mismatch` does.
+
+    A pool has no globs, and matches any netdev of a NIC.
+    """
     for key, wanted in pool.selectors.items():
         found = [str(device.attributes[ATTRIBUTE_OF[key]])]
         if key == "ifNames":

@@ -44,7 +44,7 @@ DEFAULT = Config(
 
 
 def pci_id(text: str) -> str:
-    """A vendor or device ID as sysfs and the attributes spell it."""
+    """Returns a vendor or device ID as sysfs and the attributes spell it."""
     digits = text.lower().removeprefix("0x")
     if _GLOB.search(digits) or not digits:
         return digits
@@ -164,7 +164,7 @@ def _check_groups(config: dict[str, Any], place: Place) -> None:
 
 
 def _unreserved(name: str) -> str:
-    """The kubelet's own rules, which a pattern for Helm's regex engine cannot express."""
+    """Applies the kubelet's own rules, which a pattern for Helm's regex engine cannot express."""
     if "kubernetes.io/" in name or name.startswith("requests.") or name.index("/") > 244:
         raise ValueError(name)
     return name

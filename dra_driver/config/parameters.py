@@ -32,7 +32,7 @@ _NAMES = {
 
 
 def check(value: Any, path: str) -> list[str]:
-    """What is wrong with the decoded parameters found at `path`, each with its field path."""
+    """Returns what is wrong with the decoded parameters at `path`, each with its field path."""
     place = Place(path)
     _read(value, place)
     return place.problems

@@ -16,7 +16,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or "" if nothing is close."""
+    """Returns a sentence to append to a message, or "" if nothing is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word[:100].lower(), by_lower, n=1)
     close = close or [key for key in by_lower if key.endswith(f"/{word.lower()}")]
@@ -25,7 +25,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Place:
-    """A field path, and the lists that findings there are added to."""
+    """Place is a field path. What is found there goes to lists that the whole document shares."""
 
     path: str = ""
     problems: list[str] = field(default_factory=list)
@@ -43,7 +43,10 @@ class Place:
 
     @property
     def failed(self) -> bool:
-        """Whether a problem was just found here or below. What follows from it goes untold."""
+        """Returns whether a problem was just found here or below.
+
+        What follows from it goes untold.
+        """
         return any(problem.startswith(self.path) for problem in self.problems[-50:])
 
     def expected(self, wanted: str, value: Any, hint: str = "") -> None:
@@ -58,9 +61,11 @@ def _show(value: Any) -> str:
 
 
 class Type(ABC):
+    """Type checks one value of a config, and describes it as JSON Schema."""
+
     @abstractmethod
     def read(self, value: Any, place: Place) -> Any:
-        """The clean value, or None after telling `place` what is wrong."""
+        """Returns the clean value, or None after telling `place` what is wrong."""
 
     @abstractmethod
     def json_schema(self) -> JsonSchema: ...
@@ -68,6 +73,8 @@ class Type(ABC):
 
 @dataclass(frozen=True)
 class Text(Type):
+    """Text accepts a string that matches `pattern` whole, and returns it through `clean`."""
+
     wanted: str = "text"
     pattern: str = ""
     clean: Callable[[str], str] = str  # may raise ValueError
@@ -87,6 +94,8 @@ class Text(Type):
 
 @dataclass(frozen=True)
 class Choice(Type):
+    """Choice accepts one of a few words, and suggests the nearest for any other."""
+
     choices: tuple[str, ...]
 
     def read(self, value: Any, place: Place) -> str | None:
@@ -102,6 +111,8 @@ class Choice(Type):
 
 @dataclass(frozen=True)
 class Number(Type):
+    """Number accepts an unquoted number from `low` to `high`."""
+
     low: int
     high: int
     whole: bool = True
@@ -124,6 +135,8 @@ class Number(Type):
 
 
 class Boolean(Type):
+    """Boolean accepts YAML's unquoted words for true and false."""
+
     def read(self, value: Any, place: Place) -> bool | None:
         known = isinstance(value, str) and value.lower() in _BOOLEANS
         if known and isinstance(value, Bare):
@@ -137,7 +150,7 @@ class Boolean(Type):
 
 @dataclass(frozen=True)
 class ListOf(Type):
-    """One value stands for a list of one."""
+    """ListOf accepts a list of one type. A single value stands for a list of one."""
 
     item: Type
     if_empty: str = ""  # the problem with an empty list, if it is one
@@ -158,6 +171,8 @@ class ListOf(Type):
 
 @dataclass(frozen=True)
 class Field:
+    """Field is one key of a Record."""
+
     type: Type
     description: str = ""
     required: bool = False
@@ -166,7 +181,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Record(Type):
-    """A mapping with known keys. Reads as a dict of those that are present and valid.
+    """Record accepts a mapping with known keys, and returns those that are present and valid.
 
     `lenient` follows Go's encoding/json: keys match in any case, and an unknown key, which Go
     drops in silence, is only a warning.

@@ -110,7 +110,7 @@ def build(fields: dict[str, Any], warnings: list[str]) -> Config:
 
 
 def convert(config: Config) -> tuple[dict[str, Any], list[str]]:
-    """The nearest NodeConfig, and the ways in which it behaves differently."""
+    """Returns the nearest NodeConfig, and the ways in which it behaves differently."""
     groups: list[dict[str, Any]] = []
     differences = [
         "A request for 1 gets one NIC, where it got every NIC of the pool. Ask for as many as "
@@ -154,7 +154,7 @@ def convert(config: Config) -> tuple[dict[str, Any], list[str]]:
 
 
 def _values(selector: str, values: tuple[str, ...]) -> list[str]:
-    """The values that can match a NIC, as a group spells them."""
+    """Returns the values that can match a NIC, as a group spells them."""
     if selector == "linkTypes":
         return [LINK_LAYERS[value] for value in values if value in LINK_LAYERS]
     if selector in ("vendors", "deviceIDs"):

@@ -34,6 +34,8 @@ Topic = tuple[str, str]  # the subject's UID, and what about it
 
 
 class Notice(NamedTuple):
+    """Notice is something that is true of an object now, and that its owner should hear."""
+
     kind: str
     subject: Ref
     about: str  # a later notice about the same replaces this one
@@ -47,7 +49,7 @@ class Notice(NamedTuple):
 
     @property
     def event_name(self) -> str:
-        """The same for the same words, so that a repeat only raises that Event's count."""
+        """Returns one name for the same words, so that a repeat only raises that Event's count."""
         words = "\n".join((*self.topic, self.reason, self.message)).encode(errors="replace")
         return f"{self.subject.name[:200].rstrip('.-')}.{hashlib.sha256(words).hexdigest()[:16]}"
 
@@ -60,6 +62,8 @@ class _Told(NamedTuple):
 
 
 class Notices:
+    """Notices writes an Event when a notice is news, and repeats a warning before it expires."""
+
     def __init__(self, client: Client) -> None:
         self.queue = WorkQueue[Topic]("events")
         self._client = client
@@ -96,11 +100,11 @@ class Notices:
                     self.queue.add(topic, first=urgent)
 
     def has_warned(self, about: str) -> bool:
-        """Whether any subject has lately heard about this."""
+        """Returns whether any subject has lately heard about this."""
         return about in self._subjects
 
     def standing(self) -> list[Notice]:
-        """The warnings that hold now."""
+        """Returns the warnings that hold now."""
         with self._lock:
             return [notice for notice in self._wanted.values() if notice.warning]
 

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Options holds the flags of `rdma-dra controller`."""
+
     kubeconfig: str | None
     config: Path | None
     http_address: tuple[str, int] | None
@@ -37,6 +39,8 @@ class Options:
 
 
 class Leader:
+    """Leader runs the cache and the reconcilers for one term, and stops them when it ends."""
+
     def __init__(
         self, client: Client, options: Options, supervisor: Supervisor, ended: threading.Event
     ) -> None:

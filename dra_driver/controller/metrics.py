@@ -12,6 +12,8 @@ _PREFIX = "rdma_dra_controller"
 
 
 class ControllerCollector(Collector):
+    """ControllerCollector reports whether this replica leads, and if so how its work stands."""
+
     def __init__(self, term: Callable[[], Leader | None]) -> None:
         self._term = term
 

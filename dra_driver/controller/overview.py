@@ -15,7 +15,7 @@ _UNLISTED = Fault(Reason.GONE, "a claim holds it, but the node no longer publish
 
 
 def fetch(client: Client, only: str | None = None) -> list[Object]:
-    """Each node that publishes a slice or has a claim allocated. It needs no controller."""
+    """Returns each node that publishes a slice or has a claim allocated. It needs no controller."""
     selector = f"{OUR_SLICES},spec.nodeName={only}" if only else OUR_SLICES
     slices: dict[str, list[Slice]] = defaultdict(list)
     for each in map(nodes.read_slice, client.list(SLICES, fieldSelector=selector)):

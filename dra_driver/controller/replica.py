@@ -24,6 +24,8 @@ _RELEASE_SECONDS = 3.0
 
 
 class Replica:
+    """Replica is one controller process. It does no work but its probes unless it leads."""
+
     def __init__(self, options: Options, supervisor: Supervisor) -> None:
         loader.load(options.config)  # so that a wrong --config stops the start
         self._options = options
@@ -52,7 +54,7 @@ class Replica:
         election.join(_RELEASE_SECONDS)
 
     def term(self) -> Leader | None:
-        """The one under way."""
+        """Returns the leader's parts while this replica leads, and otherwise None."""
         term = self._term
         return term if term and not term.ended.is_set() else None
 

@@ -39,7 +39,7 @@ def cache_directory() -> Path:
 
 
 def find(name: str, progress: Progress | None = None) -> Path:
-    """The path of a program, from $KUBEBUILDER_ASSETS or else the cache, which it fills.
+    """Returns the path of a program, from $KUBEBUILDER_ASSETS or else the cache, which it fills.
 
     `progress` gets a line of text at each step of a download, possibly from another thread.
     """

@@ -36,7 +36,7 @@ _CONTROLLERS = (
 
 
 class ControlPlane:
-    """etcd, kube-apiserver, the scheduler and the controller manager, with state in `directory`.
+    """ControlPlane runs etcd, the API server, the scheduler and the controller manager.
 
     `users` maps more user names to their groups; `tokens` then has a token for each. `kubelets`
     says that every Node has a real kubelet, and turns on the controllers and taints that need one.

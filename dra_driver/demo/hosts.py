@@ -44,6 +44,8 @@ def link(path: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class Nic:
+    """Nic is one RDMA device of a synthetic tree. Its methods change it as hardware would."""
+
     directory: Path  # the RDMA device's
     parent: Path  # its PCI function's or sub-function's
     links: tuple[Path, ...]  # its entries in class directories and in dev/
@@ -67,7 +69,7 @@ class Nic:
 
 
 class HostTree:
-    """sys/, dev/ and proc/ below `root`. Device nodes are empty files.
+    """HostTree writes sys/, dev/ and proc/ below `root`. Device nodes are empty files.
 
     A `simulated` host marks its devices so, and gives them the numbers of /dev/null, so that a real
     container runtime can inject them.
@@ -182,7 +184,7 @@ class HostTree:
 
 
 def gpu_server(root: Path) -> HostTree:
-    """Two sockets and eight PCIe switches, each with a GPU and a 400 Gb/s InfiniBand NIC."""
+    """Writes two sockets and eight PCIe switches, each with a GPU and an InfiniBand NIC."""
     host = HostTree(root, simulated=True)
     for n in range(8):
         bus, numa = 0x10 + 0x18 * n, n // 4

@@ -33,6 +33,8 @@ _CALL_SECONDS = 45
 
 
 class StandInKubelet:
+    """StandInKubelet speaks the kubelet's side of both APIs on real sockets, and runs no pod."""
+
     def __init__(self, root: Path, cdi_directory: Path) -> None:
         self.paths = Kubelet(root)
         self.cdi_directory = cdi_directory
@@ -81,7 +83,7 @@ class StandInKubelet:
 
     @property
     def drivers(self) -> list[grpc.Channel]:
-        """The registered instances of the DRA driver, the newest last."""
+        """Returns the registered instances of the DRA driver, the newest last."""
         return [channel for _, channel in self._drivers.copy().values()]
 
     def prepare(self, *claims: Ref, instance: int = -1) -> dra_pb2.NodePrepareResourcesResponse:
@@ -99,12 +101,12 @@ class StandInKubelet:
         return reply
 
     def health(self) -> Any:
-        """A new DRA health stream."""
+        """Returns a new DRA health stream."""
         request = dra_health_pb2.NodeWatchResourcesRequest()
         return sockets.stub(self._driver(-1), _HEALTH, "NodeWatchResources")(request)
 
     def container(self, cdi_ids: Iterable[str]) -> tuple[list[str], dict[str, str]]:
-        """The device nodes and variables that a runtime would inject for these IDs."""
+        """Returns the device nodes and variables that a runtime would inject for these IDs."""
         edits: dict[str, Any] = {}
         for path in self.cdi_directory.glob("*.json"):
             with contextlib.suppress(FileNotFoundError):

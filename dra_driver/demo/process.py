@@ -19,7 +19,7 @@ _TAIL_BYTES = 64 * 1024
 
 
 class Process:
-    """Starts `command` at once, appending its output to `log`. `env` replaces the environment.
+    """Process starts `command` at once, with its output appended to `log` and `env` as given.
 
     The child has a process group of its own, so Ctrl-C reaches only the parent, which can then stop
     its children in order.
@@ -69,7 +69,7 @@ class Process:
         return self._child.pid
 
     def poll(self) -> int | None:
-        """The exit status, or None while it runs."""
+        """Returns the exit status, or None while it runs."""
         return self._child.poll()
 
     def wait(self, timeout: float | None = None) -> int:

@@ -33,7 +33,7 @@ _PATIENCE_SECONDS = 120
 
 
 class Placement(NamedTuple):
-    """What a pod got."""
+    """Placement is what a pod got from the scheduler and the agent."""
 
     claim: str
     device: str
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
 
 class Stage:
-    """A running one-node cluster, and what the demo does to it."""
+    """Stage is a running cluster, with the things that the demo does to it."""
 
     def __init__(
         self, plane: ControlPlane, host: hosts.HostTree, kubelet: StandInKubelet, agent: Process
@@ -61,7 +61,7 @@ class Stage:
         self._until("the agent's ResourceSlice", lambda: self._kubelet.drivers and self.published())
 
     def published(self) -> dict[str, dict[str, Value]]:
-        """The attributes of each device in the node's slices."""
+        """Returns the attributes of each device in the node's slices."""
         return {
             device["name"]: fields.attributes(device)
             for item in self._client.list(SLICES)

@@ -80,7 +80,7 @@ def _family(function: pci.Function) -> _Family | None:
 
 
 def _serves_rdma(function: pci.Function, bonded_cards: set[str]) -> bool:
-    """Or is not meant to. A device that is away in a pod still has its uverbs entry here."""
+    """Returns whether the function has an RDMA device, here or in a pod, or is not meant to."""
     directory, driver = function.directory, function.driver()
     if any(sysfs.entries(f"{directory}/{kind}") for kind in ("infiniband", "infiniband_verbs")):
         return True

@@ -13,6 +13,8 @@ PATIENCE_SECONDS = 20.0
 
 
 class Status(StrEnum):
+    """Status is how bad a finding is. Only PROBLEM makes doctor fail."""
+
     OK = "ok"
     UNKNOWN = "unknown"  # the evidence is out of reach
     WARNING = "warning"  # amiss, but harmless with this config or likely to be meant
@@ -21,6 +23,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """Finding is one result of a check, with the cure unless all is well."""
+
     status: Status
     message: str
     cure: str = ""  # for an unknown, how to find out
@@ -59,7 +63,7 @@ def run(checks: Mapping[str, Check]) -> Report:
 
 
 def _merged(check: Check) -> list[Finding]:
-    """One line for all the devices of which the same is true."""
+    """Returns one line for all the devices of which the same is true."""
     merged: dict[tuple[Status, str, str], Finding] = {}
     for finding in check():
         key = finding.status, finding.message, finding.cure

@@ -17,6 +17,8 @@ _LOCAL_ROUTE = re.compile(r"\|-- (\d+\.\d+\.\d+\.\d+)\n(?: +/.*\n)*? +/32 host L
 
 
 class Gid(NamedTuple):
+    """Gid is one used slot of a port's GID table."""
+
     slot: int
     address: Address
     kind: str  # empty if unreadable
@@ -29,7 +31,7 @@ class Gid(NamedTuple):
 
 
 def table(host: Host, device: Device) -> list[Gid]:
-    """The slots in use. There are gaps among them, and reads may block."""
+    """Returns the slots in use. There are gaps among them, and reads may block."""
     port = f"{host.directory(device.kernel_name)}/ports/{device.port}"
     found = []
     for slot in sysfs.numbered(f"{port}/gids"):
@@ -44,7 +46,7 @@ def table(host: Host, device: Device) -> list[Gid]:
 
 
 def local_addresses(host: Host) -> set[Address] | None:
-    """None if they cannot be read. A netdev's name is no guide: the host has an rdma0 too."""
+    """Returns None if they cannot be read. A netdev's name is no guide, as the host has it too."""
     net = Path(f"{host.root}/proc/net")
     if not (net / "fib_trie").exists():
         return None

@@ -14,11 +14,13 @@ _MAX_LINKS = 40  # the kernel's own limit
 
 @dataclass(frozen=True)
 class Process:
+    """Process is one process of the host, as its /proc shows it."""
+
     directory: Path
     arguments: tuple[str, ...]
 
     def flag(self, *names: str) -> str | None:
-        """The last value given, as `--name value` or `--name=value`."""
+        """Returns the last value given, as `--name value` or `--name=value`."""
         value = None
         for argument, following in pairwise((*self.arguments, "")):
             name, equals, attached = argument.partition("=")
@@ -27,7 +29,7 @@ class Process:
         return value
 
     def memlock(self) -> str:
-        """The soft limit in bytes, "unlimited", or "" if unreadable."""
+        """Returns the soft limit in bytes, "unlimited", or "" if unreadable."""
         found = re.search(r"Max locked memory +(\d+|unlimited)", read(self.directory / "limits"))
         return found[1] if found else ""
 
@@ -40,6 +42,8 @@ class Process:
 
 
 class Machine:
+    """Machine finds the host's files and processes, and gives nothing for what it cannot read."""
+
     def __init__(self, root: Path) -> None:
         self._proc = root / "proc"
         # The agent's pod mounts none of the host's own files, but PID 1's root leads to them.
@@ -51,7 +55,7 @@ class Machine:
         return os.access(self.path("/etc"), os.X_OK)
 
     def processes(self, program: str) -> list[Process]:
-        """Without those in a container's PID namespace, such as a nested cluster's."""
+        """Leaves out processes in a container's PID namespace, such as a nested cluster's."""
         found = []
         for pid in sysfs.numbered(str(self._proc)):
             directory = self._proc / str(pid)
@@ -63,7 +67,7 @@ class Machine:
         return found
 
     def path(self, name: str | Path) -> Path:
-        """Where the host's file of that name is from here.
+        """Returns where the host's file of that name is from here.
 
         The kernel would follow an absolute link, such as /var/run, from our root and not from
         the host's.
@@ -82,13 +86,13 @@ class Machine:
         return self._top.joinpath(*done)
 
     def matches(self, pattern: str) -> list[str]:
-        """The host's names for the files that an absolute glob matches."""
+        """Returns the host's names for the files that an absolute glob matches."""
         fixed = pattern.partition("*")[0].rpartition("/")[0]
         found = glob.glob(pattern[len(fixed) + 1 :], root_dir=self.path(fixed))  # noqa: PTH207
         return sorted(f"{fixed}/{name}" for name in found)
 
     def is_same(self, theirs: str, ours: Path) -> bool:
-        """Whether a host path is what this process knows as `ours`, by name or by a mount."""
+        """Returns whether a host path is what we know as `ours`, by name or by a mount."""
         try:
             return self.path(theirs).samefile(ours)
         except OSError:
@@ -98,7 +102,10 @@ class Machine:
 
 
 def read(path: Path) -> str:
-    """All of a file in proc/, which can be longer than a sysfs file. Empty if unreadable."""
+    """Returns all of a file in proc/, which can be longer than a sysfs file.
+
+    Empty if unreadable.
+    """
     try:
         return path.read_text(errors="replace")
     except OSError:

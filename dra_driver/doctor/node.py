@@ -17,7 +17,7 @@ from dra_driver.node.kubelet import Kubelet
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The agent's flags of the same names."""
+    """Settings holds the agent's flags of the same names."""
 
     host_root: Path
     mode: str

@@ -54,7 +54,7 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
 
 
 def _granted(environment: Mapping[str, str]) -> dict[str, int]:
-    """The kernel name and port in each of the driver's variables."""
+    """Returns the kernel name and port in each of the driver's variables."""
     values = (v.rpartition(":") for k, v in environment.items() if k.startswith("RDMA_DEVICE_"))
     return {name: int(port) for name, _, port in sorted(values) if name and port.isdecimal()}
 

@@ -64,7 +64,7 @@ def _namesake(path: Path, names: Sequence[str]) -> str:
 def _foreign(
     name: str, registered: Mapping[str, list[str]], config: Config, offers: Sequence[Offer]
 ) -> list[str]:
-    """The kubelet's IDs for `name` that this driver would not advertise."""
+    """Returns the kubelet's IDs for `name` that this driver would not advertise."""
     units = sorted(registered.get(name, []), key=sysfs.natural)
     if pool := next((pool for pool in config.pools if pool.resource_name == name), None):
         return [unit for unit in units if not (unit.isdecimal() and int(unit) < pool.units)]
@@ -76,7 +76,7 @@ def _foreign(
 
 
 def _registered(kubelet: Kubelet) -> dict[str, list[str]]:
-    """The IDs of each resource, as the kubelet last recorded them."""
+    """Returns the IDs of each resource, as the kubelet last recorded them."""
     try:
         resources = json.loads(kubelet.checkpoint_file.read_bytes())["Data"]["RegisteredDevices"]
         return {name: list(map(str, units or ())) for name, units in resources.items()}
@@ -85,7 +85,9 @@ def _registered(kubelet: Kubelet) -> dict[str, list[str]]:
 
 
 def _watched(kubelet: Kubelet) -> dict[Path, str]:
-    """The device plugins that register through plugins_registry, with their names if they say."""
+    """Returns the device plugins that register through plugins_registry, with their names if they
+    say.
+    """
     found = {}
     for path in _live(kubelet.registry):
         try:

@@ -12,6 +12,8 @@ from dra_driver.rpc import sockets
 
 
 class RuntimeChecks:
+    """RuntimeChecks reads the runtime's config once, for all the checks that need it."""
+
     def __init__(self, machine: Machine, config: Config, nri_socket: Path) -> None:
         self._machine = machine
         self._config = config

@@ -26,6 +26,8 @@ Table = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """Runtime is containerd or CRI-O, with the settings that its config and version give it."""
+
     name: str
     process: Process | None
     cdi: bool | None  # None where the default decides, and the version is not known
@@ -102,7 +104,7 @@ def _containerd_major(process: Process | None) -> int | None:
 
 
 def _with_imports(machine: Machine, main: str) -> dict[str, Table]:
-    """In the order in which containerd applies them: breadth first, and each once."""
+    """Lists the files in the order in which containerd applies them: breadth first, each once."""
     files: dict[str, Table] = {}
     pending = [main]
     while pending:
@@ -125,7 +127,7 @@ def _plugins(files: Iterable[Table], *, merge: bool) -> dict[str, Table]:
 
 
 def _last_with(files: dict[str, Table], section: str, default: str) -> str:
-    """The file in which an edit to a plugin's section is sure to count."""
+    """Returns the file in which an edit to a plugin's section is sure to count."""
     return next((n for n in reversed(files) if section in files[n].get("plugins", {})), default)
 
 

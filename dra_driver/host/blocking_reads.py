@@ -16,7 +16,7 @@ _IDLE_SECONDS = 15.0  # a worker outlasts the gap between two rescans
 
 
 class BlockingReads(Generic[T]):
-    """Runs jobs one after another on a worker, and leaves the worker behind when a job blocks.
+    """BlockingReads runs jobs in turn on a worker, and leaves the worker behind when one blocks.
 
     A blocked read cannot be interrupted. So a key gets no new job until its last one returns,
     which caps the threads at one a device.
@@ -32,7 +32,7 @@ class BlockingReads(Generic[T]):
         self._workers = 0
 
     def run(self, jobs: Mapping[str, Callable[[], T]], linger: float = 0) -> dict[str, T]:
-        """The results that are in, late ones from earlier calls included.
+        """Returns the results that are in, late ones from earlier calls included.
 
         A job that is slow gets up to `linger` more seconds after the others are done.
         """

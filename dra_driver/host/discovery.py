@@ -30,12 +30,14 @@ _CHAR_CLASSES = ("infiniband_verbs", "infiniband_mad", "infiniband_cm")
 
 
 class Reading(NamedTuple):
+    """Reading is a device and its link, as one pass saw them."""
+
     device: Device
     link: Link
 
 
 class Host:
-    """A host's sys/, dev/ and proc/, below `root`."""
+    """Host reads the sys/, dev/ and proc/ below `root`, and never writes there."""
 
     def __init__(self, root: Path) -> None:
         self.root = os.path.realpath(root).rstrip("/")
@@ -52,7 +54,7 @@ class Host:
         return ports.link(directory, numbers or sysfs.numbered(f"{directory}/ports"), netdev)
 
     def fingerprint(self) -> object:
-        """A cheap value that changes when a device or a device node comes or goes."""
+        """Returns a cheap value that changes when a device or a device node comes or goes."""
         found = []
         for directory in (f"{self.sys}/class/infiniband", f"{self.root}/dev/infiniband"):
             try:
@@ -62,7 +64,10 @@ class Host:
         return found
 
     def discover(self) -> list[Reading]:
-        """Every device, once. One whose driver does not answer comes with what could be read."""
+        """Returns every device, once.
+
+        One whose driver does not answer comes with what could be read.
+        """
         scan = Scan(self)
         done = BlockingReads[Reading]().run(scan.jobs(), linger=FIRST_SCAN_SECONDS)
         readings = [done.get(name) or scan.outline(name) for name in scan.kernel_names]
@@ -83,7 +88,7 @@ class Host:
 
 
 class Scan:
-    """One pass over a host. What devices have in common is read once, which keeps it linear."""
+    """Scan is one pass over a host. It reads what devices share once, which keeps it linear."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -103,7 +108,7 @@ class Scan:
         return {name: partial(self.read, name) for name in self.kernel_names}
 
     def outline(self, kernel_name: str) -> Reading:
-        """What is known of a device without asking its driver, so without blocking."""
+        """Returns what is known of a device without asking its driver, so without blocking."""
         return Reading(self._device(kernel_name, self._parent(kernel_name), {}), Link())
 
     def read(self, kernel_name: str) -> Reading:
@@ -213,7 +218,7 @@ def with_unique_names(readings: Iterable[Reading], known: Mapping[str, str]) -> 
 
 
 def _char_devices(parent: str) -> dict[str, list[str]]:
-    """The sysfs directories of character devices, by the RDMA device that each belongs to.
+    """Returns the sysfs directories of character devices, by the RDMA device that each belongs to.
 
     Only `ibdev` tells: uverbs3 need not be mlx5_3's.
     """

@@ -30,7 +30,7 @@ _BOUNCED = Fault(
 
 
 def judge(link: Link, min_rate_gbps: float = 0) -> Fault | None:
-    """What one reading shows."""
+    """Returns what one reading shows."""
     if link.state is None:
         return UNRESPONSIVE
     if link.state in (PortState.INIT, PortState.ARMED):
@@ -56,7 +56,10 @@ def judge(link: Link, min_rate_gbps: float = 0) -> Fault | None:
 
 
 class History:
-    """One device's verdicts. It fails at once, and recovers only after a steady spell."""
+    """History gives one device's verdicts.
+
+    A fault counts at once, and recovery after a steady spell.
+    """
 
     def __init__(self) -> None:
         self._link: Link | None = None

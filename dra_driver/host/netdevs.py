@@ -12,6 +12,8 @@ _REPRESENTOR = re.compile(r"(c\d+)?pf\d+.*")
 
 @dataclass(frozen=True, slots=True)
 class Netdevs:
+    """Netdevs describes the network interfaces of one RDMA device."""
+
     primary: str = ""  # of the port that the attributes describe, or its bond
     all: tuple[str, ...] = ()
     bonded: bool = False
@@ -20,7 +22,7 @@ class Netdevs:
 
 
 class Reader:
-    """Reads the routing table once, for any number of devices."""
+    """Reader finds the netdevs of any number of devices, and reads the routing table only once."""
 
     def __init__(self, root: str) -> None:
         self._class = f"{root}/sys/class/net"
@@ -48,7 +50,7 @@ class Reader:
         )
 
     def _of_function(self, net: str) -> dict[str, str]:
-        """Name and directory of each port's netdev, without IPoIB children and representors."""
+        """Maps each port's netdev to its directory, leaving out IPoIB children and representors."""
         found = {name: f"{net}/{name}" for name in sysfs.entries(net)}
         if len(found) < 2:
             return found
@@ -66,7 +68,7 @@ class Reader:
         return master if is_member or os.path.isdir(f"{self._class}/{master}/bonding") else ""
 
     def _stack(self, name: str, directory: str) -> set[str]:
-        """The netdev and all that are built on it, such as a VLAN on its bond."""
+        """Returns the netdev and all that are built on it, such as a VLAN on its bond."""
         stack, unvisited = {name}, [directory]
         while unvisited:
             directory = unvisited.pop()

@@ -15,6 +15,8 @@ _GPU_VENDORS = (0x10DE, 0x1002)
 
 @dataclass(frozen=True, slots=True)
 class Function:
+    """Function is one PCI function. Its place is fixed, and its methods read sysfs anew."""
+
     directory: str
     # The root complex ("" if the function is not below one), each bridge, then the function.
     path: tuple[str, ...]
@@ -29,7 +31,7 @@ class Function:
 
     @property
     def switch(self) -> str:
-        """The upstream port of the nearest switch.
+        """Returns the upstream port of the nearest switch.
 
         The shortest path through a switch is: root, root port, upstream, downstream, function.
         """
@@ -40,7 +42,7 @@ class Function:
         return node if node is not None and 0 <= node < 2**31 else None
 
     def identifier(self, file: str) -> str:
-        """`vendor` or `device`, as four hex digits."""
+        """Reads the file `vendor` or `device`, as four hex digits."""
         value = sysfs.hexadecimal(f"{self.directory}/{file}")
         return "" if value is None else f"{value:04x}"
 
@@ -50,12 +52,14 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """Gpu is a PCI function that computes, as against a console's display adapter."""
+
     function: Function
     numa_node: int | None
 
 
 def function_of(directory: str) -> Function | None:
-    """The PCI function that is, or is nearest above, a sysfs directory with no links in it."""
+    """Returns the PCI function at or nearest above a sysfs directory with no links in its path."""
     head, found, tail = directory.rpartition("/sys/devices/")
     parts = tail.split("/")
     hops = [n for n, part in enumerate(parts) if _ADDRESS.fullmatch(part)]
@@ -84,7 +88,7 @@ def _is_gpu(directory: str) -> bool:
 
 
 def shared_hops(one: Sequence[str], other: Sequence[str]) -> int:
-    """How much of the way from the root two paths share. More is closer."""
+    """Returns how much of the way from the root two paths share. More is closer."""
     shared = 0
     for mine, theirs in zip(one, other, strict=False):
         if mine != theirs:
@@ -94,7 +98,10 @@ def shared_hops(one: Sequence[str], other: Sequence[str]) -> int:
 
 
 def nearest_gpu(function: Function, numa_node: int | None, candidates: Iterable[Gpu]) -> str:
-    """The closest in the tree, else one on the same NUMA node. One across sockets is not near."""
+    """Returns the closest in the tree, else one on the same NUMA node.
+
+    One across sockets is not near.
+    """
 
     def closeness(gpu: Gpu) -> tuple[int, bool]:
         local = numa_node is not None and gpu.numa_node == numa_node

@@ -48,7 +48,7 @@ def subnet_prefix(port: str) -> str:
 
 
 def pkeys(port: str) -> str:
-    """The partition keys in use, as many as fit in an attribute."""
+    """Returns the partition keys in use, as many as fit in an attribute."""
     keys: dict[str, None] = {}
     for slot in sysfs.numbered(f"{port}/pkeys"):
         key = sysfs.hexadecimal(f"{port}/pkeys/{slot}") or 0
@@ -60,7 +60,7 @@ def pkeys(port: str) -> str:
 
 
 def counters(device: str) -> dict[tuple[int, str], int]:
-    """Every readable counter, by port and name."""
+    """Returns every readable counter, by port and name."""
     found = {}
     for port in sysfs.numbered(f"{device}/ports"):
         for kind in ("counters", "hw_counters"):

@@ -22,7 +22,7 @@ def text(path: str) -> str:
 
 
 def number(path: str) -> int | None:
-    """The decimal number that a file starts with, as in "4: ACTIVE"."""
+    """Returns the decimal number that a file starts with, as in "4: ACTIVE"."""
     found = _LEADING_NUMBER.match(text(path))
     return int(found[0]) if found else None
 
@@ -35,7 +35,7 @@ def hexadecimal(path: str) -> int | None:
 
 
 def entries(path: str) -> list[str]:
-    """The names in a directory, with mlx5_2 before mlx5_10."""
+    """Returns the names in a directory, with mlx5_2 before mlx5_10."""
     try:
         return sorted(os.listdir(path), key=natural)
     except (OSError, ValueError):
@@ -43,7 +43,7 @@ def entries(path: str) -> list[str]:
 
 
 def numbered(path: str) -> list[int]:
-    """The entries that are numbers, such as ports or table slots."""
+    """Returns the entries that are numbers, such as ports or table slots."""
     try:
         return sorted(int(name) for name in os.listdir(path) if name.isdecimal())
     except OSError:
@@ -51,7 +51,7 @@ def numbered(path: str) -> list[int]:
 
 
 def link_name(path: str) -> str:
-    """The last part of a link's target, which need not exist."""
+    """Returns the last part of a link's target, which need not exist."""
     try:
         return os.path.basename(os.readlink(path).rstrip("/"))
     except (OSError, ValueError):

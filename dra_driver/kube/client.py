@@ -34,7 +34,7 @@ _WRITES = prometheus_client.Counter(
 
 @dataclass(frozen=True)
 class Resource(Generic[T]):
-    """Is one kind of API object. Its type parameter is the TypedDict that such objects read as."""
+    """Resource is one kind of API object. Its type parameter is the TypedDict that it reads as."""
 
     api_version: str
     plural: str
@@ -74,7 +74,7 @@ class ApiError(Error):
 
 
 class Client:
-    """Reads and writes API objects, and raises ApiError for every failure.
+    """Client reads and writes API objects, and raises ApiError for every failure.
 
     It is safe to share between threads. It repeats a request only with a new token after a 401, and
     leaves other retries to `persist`.

@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 5
 
 
 class Connections:
-    """Sends requests as raw JSON, with no retry. It is safe to share between threads."""
+    """Connections sends requests as raw JSON, with no retry. Threads can share it."""
 
     def __init__(self, credentials: Credentials) -> None:
         login = urllib3.util.parse_url(credentials.proxy or "").auth

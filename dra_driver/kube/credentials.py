@@ -24,7 +24,7 @@ class NoCredentialsError(UsageError):
 
 @dataclass(frozen=True, kw_only=True)
 class Credentials:
-    """Says where the API server is, how to trust it and how to prove who we are.
+    """Credentials says where the API server is, how to trust it and how to prove who we are.
 
     `authorization` returns the header's value, or "". Its argument says that the server refused
     the last one.

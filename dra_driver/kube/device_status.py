@@ -19,7 +19,7 @@ Entries = dict[tuple[str, str], DeviceStatus]  # Each entry is filed under its `
 
 
 class Verdict(NamedTuple):
-    """Says whether a device works and why. It is a condition without its type and time."""
+    """Verdict says whether a device works and why. It is a condition without its type and time."""
 
     ok: bool
     reason: str

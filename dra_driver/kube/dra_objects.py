@@ -6,19 +6,19 @@ from dra_driver.kube.objects import Condition, Stored
 
 
 class Cel(TypedDict, total=False):
-    """Holds an expression that a device must satisfy."""
+    """Cel holds an expression that a device must satisfy."""
 
     expression: str
 
 
 class Selector(TypedDict, total=False):
-    """Narrows the devices of a class or a request."""
+    """Selector narrows the devices of a class or a request."""
 
     cel: Cel
 
 
 class Toleration(TypedDict, total=False):
-    """Lets a request have a device with a matching taint."""
+    """Toleration lets a request have a device with a matching taint."""
 
     key: str
     operator: str
@@ -27,7 +27,7 @@ class Toleration(TypedDict, total=False):
 
 
 class RequestTerms(TypedDict, total=False):
-    """Is the `exactly` of a request, or one of its named alternatives."""
+    """RequestTerms is the `exactly` of a request, or one of its named alternatives."""
 
     deviceClassName: Required[str]
     name: str
@@ -39,7 +39,7 @@ class RequestTerms(TypedDict, total=False):
 
 
 class Request(TypedDict, total=False):
-    """Asks for devices in one way, or in the first of several that can be met."""
+    """Request asks for devices in one way, or in the first of several that can be met."""
 
     name: Required[str]
     exactly: RequestTerms
@@ -47,14 +47,14 @@ class Request(TypedDict, total=False):
 
 
 class Opaque(TypedDict, total=False):
-    """Carries a tenant's JSON to one driver. The API server checks only its size."""
+    """Opaque carries a tenant's JSON to one driver. The API server checks only its size."""
 
     driver: str
     parameters: object
 
 
 class DeviceConfig(TypedDict, total=False):
-    """Is one config entry of a class, a claim or an allocation."""
+    """DeviceConfig is one config entry of a class, a claim or an allocation."""
 
     source: str
     requests: list[str]
@@ -62,7 +62,7 @@ class DeviceConfig(TypedDict, total=False):
 
 
 class Constraint(TypedDict, total=False):
-    """Makes the devices of several requests agree, or differ, in one attribute."""
+    """Constraint makes the devices of several requests agree, or differ, in one attribute."""
 
     requests: list[str]
     matchAttribute: str
@@ -70,7 +70,7 @@ class Constraint(TypedDict, total=False):
 
 
 class DeviceClaim(TypedDict, total=False):
-    """Is all that a claim asks for."""
+    """DeviceClaim is all that a claim asks for."""
 
     requests: list[Request]
     constraints: list[Constraint]
@@ -78,13 +78,13 @@ class DeviceClaim(TypedDict, total=False):
 
 
 class ClaimSpec(TypedDict, total=False):
-    """Is the spec of a claim, which cannot be changed."""
+    """ClaimSpec is the spec of a claim, which cannot be changed."""
 
     devices: DeviceClaim
 
 
 class DeviceKey(TypedDict, total=False):
-    """Identifies an allocated device, or one share of it."""
+    """DeviceKey identifies an allocated device, or one share of it."""
 
     driver: Required[str]
     pool: Required[str]
@@ -93,27 +93,29 @@ class DeviceKey(TypedDict, total=False):
 
 
 class AllocationResult(DeviceKey, total=False):
-    """Is one device that the scheduler chose, and the request that it serves."""
+    """AllocationResult is one device that the scheduler chose, and the request that it serves."""
 
     request: Required[str]
     adminAccess: bool
 
 
 class AllocatedDevices(TypedDict, total=False):
-    """Lists the scheduler's choices, and the config of the claim and of its classes."""
+    """AllocatedDevices lists the scheduler's choices, and the config of the claim and of its
+    classes.
+    """
 
     results: list[AllocationResult]
     config: list[DeviceConfig]
 
 
 class Allocation(TypedDict, total=False):
-    """Is present from when the scheduler allocates a claim until it is deallocated."""
+    """Allocation is present from when the scheduler allocates a claim until it is deallocated."""
 
     devices: AllocatedDevices
 
 
 class Consumer(TypedDict):
-    """Names an object, usually a pod, that a claim is reserved for."""
+    """Consumer names an object, usually a pod, that a claim is reserved for."""
 
     resource: str
     name: str
@@ -121,7 +123,7 @@ class Consumer(TypedDict):
 
 
 class DeviceStatus(DeviceKey, total=False):
-    """Is what a driver says of one allocated device."""
+    """DeviceStatus is what a driver says of one allocated device."""
 
     conditions: list[Condition] | None
     data: dict[str, Any]
@@ -129,7 +131,7 @@ class DeviceStatus(DeviceKey, total=False):
 
 
 class ClaimStatus(TypedDict, total=False):
-    """Is what the scheduler and the drivers say of a claim."""
+    """ClaimStatus is what the scheduler and the drivers say of a claim."""
 
     allocation: Allocation
     reservedFor: list[Consumer]
@@ -137,26 +139,26 @@ class ClaimStatus(TypedDict, total=False):
 
 
 class ResourceClaim(Stored, total=False):
-    """Is a request for devices, and once allocated the devices themselves."""
+    """ResourceClaim is a request for devices, and once allocated the devices themselves."""
 
     spec: ClaimSpec
     status: ClaimStatus
 
 
 class TemplateSpec(TypedDict, total=False):
-    """Holds the spec that each claim made from a template gets."""
+    """TemplateSpec holds the spec that each claim made from a template gets."""
 
     spec: ClaimSpec
 
 
 class ResourceClaimTemplate(Stored):
-    """Makes a claim for each pod that names it."""
+    """ResourceClaimTemplate makes a claim for each pod that names it."""
 
     spec: TemplateSpec
 
 
 class ClassSpec(TypedDict, total=False):
-    """Says which devices a class has, and how they are configured."""
+    """ClassSpec says which devices a class has, and how they are configured."""
 
     selectors: list[Selector]
     config: list[DeviceConfig]
@@ -164,13 +166,13 @@ class ClassSpec(TypedDict, total=False):
 
 
 class DeviceClass(Stored):
-    """Is a set of devices that a request can name."""
+    """DeviceClass is a set of devices that a request can name."""
 
     spec: ClassSpec
 
 
 class Taint(TypedDict, total=False):
-    """Keeps a device from the requests that do not tolerate it."""
+    """Taint keeps a device from the requests that do not tolerate it."""
 
     key: Required[str]
     effect: Required[str]
@@ -179,21 +181,21 @@ class Taint(TypedDict, total=False):
 
 
 class Capacity(TypedDict, total=False):
-    """Is an amount that a device's holders divide among them."""
+    """Capacity is an amount that a device's holders divide among them."""
 
     value: str
     requestPolicy: dict[str, Any]
 
 
 class Sharing(TypedDict, total=False):
-    """Holds the fields that let several claims have one device."""
+    """Sharing holds the fields that let several claims have one device."""
 
     allowMultipleAllocations: bool
     capacity: dict[str, Capacity]
 
 
 class SliceDevice(Sharing, total=False):
-    """Is one device on offer. Each attribute maps its one type tag to its value."""
+    """SliceDevice is one device on offer. Each attribute maps its one type tag to its value."""
 
     name: Required[str]
     attributes: dict[str, dict[str, str | int | bool]]
@@ -201,7 +203,7 @@ class SliceDevice(Sharing, total=False):
 
 
 class SlicePool(TypedDict):
-    """Ties a node's slices together. Only those of the newest generation count."""
+    """SlicePool ties a node's slices together. Only those of the newest generation count."""
 
     name: str
     generation: int
@@ -209,7 +211,7 @@ class SlicePool(TypedDict):
 
 
 class SliceSpec(TypedDict, total=False):
-    """Lists the devices of one slice."""
+    """SliceSpec lists the devices of one slice."""
 
     driver: Required[str]
     pool: Required[SlicePool]
@@ -218,6 +220,6 @@ class SliceSpec(TypedDict, total=False):
 
 
 class ResourceSlice(Stored):
-    """Publishes some of a node's devices to the scheduler."""
+    """ResourceSlice publishes some of a node's devices to the scheduler."""
 
     spec: SliceSpec

@@ -44,7 +44,7 @@ def manifest(
 
 
 class Recorder:
-    """`record` never blocks or fails: an Event is not worth delaying the work that it reports."""
+    """Recorder writes Events in the background, so that `record` never blocks or fails."""
 
     def __init__(self, client: Client, component: str, host: str = "") -> None:
         self._client = client

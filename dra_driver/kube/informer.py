@@ -23,7 +23,7 @@ _STEADY_SECONDS = 1.0
 
 
 class Informer(Generic[T]):
-    """Keeps `digest(object)` for each object, and nothing for one whose digest is None.
+    """Informer keeps `digest(object)` for each object, and nothing for one whose digest is None.
 
     `on_change(key, old, new)` runs on the informer's thread whenever a digest changes.
     """

@@ -18,7 +18,7 @@ _ATTEMPT_EVERY, _GIVE_UP_AFTER = 1 / 5, 2 / 3
 
 
 class Elector:
-    """A Lease has expired when it has stayed unchanged by our own clock, so skew does no harm."""
+    """Elector lets one replica lead. It times a Lease by its own clock, so skew does no harm."""
 
     def __init__(
         self, client: Client, *, namespace: str, name: str, identity: str, seconds: int

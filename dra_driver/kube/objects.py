@@ -10,13 +10,13 @@ T = TypeVar("T")
 
 
 class ManagedFields(TypedDict, total=False):
-    """Names a writer that owns some of an object's fields."""
+    """ManagedFields names a writer that owns some of an object's fields."""
 
     manager: str
 
 
 class Metadata(TypedDict, total=False):
-    """Identifies a stored object."""
+    """Metadata identifies a stored object."""
 
     name: Required[str]
     uid: Required[str]
@@ -30,7 +30,7 @@ class Metadata(TypedDict, total=False):
 
 
 class Stored(TypedDict):
-    """Is any object that the API server keeps."""
+    """Stored is any object that the API server keeps."""
 
     metadata: Metadata
 
@@ -41,21 +41,21 @@ ListMetadata = TypedDict(
 
 
 class Page(TypedDict, Generic[T]):
-    """Is one part of a list. `continue` in its metadata leads to the next."""
+    """Page is one part of a list. `continue` in its metadata leads to the next."""
 
     metadata: ListMetadata
     items: list[T] | None
 
 
 class WatchEvent(TypedDict, Generic[T]):
-    """Is one change in a watch. The object of a BOOKMARK has only a resourceVersion."""
+    """WatchEvent is one change in a watch. The object of a BOOKMARK has only a resourceVersion."""
 
     type: str
     object: T
 
 
 class Condition(TypedDict, total=False):
-    """Is one aspect of the state of a Node, a pod or an allocated device."""
+    """Condition is one aspect of the state of a Node, a pod or an allocated device."""
 
     type: Required[str]
     status: Required[str]
@@ -65,7 +65,7 @@ class Condition(TypedDict, total=False):
 
 
 class NodeStatus(TypedDict, total=False):
-    """Is what a kubelet reports of its node."""
+    """NodeStatus is what a kubelet reports of its node."""
 
     capacity: dict[str, str]
     allocatable: dict[str, str]
@@ -73,31 +73,34 @@ class NodeStatus(TypedDict, total=False):
 
 
 class Node(Stored, total=False):
-    """Is a v1 Node."""
+    """Node is a v1 Node."""
 
     status: NodeStatus
 
 
 class ContainerResources(TypedDict, total=False):
-    """Holds a container's limits, where it asks for extended resources."""
+    """ContainerResources holds a container's limits, where it asks for extended resources."""
 
     limits: dict[str, str]
 
 
 class Container(TypedDict, total=False):
-    """Is a container or an init container of a pod."""
+    """Container is a container or an init container of a pod."""
 
     resources: ContainerResources
 
 
 class PodClaim(TypedDict, total=False):
-    """Names a claim of a pod. One made from a template is named only in the pod's status."""
+    """PodClaim names a claim of a pod.
+
+    One made from a template is named only in the pod's status.
+    """
 
     resourceClaimName: str
 
 
 class PodSpec(TypedDict, total=False):
-    """Is what a pod asks for."""
+    """PodSpec is what a pod asks for."""
 
     containers: Required[list[Container]]
     initContainers: list[Container]
@@ -107,19 +110,21 @@ class PodSpec(TypedDict, total=False):
 
 
 class RequestMapping(TypedDict):
-    """Names an extended resource that a pod gets through a claim."""
+    """RequestMapping names an extended resource that a pod gets through a claim."""
 
     resourceName: str
 
 
 class ExtendedResourceClaimStatus(TypedDict, total=False):
-    """Describes the claim that the scheduler made for a pod's extended resources."""
+    """ExtendedResourceClaimStatus describes the claim that the scheduler made for a pod's extended
+    resources.
+    """
 
     requestMappings: list[RequestMapping]
 
 
 class PodStatus(TypedDict, total=False):
-    """Is what the scheduler and the kubelet report of a pod."""
+    """PodStatus is what the scheduler and the kubelet report of a pod."""
 
     phase: str
     conditions: list[Condition]
@@ -128,14 +133,14 @@ class PodStatus(TypedDict, total=False):
 
 
 class Pod(Stored, total=False):
-    """Is a v1 Pod."""
+    """Pod is a v1 Pod."""
 
     spec: Required[PodSpec]
     status: PodStatus
 
 
 class Event(Stored, total=False):
-    """Is a v1 Event."""
+    """Event is a v1 Event."""
 
     involvedObject: Required[dict[str, str]]
     type: str
@@ -143,7 +148,7 @@ class Event(Stored, total=False):
 
 
 class LeaseSpec(TypedDict, total=False):
-    """Says who holds a Lease, and for how long."""
+    """LeaseSpec says who holds a Lease, and for how long."""
 
     holderIdentity: str
     leaseDurationSeconds: int
@@ -153,30 +158,30 @@ class LeaseSpec(TypedDict, total=False):
 
 
 class Lease(Stored, total=False):
-    """Is a coordination.k8s.io/v1 Lease."""
+    """Lease is a coordination.k8s.io/v1 Lease."""
 
     spec: LeaseSpec
 
 
 class IPAddressSpec(TypedDict):
-    """Names what an address belongs to, which for ours is a Node."""
+    """IPAddressSpec names what an address belongs to, which for ours is a Node."""
 
     parentRef: dict[str, str]
 
 
 class IPAddress(Stored):
-    """Is a networking.k8s.io/v1 IPAddress."""
+    """IPAddress is a networking.k8s.io/v1 IPAddress."""
 
     spec: IPAddressSpec
 
 
 class ServiceCIDRSpec(TypedDict, total=False):
-    """Lists the ranges that Services get their addresses from."""
+    """ServiceCIDRSpec lists the ranges that Services get their addresses from."""
 
     cidrs: list[str]
 
 
 class ServiceCIDR(Stored):
-    """Is a networking.k8s.io/v1 ServiceCIDR."""
+    """ServiceCIDR is a networking.k8s.io/v1 ServiceCIDR."""
 
     spec: ServiceCIDRSpec

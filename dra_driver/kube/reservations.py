@@ -19,6 +19,8 @@ OURS = f"{_MANAGED_BY}={DRIVER}"
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Reservation:
+    """Reservation is one IPAddress of ours: an address, its node and its holder."""
+
     address: str  # with no prefix length
     node: str
     holder: Ref
@@ -57,12 +59,12 @@ class Reservation:
 
 
 def of_node(node: str) -> str:
-    """A label selector."""
+    """Returns a label selector."""
     return f"{OURS},{_NODE}={_label(node)}"
 
 
 def of_subnet(subnet: str) -> str:
-    """A label selector."""
+    """Returns a label selector."""
     return f"{OURS},{_SUBNET}={_label(subnet)}"
 
 

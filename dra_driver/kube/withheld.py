@@ -20,7 +20,7 @@ _FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {Reason.UNAVAILABLE: Reason.UNR
 
 
 class Holder(TypedDict):
-    """Is a holder through an extended resource, which no claim shows. Pods are namespace/name."""
+    """Holder has a device through an extended resource. Its pods are written namespace/name."""
 
     unit: str
     resourceName: str
@@ -28,7 +28,7 @@ class Holder(TypedDict):
 
 
 class Entry(TypedDict):
-    """Describes one device that is missing from its slice, tainted, or partly held elsewhere."""
+    """Entry describes a device that is withdrawn, tainted, or partly held outside claims."""
 
     name: str
     reason: str

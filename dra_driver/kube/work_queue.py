@@ -23,7 +23,7 @@ _STOP_CHECK_SECONDS = 5.0
 
 
 class WorkQueue(Generic[K]):
-    """A key is in it at most once, however often it is added. One thread runs it."""
+    """WorkQueue holds a key at most once, however often it is added. One thread runs it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -37,7 +37,7 @@ class WorkQueue(Generic[K]):
         self._delays: dict[K, float] = {}
 
     def __len__(self) -> int:
-        """How many keys are ready now."""
+        """Returns how many keys are ready now."""
         return len(self._ready)
 
     def add(self, key: K, *, first: bool = False) -> None:

@@ -10,7 +10,7 @@ from dra_driver.model.stored import Stored
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Group:
-    """A set of devices and the terms on which they are offered."""
+    """Group is a set of devices, and the terms on which they are offered."""
 
     name: str
     match: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Pool:
-    """A k8s-rdma-shared-dev-plugin resource: `units` tickets, each good for all of its NICs."""
+    """Pool is a k8s-rdma-shared-dev-plugin resource. Each of its units is good for all its NICs."""
 
     resource_name: str
     units: int = 0
@@ -35,7 +35,7 @@ class Pool:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Config:
-    """A node's config: groups if it is native, pools if it is the shared plugin's."""
+    """Config is a node's config. It has groups if it is native, and otherwise pools."""
 
     groups: tuple[Group, ...] = ()
     pools: tuple[Pool, ...] = ()
@@ -44,7 +44,7 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Parameters(Stored):
-    """A claim's or class's RdmaConfig."""
+    """Parameters holds the RdmaConfig of a claim and its class, merged for one request."""
 
     interface_name: str = ""
     attach_network: bool = True

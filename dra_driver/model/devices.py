@@ -11,7 +11,7 @@ from dra_driver.model.stored import Stored
 
 
 class PortState(IntEnum):
-    """The numbers in a port's `state` file."""
+    """PortState names the numbers in a port's `state` file."""
 
     NOP = 0
     DOWN = 1
@@ -23,7 +23,7 @@ class PortState(IntEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Link:
-    """One reading of a device's lowest-numbered active port, or else its first."""
+    """Link is one reading of a device's lowest-numbered active port, or else of its first."""
 
     port: int = 1
     state: int | None = None  # a PortState; None if unreadable
@@ -38,7 +38,7 @@ class Link:
 
 @dataclass(frozen=True, slots=True)
 class DeviceNode(Stored):
-    """A character device, at the path that both the host and a container know it by."""
+    """DeviceNode is a character device, at the path that the host and a container both use."""
 
     path: str
     major: int = 0  # 0 if unknown
@@ -47,7 +47,7 @@ class DeviceNode(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Device(Stored):
-    """An entry of /sys/class/infiniband."""
+    """Device is one entry of /sys/class/infiniband, under a name that outlasts reboots."""
 
     name: str  # a DNS label that survives reboots and kernel renames
     attributes: Mapping[str, Value]
@@ -74,17 +74,20 @@ class Device(Stored):
 
     @property
     def label(self) -> str:
-        """Every name that an operator might search for, for messages."""
+        """Returns every name that an operator might search for, for messages."""
         return f"{self.name} ({', '.join(filter(None, (self.kernel_name, self.netdev)))})"
 
     @property
     def variable(self) -> tuple[str, str]:
-        """Its environment variable. The name is unique because CDI never merges variables."""
+        """Returns its environment variable.
+
+        The name is unique because CDI never merges variables.
+        """
         name = self.name.upper().replace("-", "_")
         return f"RDMA_DEVICE_{name}", f"{self.kernel_name}:{self.port}"
 
     def nodes(self, *, management: bool = False) -> tuple[DeviceNode, ...]:
-        """What a container that holds this device gets."""
+        """Returns what a container that holds this device gets."""
         if not self.uverbs:
             return ()
         umad = self.umad if management else ()
@@ -92,12 +95,12 @@ class Device(Stored):
 
     @property
     def pool_nodes(self) -> tuple[DeviceNode, ...]:
-        """What a container gets from a shared-plugin pool: every node that the device has."""
+        """Returns what a shared-plugin pool gives a container: every node of the device."""
         return (*self.nodes(management=True), *self.legacy_nodes)
 
 
 class Reason(StrEnum):
-    """Why a device cannot be had. These appear in taints, Events, conditions and metrics."""
+    """Reason says why a device cannot be had, in taints, Events, conditions and metrics."""
 
     LINK_DOWN = "LinkDown"
     NO_SUBNET_MANAGER = "NoSubnetManager"
@@ -114,13 +117,15 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """Fault is what is wrong with a device. Its message reads "cause: cure"."""
+
     reason: Reason
     message: str
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Offer:
-    """A device as the config and its link make it."""
+    """Offer is a device as the config and its health make it. It is on offer unless refused."""
 
     device: Device  # with its group's attributes
     link: Link = Link()
@@ -155,7 +160,7 @@ class Offer:
 
     @property
     def units(self) -> tuple[str, ...]:
-        """The names of its shares: device-plugin IDs, and replicas in a ResourceSlice."""
+        """Returns the names of its shares: device-plugin IDs, and replicas in a ResourceSlice."""
         name = self.device.name
         return (name,) if self.shares == 1 else tuple(f"{name}-s{n}" for n in range(self.shares))
 
@@ -164,5 +169,5 @@ _SHARE_SUFFIX = re.compile(r"-s\d+$")
 
 
 def device_of(unit: str) -> str:
-    """The device that a unit is a share of. No device's own name ends like a share's."""
+    """Returns the device that a unit is a share of. No device's own name ends like a share's."""
     return _SHARE_SUFFIX.sub("", unit)

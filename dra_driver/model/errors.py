@@ -2,8 +2,8 @@
 
 
 class Error(Exception):
-    """A failure whose message names the cause and the cure, and is fit to show as it is."""
+    """Error is a failure whose message names the cause and the cure, and is fit to show."""
 
 
 class UsageError(Error):
-    """A bad flag or config."""
+    """UsageError is a bad flag or config, for which a command exits with status 2."""

@@ -10,7 +10,7 @@ from dra_driver.model.stored import Stored
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Ref(Stored):
-    """A ResourceClaim or a pod. The kubelet sometimes tells only the UID, or only the name."""
+    """Ref names a ResourceClaim or a pod. The kubelet sometimes tells only the UID or the name."""
 
     uid: str = ""
     namespace: str = ""
@@ -22,7 +22,7 @@ class Ref(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Sandbox(Stored):
-    """One life of a pod's network namespace."""
+    """Sandbox is one life of a pod's network namespace."""
 
     id: str
     pod: Ref
@@ -31,7 +31,10 @@ class Sandbox(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Attachment(Stored):
-    """A holding's presence in a sandbox. It is recorded before anything is moved or made."""
+    """Attachment is a holding's presence in a sandbox.
+
+    It is recorded before the kernel is asked.
+    """
 
     sandbox: Sandbox
     saved: Netdev | None = None  # what to restore after a `move`
@@ -43,7 +46,7 @@ class Attachment(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Holding(Stored):
-    """One allocation result or device-plugin unit, on the terms in force when it was granted."""
+    """Holding is one unit in a grant, on the terms that were in force when it was granted."""
 
     unit: str  # the name that the scheduler or the kubelet chose
     device: Device  # a copy, for when the device is gone or inside a pod
@@ -63,7 +66,7 @@ class Holding(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Grant(Stored):
-    """What one claim holds, or one unit of an extended resource: a file in the ledger."""
+    """Grant is one file of the ledger: all that a claim holds, or one extended-resource unit."""
 
     holdings: tuple[Holding, ...]
     claim: Ref | None = None
@@ -79,12 +82,12 @@ class Grant(Stored):
 
     @property
     def attached(self) -> bool:
-        """Part of it is in a sandbox, or not yet back from one."""
+        """Returns whether part of it is in a sandbox, or not yet back from one."""
         return any(holding.attachment for holding in self.holdings)
 
     @property
     def holder(self) -> str:
-        """Who holds it, for messages."""
+        """Returns who holds it, for messages."""
         pods = ", ".join(map(str, self.pods))
         if self.claim:
             return f"claim {self.claim}" + (f" (pod {pods})" if pods else "")

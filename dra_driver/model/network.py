@@ -7,13 +7,15 @@ from dra_driver.model.stored import Stored
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Route(Stored):
+    """Route leads a pod to another subnet, by the network's gateway unless it names its own."""
+
     destination: str
     gateway: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Network(Stored):
-    """The netdev that a group's holders get."""
+    """Network describes the interface that each holder of a group's devices gets."""
 
     type: str  # macvlan, ipvlan or move
     subnet: str = ""
@@ -26,6 +28,8 @@ class Network(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class HostRoute(Stored):
+    """HostRoute is a route as the kernel has it, with all that it takes to make it again."""
+
     destination: str
     gateway: str = ""
     source: str = ""
@@ -38,7 +42,7 @@ class HostRoute(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Netdev(Stored):
-    """A netdev as the host had it. The kernel forgets most of this when it changes namespace."""
+    """Netdev is an interface as the host had it. The kernel forgets most of this in a move."""
 
     name: str
     kind: str = ""  # such as "veth" or "ipoib"; empty for hardware

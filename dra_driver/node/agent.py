@@ -59,6 +59,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Options holds the flags of `rdma-dra node`."""
+
     node_name: str
     mode: str  # both, dra or device-plugin
     host_root: Path

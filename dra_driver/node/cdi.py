@@ -27,7 +27,7 @@ _CLAIM_DEVICE = re.compile(r"([a-z0-9-]+)_\d+_.+")
 
 
 def device_ids(grant: Grant) -> list[str]:
-    """One for each holding, since containers pick by request. Pod status shows these."""
+    """Returns one for each holding, since containers pick by request. Pod status shows these."""
     return [f"{_KIND}={name}" for name in _names(grant)]
 
 
@@ -36,7 +36,7 @@ def pool_id(pool: Pool) -> str:
 
 
 class Specs:
-    """The specs of this driver in one directory, and no other file there."""
+    """Specs keeps this driver's specs in one directory true, and touches no other file there."""
 
     def __init__(self, directory: Path, inventory: Inventory, ledger: Ledger) -> None:
         self._directory = directory
@@ -71,7 +71,9 @@ class Specs:
         self._unlink(self._path(spec_id))
 
     def devices_in(self, grant_id: str) -> frozenset[str] | None:
-        """The devices that a claim's spec names: a second witness when its grant is damaged."""
+        """Returns the devices that a claim's spec names: a second witness when its grant is
+        damaged.
+        """
         try:
             spec = json.loads(Path(self._path(grant_id)).read_bytes())
             matches = [_CLAIM_DEVICE.fullmatch(device["name"]) for device in spec["devices"]]

@@ -15,7 +15,7 @@ _TIMEOUT_SECONDS = 1.0
 
 
 class Assignment(NamedTuple):
-    """A device-plugin unit that the kubelet gave to a container."""
+    """Assignment is a device-plugin unit that the kubelet gave to a container."""
 
     pod: Ref
     container: str
@@ -25,6 +25,8 @@ class Assignment(NamedTuple):
 
 @dataclass(frozen=True)
 class Kubelet:
+    """Kubelet knows the paths below the kubelet's root. What it cannot find out, it calls None."""
+
     root: Path
 
     @property
@@ -41,7 +43,7 @@ class Kubelet:
 
     @property
     def device_plugin_socket(self) -> Path:
-        """Where device plugins register."""
+        """Returns where device plugins register."""
         return self.device_plugins / "kubelet.sock"
 
     @property
@@ -53,8 +55,11 @@ class Kubelet:
         return self.device_plugins / "kubelet_internal_checkpoint"
 
     def has_pod(self, uid: str) -> bool | None:
-        """Whether the pod's directory exists. The kubelet removes it only after every container
-        has stopped, even for a force-deleted pod. None if that cannot be seen."""
+        """Returns whether the pod's directory exists.
+
+        The kubelet removes it only after every container has stopped, even for a force-deleted pod.
+        None if that cannot be seen.
+        """
         try:
             pods = self.root / "pods"
             return (pods / uid).exists() if uid and pods.is_dir() else None
@@ -62,7 +67,10 @@ class Kubelet:
             return None
 
     def checkpoint(self) -> list[Assignment] | None:
-        """By pod UID, with init containers, and with stale entries. None if it cannot be read."""
+        """Names pods by UID, and has init containers and stale entries.
+
+        Returns None if unreadable.
+        """
         try:
             entries = json.loads(self.checkpoint_file.read_bytes())["Data"]["PodDeviceEntries"]
             return [
@@ -76,12 +84,15 @@ class Kubelet:
             return None
 
     def pod_resources(self) -> list[Assignment] | None:
-        """By pod name. It omits live holders at times, so it can only confirm. None if down."""
+        """Names pods by name. It omits live holders at times, and returns None if it is down."""
         pods = self._list()
         return None if pods is None else [each for pod in pods for each in _assignments(pod)]
 
     def claims_of(self, pod: Ref) -> dict[str, set[str]]:
-        """Each container's claims, as namespace/name. Like `pod_resources`, it can only confirm."""
+        """Returns each container's claims, as namespace/name.
+
+        Like `pod_resources`, it can only confirm.
+        """
         return {
             container.name: {
                 f"{c.claim_namespace}/{c.claim_name}" for c in container.dynamic_resources

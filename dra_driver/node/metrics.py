@@ -43,6 +43,11 @@ _ERROR_WORDS = ("err", "discard", "drop", "downed", "out_of_", "timeout")
 
 
 class NodeCollector(Collector):
+    """NodeCollector works out the node's metrics at each scrape.
+
+    A stuck device cannot stall one.
+    """
+
     def __init__(
         self,
         *,

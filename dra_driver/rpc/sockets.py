@@ -40,7 +40,7 @@ def handler(
 
 
 class Server:
-    """Serves `handlers` at each path from construction until `stop`.
+    """Server serves `handlers` at each path. Like a file, it is open from construction to `stop`.
 
     A server's thread wakes five times a second, so sockets that can share one should.
     """
@@ -58,7 +58,7 @@ class Server:
         self._server.start()
 
     def is_reachable(self) -> bool:
-        """False once someone has deleted a socket."""
+        """Returns False once someone has deleted a socket."""
         return all(os.access(path, os.F_OK) for path in self._paths)
 
     def stop(self, grace: float = 0) -> None:
@@ -85,7 +85,7 @@ class Server:
 
 
 def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threading.Event]:
-    """An event to wake a streaming call with, and one that says that the call has ended."""
+    """Returns an event to wake a streaming call with, and one that says that the call has ended."""
     wake, ended = threading.Event(), threading.Event()
 
     def end() -> None:
@@ -98,7 +98,7 @@ def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threa
 
 
 def listening(path: Path) -> bool | None:
-    """Whether a process accepts connections at a socket. None if we may not find out."""
+    """Returns whether a process accepts connections at a socket. None if we may not find out."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         try:

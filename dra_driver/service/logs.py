@@ -54,7 +54,7 @@ def configure(level: str, style: str) -> None:
 
 
 class Condition:
-    """A problem that may last. It is logged when it appears, changes or ends, not at each retry."""
+    """Condition is a problem that may last. It is logged when it changes, and not at each retry."""
 
     def __init__(self, log: logging.Logger, recovery: str = "", *, initially: str = "") -> None:
         self.problem = initially

@@ -15,6 +15,8 @@ Check = Callable[[], Sequence[str]]
 
 
 class ProbeServer(socketserver.ThreadingTCPServer):
+    """ProbeServer answers the kubelet's probes and Prometheus's scrapes."""
+
     daemon_threads = True
     allow_reuse_address = True
 

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """Runs a process's loops, and remembers any that died so that /healthz can fail."""
+    """Supervisor runs a process's loops, and remembers any that died so that /healthz can fail."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
@@ -43,7 +43,7 @@ class Supervisor:
 
 
 class Signal:
-    """Says that something changed, but not what: each listener then looks for itself."""
+    """Signal says that something changed, but not what. Each listener then looks for itself."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

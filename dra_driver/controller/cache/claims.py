@@ -14,7 +14,7 @@ from dra_driver.model import DRIVER, Ref
 
 
 class Ask(NamedTuple):
-    """A request, or one alternative of a request."""
+    """Ask is a request, or one alternative of a request."""
 
     class_name: str
     amount: int = 1  # for allocationMode All, the least that will do
@@ -25,7 +25,7 @@ class Ask(NamedTuple):
 
 
 class Result(NamedTuple):
-    """An allocated device of ours, and what its status entry says."""
+    """Result is an allocated device of ours, with what its status entry says."""
 
     node: str
     unit: str
@@ -36,6 +36,8 @@ class Result(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """Claim is a ResourceClaim that is pending, or that has a device or a config of ours."""
+
     ref: Ref
     results: tuple[Result, ...] = ()
     pods: tuple[Ref, ...] = ()
@@ -51,11 +53,15 @@ class Claim(NamedTuple):
 
 
 class Template(NamedTuple):
+    """Template is a ResourceClaimTemplate whose RdmaConfig is wrong."""
+
     ref: Ref
     problems: tuple[str, ...]
 
 
 class DeviceClass(NamedTuple):
+    """DeviceClass is a class of any driver, with what its selectors are certain to mean."""
+
     ref: Ref
     scope: Scope
     resource_name: str = ""
@@ -63,7 +69,10 @@ class DeviceClass(NamedTuple):
 
 
 def read_claim(item: api.ResourceClaim) -> Claim | None:
-    """None once it is allocated elsewhere. Whose a pending claim is depends on the classes."""
+    """Returns None once it is allocated elsewhere.
+
+    Whose a pending claim is depends on the classes.
+    """
     devices = item.get("spec", {}).get("devices", {})
     allocation = item.get("status", {}).get("allocation")
     configs = list(_configs(devices, "spec.devices"))
@@ -81,7 +90,7 @@ def read_claim(item: api.ResourceClaim) -> Claim | None:
 
 
 def read_template(item: api.ResourceClaimTemplate) -> Template | None:
-    """None unless its config is wrong."""
+    """Returns None unless its config is wrong."""
     devices = item["spec"].get("spec", {}).get("devices", {})
     problems = _problems(list(_configs(devices, "spec.spec.devices")))
     return Template(fields.ref(item), problems) if problems else None

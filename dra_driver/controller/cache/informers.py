@@ -19,7 +19,7 @@ OUR_SLICES = f"spec.driver={DRIVER}"  # a field selector
 
 
 class Kind(Informer[T], Generic[T]):
-    """An informer with any number of listeners, which are called in the order of `listen`."""
+    """Kind is an informer with any number of listeners, which it calls in the order of `listen`."""
 
     def __init__(
         self,
@@ -63,6 +63,8 @@ class _ByNode:
 
 
 class Cache:
+    """Cache holds every object that the controller follows. It may lag unless it is `current`."""
+
     def __init__(self, client: Client) -> None:
         self.claims = Kind(client, api.CLAIMS, claims.read_claim)
         self.templates = Kind(client, api.CLAIM_TEMPLATES, claims.read_template)
@@ -87,7 +89,7 @@ class Cache:
         return self._claims.keys(node)
 
     def publishers(self) -> list[str]:
-        """The nodes that have a slice of ours."""
+        """Returns the nodes that have a slice of ours."""
         return self._slices.nodes()
 
     def nics(self, node: str) -> dict[str, Nic]:

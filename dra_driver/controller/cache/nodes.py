@@ -16,13 +16,15 @@ _MULTIPLIERS = {"k": 1000, "Ki": 1024}
 
 
 class Node(NamedTuple):
+    """Node is what matters of a Node, without the fields that change at every heartbeat."""
+
     reachable: bool  # false once its kubelet has stopped reporting
     labels: Mapping[str, str]
     resource_names: frozenset[str]  # the extended resources that it has
 
 
 class Holder(NamedTuple):
-    """A holder through an extended resource. Its pods are known by name alone."""
+    """Holder has a device through an extended resource. Its pods are known by name alone."""
 
     resource_name: str
     pods: tuple[Ref, ...]
@@ -33,6 +35,8 @@ class Holder(NamedTuple):
 
 
 class Nic(NamedTuple):
+    """Nic is one device of a node, put together from its replicas and its withheld entry."""
+
     name: str
     rdma_device: str = ""
     netdev: str = ""
@@ -52,6 +56,8 @@ class Nic(NamedTuple):
 
 
 class Slice(NamedTuple):
+    """Slice is one ResourceSlice of ours, with the NICs that it lists or withholds."""
+
     node: str
     generation: int
     nics: tuple[Nic, ...]
@@ -81,7 +87,7 @@ def read_slice(item: ResourceSlice) -> Slice:
 
 
 def nics_of(slices: Iterable[Slice]) -> dict[str, Nic]:
-    """Of one node. As for the scheduler, only the newest generation counts."""
+    """Returns the NICs of one node. As for the scheduler, only the newest generation counts."""
     slices = list(slices)
     newest = max((each.generation for each in slices), default=0)
     nics = [nic for each in slices if each.generation == newest for nic in each.nics]
@@ -89,7 +95,7 @@ def nics_of(slices: Iterable[Slice]) -> dict[str, Nic]:
 
 
 def absence(name: str, node: Node | None, *, published: bool) -> tuple[str, str] | None:
-    """The reason and the message, if the node cannot speak for its devices."""
+    """Returns the reason and the message, if the node cannot speak for its devices."""
     if node is None:
         return NODE_GONE, f"node {name} no longer exists: delete the pod to get another device"
     if not node.reachable:

@@ -11,6 +11,8 @@ Labels = frozenset[tuple[str, str]]
 
 
 class Pod(NamedTuple):
+    """Pod is an unscheduled pod that asks for a claim or an extended resource."""
+
     ref: Ref
     claim_names: tuple[str, ...]
     resource_names: frozenset[str]  # the extended resources that it asks for
@@ -19,7 +21,7 @@ class Pod(NamedTuple):
 
 
 def read_pod(item: objects.Pod) -> Pod | None:
-    """None unless it asks for a claim or an extended resource."""
+    """Returns None unless it asks for a claim or an extended resource."""
     spec, status = item["spec"], item.get("status", {})
     sources = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
     names = dict.fromkeys(filter(None, (each.get("resourceClaimName") for each in sources)))

@@ -18,7 +18,7 @@ _COMPARISON = re.compile(rf'device\.attributes\[{_QUOTED}\]\.\w+([<>]=?|==)("[^"
 
 
 class Scope(NamedTuple):
-    """A set that holds every device that the selectors match, and perhaps more."""
+    """Scope holds every device that some selectors match, and perhaps more."""
 
     ours: bool = False  # only this driver's devices
     group: str = ""  # only that group's
@@ -44,7 +44,10 @@ def scope(selectors: Iterable[Selector] | None) -> Scope:
 
 
 def _clauses(expression: str) -> Iterator[str]:
-    """The operands of an outermost &&, without spaces. Any other expression gives one, ""."""
+    """Returns the operands of an outermost &&, without spaces.
+
+    Any other expression gives one, "".
+    """
     clauses, depth = [""], 0
     for token in _TOKEN.findall(expression):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))

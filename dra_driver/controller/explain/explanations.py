@@ -28,12 +28,14 @@ Request = tuple[Ask, ...]
 
 
 class Explanation(NamedTuple):
+    """Explanation is the reason and the message of an Event about waiting."""
+
     reason: str
     message: str
 
 
 class Explainer:
-    """It remembers its answers, so a thousand alike claims cost one look at each node."""
+    """Explainer answers from one view of the cluster. A thousand alike claims cost it one look."""
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class Explainer:
     def pending(
         self, claims: Sequence[Claim], selector: Labels = frozenset(), *, refused: bool = False
     ) -> Explanation | None:
-        """Why these cannot be allocated together. `refused`: the scheduler said that it tried."""
+        """Says why these cannot be allocated together. `refused` means that the scheduler tried."""
         requests = tuple(request for claim in claims for request in claim.requests)
         configured = any(claim.configured for claim in claims)
         constrained = any(claim.constrained for claim in claims)
@@ -67,7 +69,7 @@ class Explainer:
         return self._answers[key]
 
     def blocked(self, claim: Claim) -> Explanation | None:
-        """Why the node refuses an allocated claim: an extended resource won the race for it."""
+        """Says why the node refuses an allocated claim that lost a race to an extended resource."""
         for result in claim.results:
             nic = self._nics.get(result.node, {}).get(device_of(result.unit))
             if result.healthy or result.admin or not nic or not nic.holders:
@@ -96,7 +98,7 @@ class Explainer:
         return None
 
     def _ours(self, requests: Sequence[Request]) -> list[Request]:
-        """Those that only this driver can meet, each narrowed to its class."""
+        """Returns the requests that only this driver can meet, each narrowed to its class."""
         result = []
         for request in requests:
             if request and all(ask.class_name in self._classes for ask in request):
@@ -181,7 +183,7 @@ class Explainer:
 
 
 def near_miss(name: str, *, ours: Collection[str], served: Collection[str]) -> Explanation | None:
-    """For a resource that nothing serves. Its parts are compared apart from each other.
+    """Suggests our name for a resource that nothing serves, comparing the two parts apart.
 
     As whole strings, nvidia.com/gpu would be close to nvidia.com/ib0.
     """
@@ -205,7 +207,7 @@ def _likeness(one: str, other: str) -> float:
 
 
 def _short(stocks: Sequence[Stock], asks: Sequence[Ask], selector: Labels) -> str:
-    """The shortage in numbers, or "" if some node has enough."""
+    """Returns the shortage in numbers, or "" if some node has enough."""
     wanted = supply.needs(asks)
     stock = supply.best(stocks, wanted)
     if not (lacking := [need for need in wanted if need.lack(stock)]):

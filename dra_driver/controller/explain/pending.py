@@ -26,7 +26,7 @@ _REST = 10  # times the length of a pass, which so takes under a tenth of a core
 
 
 class Pending:
-    """Any change of supply can change every answer, so one pass looks at all that wait.
+    """Pending looks at all that wait in one pass, since a change of supply can change any answer.
 
     A cause must last `patience` seconds to be told, which passes over the scheduler's own delay
     and the moment for which a restarting kubelet wipes its slices.

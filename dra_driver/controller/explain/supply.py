@@ -28,7 +28,7 @@ _NAMED_HOLDERS = 3
 
 
 class Stock:
-    """One node's devices. `taken` counts the claims that are allocated each unit."""
+    """Stock counts one node's devices by state. `taken` counts the claims that have each unit."""
 
     def __init__(
         self, node: str, nics: Iterable[Nic], taken: Mapping[str, int], *, reachable: bool = True
@@ -51,7 +51,7 @@ class Stock:
         return states[FREE] + faulty + (states[HELD] if admin else 0)
 
     def describe(self, group: str) -> str:
-        """Such as "6 free, 1 held, 1 link down"."""
+        """Returns text such as "6 free, 1 held, 1 link down"."""
         states = self._states.get(group, Counter())
         order = (HELD, *_FAULTS.values(), _EXTENDED_ONLY, _UNREACHABLE)
         counts = [f"{states[FREE]} {FREE}", *(f"{states[w]} {w}" for w in order if states[w])]
@@ -59,7 +59,7 @@ class Stock:
         return ", ".join(counts) + (" (counting shares)" if shared else "")
 
     def outside_holders(self, group: str) -> str:
-        """Those that `kubectl get resourceclaims` would not show."""
+        """Names the holders that `kubectl get resourceclaims` would not show."""
         return name_holders([str(h) for n in self._of(group) if n.for_claims for h in n.holders])
 
     def _of(self, group: str) -> list[Nic]:
@@ -67,7 +67,7 @@ class Stock:
 
 
 class Need(NamedTuple):
-    """How many devices some requests must find together in one group, or with "" in any."""
+    """Need is how many devices some requests must find together in one group, or with "" in any."""
 
     group: str
     amount: int
@@ -99,7 +99,7 @@ def needs(asks: Sequence[Ask]) -> list[Need]:
 
 
 def best(stocks: Iterable[Stock], wanted: Sequence[Need]) -> Stock:
-    """The one that lacks least. Of equals, the one that has most to be freed or mended."""
+    """Returns the one that lacks least. Of equals, the one that has most to be freed or mended."""
 
     def rank(stock: Stock) -> tuple[int, int, str]:
         lack = sum(need.lack(stock) for need in wanted)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Sweeper:
-    """An address goes once the API server has called its holder dead for the whole quarantine.
+    """Sweeper deletes an address once its holder has been dead for the whole quarantine.
 
     A pod that was force-deleted from an unreachable node may still be using it until then. The
     quarantine is kept in memory, so a new leader starts it again: that only delays a sweep.

@@ -17,7 +17,7 @@ FAILED, RECOVERED = "RdmaDeviceFailed", "RdmaDeviceRecovered"
 
 
 class FailedDevices:
-    """A claim's pods hear of its Ready conditions, and those of extended resources of the slice."""
+    """FailedDevices gives each pod an Event when a device that it holds fails or recovers."""
 
     def __init__(self, client: Client, cache: Cache, notices: Notices) -> None:
         self.queue = WorkQueue[str]("holders")  # of nodes

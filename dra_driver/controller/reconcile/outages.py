@@ -29,7 +29,7 @@ _RECHECK_SECONDS = 1.0
 
 
 class Outages:
-    """It writes only to a claim that it has just read, and only if that is still unchanged."""
+    """Outages writes only to a claim that it has just read, and only if that is still unchanged."""
 
     def __init__(self, client: Client, cache: Cache, grace: float) -> None:
         self.queue = WorkQueue[Key]("outages")
@@ -115,7 +115,7 @@ def _next_write(
 
 
 def _agents_word(claim: Claim) -> list[Verdict]:
-    """The Ready conditions that are not the controller's."""
+    """Returns the Ready conditions that are not the controller's."""
     verdicts = filter(None, (result.ready for result in claim.results))
     return [verdict for verdict in verdicts if verdict.reason not in (NODE_GONE, AGENT_GONE)]
 
@@ -135,7 +135,7 @@ def _marks(claim: Claim, stored: Entries, lost: Verdict) -> list[DeviceStatus]:
 
 
 def _restored(claim: Claim, stored: Entries) -> list[DeviceStatus]:
-    """The node's entries, each with Ready as its Healthy is."""
+    """Returns the node's entries, each with Ready as its Healthy is."""
     verdicts = {(each.unit, each.share_id): each.healthy for each in claim.results if each.healthy}
     return [
         stored[key] | {"conditions": [verdict.condition(k, stored[key]) for k in (READY, HEALTHY)]}

@@ -112,7 +112,7 @@ def _addresses(handle: rtnetlink.Socket, index: int) -> Iterator[str]:
 
 
 def _own_routes(routes: list[Any], index: int) -> list[HostRoute]:
-    """Those with no gateway come first, because the others may need them."""
+    """Puts the routes with no gateway first, because the others may need them."""
     own = [
         HostRoute(
             destination=f"{route.get('dst') or _ANYWHERE[route['family']]}/{route['dst_len']}",

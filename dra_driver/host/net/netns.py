@@ -37,7 +37,10 @@ def entered(path: str) -> Iterator[None]:
 
 @contextmanager
 def opened(path: str) -> Iterator[int]:
-    """A descriptor, which is how netlink names a namespace. It keeps the namespace alive."""
+    """Returns a descriptor, which is how netlink names a namespace.
+
+    It keeps the namespace alive.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
@@ -46,7 +49,7 @@ def opened(path: str) -> Iterator[int]:
 
 
 def opened_host(host_root: Path) -> AbstractContextManager[int]:
-    """A descriptor of the host's namespace. Call it from outside any pod's."""
+    """Returns a descriptor of the host's namespace. Call it from outside any pod's."""
     return opened(_host_path(host_root) or _CURRENT)
 
 
@@ -58,7 +61,9 @@ def is_host(host_root: Path, path: str) -> bool:
 
 
 def find(host_root: Path, path: str) -> str | None:
-    """Where this process can open the namespace that the host has at `path`, if it still exists."""
+    """Returns where this process can open the namespace that the host has at `path`, if it still
+    exists.
+    """
     if path.startswith("/proc/"):
         candidates = [f"{host_root}{path}"]
     else:  # the second serves runtimes that keep their namespaces outside /var/run/netns

@@ -33,6 +33,8 @@ _HINTS = {
 
 @dataclass(frozen=True, slots=True)
 class PodLink:
+    """PodLink is the interface with one tag in one pod, whether or not it exists yet."""
+
     host_root: Path
     namespace: str  # a path that this process can open
     tag: str  # a valid interface name

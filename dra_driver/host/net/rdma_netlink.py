@@ -22,7 +22,10 @@ Attributes = Mapping[int, bytes]
 
 
 def exclusive(host_root: Path) -> bool | None:
-    """Whether a device is visible in one network namespace only. None until ib_core loads."""
+    """Returns whether a device is visible in one network namespace only.
+
+    None until ib_core loads.
+    """
     try:
         with open(f"{host_root}/sys/module/ib_core/parameters/netns_mode", "rb") as file:
             return file.read(1) in (b"N", b"0")
@@ -31,7 +34,7 @@ def exclusive(host_root: Path) -> bool | None:
 
 
 def devices() -> dict[str, int]:
-    """The index of each device, by its kernel name."""
+    """Returns the index of each device, by its kernel name."""
     return {_text(reply[_NAME]): _number(reply[_INDEX]) for reply in _ask(_GET, {}, _DUMP)}
 
 
@@ -41,7 +44,7 @@ def move(name: str, namespace: int) -> None:
 
 
 def uverbs(name: str) -> DeviceNode:
-    """A device's uverbs node. A move makes it anew, with the lowest free number."""
+    """Returns a device's uverbs node. A move makes it anew, with the lowest free number."""
     [reply] = _ask(_GET_CHARDEV, {_INDEX: _index(name), _CHARDEV_TYPE: b"uverbs\0"}, _ACK)
     number = _number(reply[_CHARDEV])
     path = f"/dev/infiniband/{_text(reply[_CHARDEV_NAME])}"

@@ -23,6 +23,8 @@ _IFA_F_NODAD = 0x2
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Interface:
+    """Interface is a netdev as one netlink reply described it."""
+
     index: int
     name: str
     kind: str
@@ -35,7 +37,10 @@ class Interface:
 
 
 class Socket:
-    """Open, use and close it in one thread and one network namespace."""
+    """Socket speaks rtnetlink.
+
+    It must be opened, used and closed in one thread and one namespace.
+    """
 
     def __init__(self) -> None:
         self._route = IPRoute()

@@ -28,6 +28,8 @@ _MAX_SEEDS = 64
 
 
 class Unit(NamedTuple):
+    """Unit is one device-plugin ID, as ListAndWatch advertises it."""
+
     id: str
     healthy: bool
     numa_node: int | None = None
@@ -46,7 +48,7 @@ def grant_for(offer: Offer, unit: str, resource_name: str, granted_at: float) ->
 
 
 class Units:
-    """Of groups, where a unit is a device or a share of one.
+    """Units grants the devices of groups, or shares of them, to the device-plugin API.
 
     A refused Allocate fails its pod for good, and a ReplicaSet then burns several pods a second.
     So `advertised` and `allocate` ask the same question, `_refusal`.
@@ -115,7 +117,7 @@ class Units:
                 )
 
     def preferred(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        """Distinct NICs first, the least shared next, then those closest in the PCIe tree."""
+        """Prefers distinct NICs, then the least shared, then those closest in the PCIe tree."""
         offers = self._inventory.snapshot.offers
         spare: dict[str, list[str]] = {}
         for unit in sorted(set(available) - set(required), key=lambda u: (device_of(u), len(u), u)):

@@ -13,6 +13,8 @@ _FIRST_LIST_SECONDS = 1.0  # brief, because the device plugin registers only aft
 
 
 class Pod(NamedTuple):
+    """Pod is a pod that the API server has bound to this node."""
+
     ref: Ref
     finished: bool  # the kubelet reports this only after every container has stopped
     resource_names: frozenset[str]  # those that it asks device plugins for

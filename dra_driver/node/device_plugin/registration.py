@@ -29,7 +29,7 @@ _DROPPED_SECONDS = 2.0
 
 
 def socket_name(resource_name: str) -> str:
-    """Short, since a socket's whole path has to fit in 107 bytes."""
+    """Returns a short name, since a socket's whole path has to fit in 107 bytes."""
     digest = hashlib.sha256(resource_name.encode()).hexdigest()[:6]
     return f"rdma-{resource_name.partition('/')[2][:11]}-{digest}.sock"
 
@@ -96,6 +96,8 @@ class _Endpoint:
 
 
 class DevicePlugin:
+    """DevicePlugin keeps each configured resource registered, across restarts of the kubelet."""
+
     def __init__(self, kubelet: Kubelet, backend: Backend) -> None:
         self._kubelet = kubelet
         self._backend = backend
@@ -123,7 +125,7 @@ class DevicePlugin:
                 endpoint.close()
 
     def _wanted(self) -> list[tuple[str, bool]]:
-        """Each resource's name, and whether it is a pool."""
+        """Returns each resource's name, and whether it is a pool."""
         config = self._backend.inventory.snapshot.config
         groups = [(group.resource_name, False) for group in config.groups if group.resource_name]
         return [*dict.fromkeys(groups), *((pool.resource_name, True) for pool in config.pools)]

@@ -67,6 +67,8 @@ class _Witnesses:
 
 
 class UnitReleaser:
+    """UnitReleaser names each unit's pod in its grant, and frees the unit when that pod ends."""
+
     def __init__(
         self, inventory: Inventory, ledger: Ledger, kubelet: Kubelet, pods: PodWatch
     ) -> None:
@@ -146,7 +148,7 @@ class UnitReleaser:
         return tuple(dict.fromkeys(map(witnesses.complete, refs)))
 
     def _is_unclaimed(self, grant: Grant, witnesses: _Witnesses) -> bool:
-        """Whether every witness has answered, and no pod is left that might be the holder."""
+        """Returns whether every witness has answered, and no pod is left that might hold it."""
         if witnesses.checkpoint is None or witnesses.listed is None:
             return False
         if witnesses.pods is None:

@@ -25,7 +25,7 @@ _RECHECK_SECONDS = 60.0
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """What the services of all resources share."""
+    """Backend holds the parts that the services of all resources share."""
 
     inventory: Inventory
     ledger: Ledger
@@ -34,6 +34,8 @@ class Backend:
 
 
 class Resource:
+    """Resource answers the kubelet's DevicePlugin calls for one extended resource."""
+
     def __init__(self, name: str, backend: Backend, *, is_pool: bool) -> None:
         self.name = name
         self.is_pool = is_pool

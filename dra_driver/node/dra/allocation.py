@@ -12,7 +12,7 @@ from dra_driver.model import UNHEALTHY_TAINT, Fault, Grant, Parameters, Ref, dev
 
 
 class Result(NamedTuple):
-    """Is one unit of this driver that the scheduler chose for the claim."""
+    """Result is one unit of this driver that the scheduler chose for the claim."""
 
     node: str
     unit: str
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Allocation:
-    """Holds what a claim was given of this driver's devices, and who uses it."""
+    """Allocation is what a claim was given of this driver's devices, and who uses it."""
 
     claim: Ref
     pods: tuple[Ref, ...]

@@ -38,7 +38,7 @@ class _Written(NamedTuple):
 
 
 class ClaimStatus:
-    """One write for each claim that changed. Nothing waits for it, so it cannot fail a prepare."""
+    """ClaimStatus writes once for each claim that changed. No prepare waits for it."""
 
     def __init__(
         self, client: Client, node_name: str, inventory: Inventory, ledger: Ledger
@@ -153,7 +153,7 @@ def _describe(
 
 
 def _network_data(holding: Holding) -> Object:
-    """The pod's interface once it has one. Where the group makes none, the host's."""
+    """Describes the pod's interface once it has one, or the host's where the group makes none."""
     attachment = holding.attachment
     if attachment and attachment.ready and attachment.interface:
         return {
@@ -167,6 +167,6 @@ def _network_data(holding: Holding) -> Object:
 
 
 def _ours(entry: DeviceStatus) -> DeviceStatus:
-    """A stored entry in the form that we would write, without conditions that others added."""
+    """Describes the pod's interface once it has one, or the host's if the group makes none."""
     conditions = [device_status.find_condition(entry, kind) for kind in (READY, HEALTHY)]
     return entry | {"conditions": list(filter(None, conditions))}

@@ -54,7 +54,7 @@ class HeldError(Error):
 
 
 class Claims:
-    """Turns an allocated claim into a grant and a CDI spec, and back. Any thread may call it."""
+    """Claims turns an allocated claim into a grant and a CDI spec, and back, from any thread."""
 
     def __init__(
         self,

@@ -33,7 +33,7 @@ def narrow_doubts(ledger: Ledger, specs: Specs, *, can_ask: bool) -> None:
 
 
 def release_leftovers(ledger: Ledger, kubelet: Kubelet, stop: threading.Event) -> None:
-    """Where claims are no longer served, frees the devices of earlier ones as their pods go."""
+    """Frees the devices of earlier claims as their pods go, where claims are no longer served."""
     condition = Condition(log)
     while grants := [grant for grant in ledger.grants() if grant.claim]:
         for grant in grants:
@@ -48,6 +48,8 @@ def release_leftovers(ledger: Ledger, kubelet: Kubelet, stop: threading.Event) -
 
 
 class Recovery:
+    """Recovery settles damaged grants of claims, and releases grants that were never unprepared."""
+
     def __init__(self, client: Client, ledger: Ledger, specs: Specs, claims: Claims) -> None:
         self._client = client
         self._ledger = ledger

@@ -36,7 +36,7 @@ _GRACE_SECONDS = 0.5  # short, because a health stream never ends by itself
 
 
 class Plugin:
-    """The RPCs of the service socket."""
+    """Plugin answers the kubelet's DRA calls. One bad claim never fails the rest of its batch."""
 
     def __init__(
         self, node_name: str, claims: Claims, inventory: Inventory, ledger: Ledger
@@ -96,7 +96,7 @@ class Plugin:
             )
 
     def _health(self, offer: Offer) -> Iterator[dra_health_pb2.DeviceHealth]:
-        """One report for each name that a claim may know the device by."""
+        """Returns one report for each name that a claim may know the device by."""
         names = {h.holding.unit for h in self._ledger.holds(offer.device.name) if h.grant.claim}
         if offer.for_claims:
             names.update([offer.device.name, *offer.units])
@@ -118,7 +118,7 @@ def _refusal(action: str, ref: Ref, error: Exception) -> str:
 
 
 class Endpoint:
-    """The two sockets, kept in place. `instance` tells overlapping agents' sockets apart."""
+    """Endpoint keeps the service and registration sockets in place until the kubelet takes them."""
 
     def __init__(self, kubelet: Kubelet, plugin: Plugin, instance: str = "") -> None:
         self._kubelet = kubelet

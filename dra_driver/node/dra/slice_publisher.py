@@ -25,6 +25,11 @@ _RECHECK_SECONDS = 60.0
 
 
 class SlicePublisher:
+    """SlicePublisher is the one writer of this node's slices.
+
+    It writes nothing while they are right.
+    """
+
     def __init__(
         self, client: Client, node_name: str, inventory: Inventory, ledger: Ledger
     ) -> None:
@@ -195,7 +200,7 @@ class SlicePublisher:
         return {"apiVersion": "v1", "kind": "Node", **identity, "controller": True}
 
     def _name(self, index: int) -> str:
-        """Fixed, so that a repeated create conflicts and does not list the devices twice."""
+        """Returns a fixed name, so that a repeated create conflicts and lists no device twice."""
         node = self._node_name
         if len(node) > 200:
             node = f"{node[:190].rstrip('.-')}-{hashlib.sha256(node.encode()).hexdigest()[:8]}"
@@ -225,7 +230,7 @@ def _version(item: ResourceSlice) -> str:
 
 
 def _content(item: ResourceSlice) -> Content:
-    """A stored slice in the form that we would write, which has no times on its taints."""
+    """Returns a stored slice in the form that we would write, which has no times on its taints."""
     devices = []
     for device in item["spec"].get("devices") or ():
         taints = [taint.copy() for taint in device.get("taints", ())]

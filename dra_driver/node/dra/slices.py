@@ -16,7 +16,7 @@ _SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "simulated
 
 @dataclass(frozen=True)
 class Features:
-    """The gated fields that the API server keeps. With a gate off it drops them in silence."""
+    """Features says which gated fields the API server keeps. It drops the others in silence."""
 
     taints: bool = False
     consumable_capacity: bool = False
@@ -24,7 +24,7 @@ class Features:
 
 @dataclass
 class Content:
-    """One slice's devices, and the entries of its WITHHELD_ANNOTATION."""
+    """Content is one slice's devices, and the entries of its withheld annotation."""
 
     devices: list[SliceDevice] = field(default_factory=list)
     withheld: list[Entry] = field(default_factory=list)
@@ -37,7 +37,7 @@ def needs_features(snapshot: Snapshot) -> bool:
 def contents(
     snapshot: Snapshot, held: Mapping[str, Sequence[Hold]], features: Features
 ) -> list[Content]:
-    """At least one, so that a node with no devices differs from a node with no driver.
+    """Returns at least one slice, so that a node with no devices differs from one with no driver.
 
     A withdrawn device keeps its place, so a change of health rewrites one slice and not all.
     """
@@ -61,7 +61,7 @@ def contents(
 def _devices(
     offer: Offer, holds: Sequence[Hold], features: Features
 ) -> Iterator[SliceDevice | None]:
-    """Each place that the device takes in a slice, with None where it is withdrawn."""
+    """Returns each place that the device takes in a slice, with None where it is withdrawn."""
     if not offer.for_claims:
         yield None
         return
@@ -108,7 +108,7 @@ def _typed(value: Value) -> dict[str, Value]:
 
 
 def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Entry | None:
-    """What the slice alone would hide from `rdma-dra status` and from the controller."""
+    """Returns what the slice alone would hide from `rdma-dra status` and from the controller."""
     outside = [hold for hold in holds if not hold.grant.claim]
     if offer.fault:
         fault = offer.fault

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class ConfigFile:
-    """A bad file is an error at start. Later it leaves the last good config in force."""
+    """ConfigFile raises for a bad file at start. Later one leaves the last good config in force."""
 
     def __init__(self, path: Path | None, *, allow_pools: bool = True) -> None:
         self.condition = Condition(log)

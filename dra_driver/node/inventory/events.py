@@ -16,6 +16,8 @@ _RECHECK_SECONDS = 5.0
 
 
 class NodeEvents:
+    """NodeEvents reports each change of a device's reason once, and never a state that lasts."""
+
     def __init__(
         self,
         *,
@@ -44,7 +46,7 @@ class NodeEvents:
             self.announce_problems()
 
     def announce_problems(self) -> None:
-        """Those that their owners have logged already."""
+        """Records an Event for each new problem of the config or the ledger."""
         problems = {
             ("InvalidConfig", self._config_file.condition.problem),
             ("LedgerUnwritable", self._ledger.disk.problem),

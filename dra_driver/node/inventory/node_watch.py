@@ -31,7 +31,7 @@ class NodeWatch:
 
     @property
     def node(self) -> Node | None:
-        """Is the Node as it was last seen, which an outage of the API server does not erase."""
+        """Returns the Node as it was last seen, even while the API server is away."""
         return self._informer.get(("", self.name))
 
     def run(self, stop: threading.Event) -> None:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
-    """Whatever their links: ports are often still in INIT when pods return after a reboot."""
+    """Ignores their links, as ports are often still in INIT when pods return after a reboot."""
     offers = snapshot.offers.values()
     return [o.device for o in offers if pool in o.pools and o.offered and not o.gone]
 
@@ -24,7 +24,7 @@ def nodes(devices: Iterable[Device]) -> list[DeviceNode]:
 
 
 def set_links_up(snapshot: Snapshot, host: Host, host_root: Path) -> None:
-    """What the shared plugin does once at start, and what some of its users' hosts rely on."""
+    """Sets each pool's netdevs up, as the shared plugin does at start. Some hosts rely on that."""
     names: set[str] = set()
     for pool in snapshot.config.pools:
         for device in members(snapshot, pool):

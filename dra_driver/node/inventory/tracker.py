@@ -30,11 +30,15 @@ _GONE_SECONDS = 600.0  # long enough for an alert to fire on a device that vanis
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Snapshot is the config and every device at one moment. It is never changed, only replaced."""
+
     config: Config = field(default_factory=Config)
     offers: Mapping[str, Offer] = field(default_factory=dict)  # by device name, sorted
 
 
 class Inventory:
+    """Inventory keeps `snapshot` current and sends `changed`. No stuck device can hold it up."""
+
     def __init__(self, host: Host, config_file: ConfigFile, ledger: Ledger) -> None:
         self.changed = Signal()
         self.snapshot = Snapshot()
@@ -82,7 +86,10 @@ class Inventory:
             self._publish(moved | self._moved())
 
     def _is_calm(self) -> bool:
-        """Whether the same readings would give the same snapshot. It keeps an idle poll cheap."""
+        """Returns whether the same readings would give the same snapshot.
+
+        It keeps an idle poll cheap.
+        """
         snapshot = self.snapshot
         faults = (offer.fault for offer in snapshot.offers.values())
         blocked = map(self._polls.blocked_for, self._readings)

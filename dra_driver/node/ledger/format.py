@@ -63,7 +63,7 @@ def _build(kind: Any, value: Any) -> Any:
         return dict(value)
     if origin is types.UnionType and types.NoneType in arguments:
         return None if value is None else _build(arguments[0], value)
-    if isinstance(kind, type) and issubclass(kind, Stored):
+    if Stored in getattr(kind, "__mro__", ()):
         hints = _hints(kind)
         known = {key: _build(hints[key], item) for key, item in value.items() if key in hints}
         later = tuple((key, item) for key, item in value.items() if key not in hints)

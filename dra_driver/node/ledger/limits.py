@@ -10,14 +10,18 @@ _NAMED_HOLDERS = 4
 
 
 def room(offer: Offer, holds: Sequence[Hold]) -> int:
-    """How many more holders the device can take. One who was granted it alone keeps it alone."""
+    """Returns how many more holders the device can take.
+
+    One who was granted it alone keeps it alone.
+    """
     if any(hold.holding.exclusive for hold in holds):
         return 0
     return max(0, offer.shares - len(holds))
 
 
 def open_units(offer: Offer, holds: Sequence[Hold], resource_name: str) -> set[str]:
-    """The units that one API may advertise: those it has handed out, and as many more as fit.
+    """Returns the units that one API may advertise: those it has handed out, and as many more as
+    fit.
 
     `resource_name` is "" for DRA. Each API keeps track of its own holders, but cannot see others.
     """

@@ -23,12 +23,14 @@ _FOLLOW_SECONDS = 2.0  # Neither the disk nor the other agent of a rolling updat
 
 
 class Hold(NamedTuple):
+    """Hold is a holding together with its grant. It counts against the device's shares."""
+
     grant: Grant
     holding: Holding
 
 
 class Ledger:
-    """Reads take no lock, and so never wait for the disk. Changes go inside `transaction`.
+    """Ledger keeps every grant on disk. Reads take no lock, and changes go in a `transaction`.
 
     A file that cannot be read becomes a *doubt*: it is renamed to `<id>.damaged`, and the devices
     that it may have held are refused to others until `put` or `remove` of that id settles it.
@@ -68,18 +70,18 @@ class Ledger:
         return list(self._grants.values())
 
     def holds(self, device: str) -> tuple[Hold, ...]:
-        """What counts against a device's limit, which adminAccess does not."""
+        """Returns what counts against a device's limit, which adminAccess does not."""
         return self._holds.get(device, ())
 
     def held(self) -> Mapping[str, tuple[Hold, ...]]:
         return self._holds.copy()
 
     def doubts(self) -> Mapping[str, frozenset[str] | None]:
-        """Each damaged grant's id, and the devices that it may hold. None means any."""
+        """Returns each damaged grant's id, and the devices that it may hold. None means any."""
         return self._doubts.copy()
 
     def doubt(self, device: str, *, besides: str = "") -> str:
-        """Why it is unsafe to hand out `device`, or ""."""
+        """Returns why it is unsafe to hand out `device`, or ""."""
         for grant_id, devices in self.doubts().items():
             if grant_id != besides and (devices is None or device in devices):
                 return (
@@ -96,7 +98,7 @@ class Ledger:
 
     @property
     def in_transaction(self) -> bool:
-        """Is true if the calling thread holds the ledger's lock."""
+        """Returns whether the calling thread holds the ledger's lock."""
         return self._owner == threading.get_ident()
 
     @contextlib.contextmanager

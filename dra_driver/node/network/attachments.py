@@ -30,7 +30,7 @@ class NriStatus(Protocol):
 
     @property
     def problem(self) -> str:
-        """Is empty while it will, and otherwise gives the cause and the cure."""
+        """Returns "" while it will, and otherwise the cause and the cure."""
 
 
 class Attachments:
@@ -60,7 +60,7 @@ class Attachments:
         return bool(holding.network) or (self._kernel.exclusive and not holding.admin)
 
     def refusal(self, offer: Offer) -> str:
-        """Why a pod that got this device now would start without its network, or ""."""
+        """Returns why a pod that got this device now would start without its network, or ""."""
         network = offer.group.network if offer.group else None
         return self._refusal(Holding(unit="", device=offer.device, network=network), offer.shares)
 
@@ -241,7 +241,7 @@ def several_pods(grant: Grant, pods: tuple[Ref, ...]) -> str:
 
 
 def _lacks(holding: Holding, holder: Ref) -> Network | None:
-    """The network from which the holding needs an address for `holder`."""
+    """Returns the network from which the holding needs an address for `holder`."""
     owned = holding.address_holder and holding.address_holder.uid == holder.uid
     if holding.network and holding.network.subnet and not owned and not holding.attachment:
         return holding.network

@@ -20,7 +20,7 @@ _OUTLIVES_NAMESPACE = ("", "ipoib")  # the kernel returns these kinds of netdev,
 
 
 def unfit(device: Device, network: Network, *, shared: bool) -> str:
-    """Why the device can never have this network, or ""."""
+    """Returns why the device can never have this network, or ""."""
     if not device.netdev:
         return (
             f"{device.label} has no netdev for its group's `network`: load ib_ipoib, or drop that"
@@ -42,7 +42,10 @@ def preload() -> None:
 
 
 class Interfaces:
-    """Methods raise OSError or Error, and can be repeated after either or after a crash."""
+    """Interfaces changes the kernel for one holding.
+
+    A call that fails or is cut can be repeated.
+    """
 
     def __init__(self, host_root: Path) -> None:
         self._root = host_root
@@ -50,13 +53,13 @@ class Interfaces:
 
     @property
     def exclusive(self) -> bool:
-        """The RDMA netns mode, which cannot change while any pod exists."""
+        """Returns the RDMA netns mode, which cannot change while any pod exists."""
         if self._exclusive is None:
             self._exclusive = rdma_netlink.exclusive(self._root)
         return bool(self._exclusive)
 
     def namespace(self, sandbox: Sandbox) -> str | None:
-        """A path to the sandbox's namespace. None if that is gone."""
+        """Returns a path to the sandbox's namespace. None if that is gone."""
         return netns.find(self._root, sandbox.netns)
 
     def on_host_network(self, sandbox: Sandbox) -> bool:
@@ -86,7 +89,7 @@ class Interfaces:
         return bool(holding.network and path and not self._link(path, tag).exists())
 
     def leave(self, holding: Holding, attachment: Attachment, tag: str) -> bool:
-        """False if something is still on its way back from a namespace that has died."""
+        """Returns False if something is still on its way back from a namespace that has died."""
         saved, path = attachment.saved, self.namespace(attachment.sandbox)
         back = not holding.device_moved or self._move_device_out(holding.device, path)
         if saved:
@@ -156,6 +159,6 @@ def _routes(network: Network) -> list[HostRoute]:
 
 
 def _carried_routes(saved: Netdev) -> list[HostRoute]:
-    """The host's routes through the netdev, less those from addresses that stay behind."""
+    """Returns the host's routes through the netdev, less those from addresses that stay behind."""
     own = {"", *(str(ipaddress.ip_interface(address).ip) for address in saved.addresses)}
     return [route for route in saved.routes if route.source in own]

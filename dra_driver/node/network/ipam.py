@@ -37,7 +37,7 @@ _PASS_SECONDS = 2.0  # a pass asks nothing of the API server unless an address w
 
 
 class Range:
-    """The addresses of a network that a pod may have."""
+    """Range is the addresses of a network that a pod may have."""
 
     def __init__(self, network: Network) -> None:
         subnet = ipaddress.ip_network(network.subnet)
@@ -53,7 +53,7 @@ class Range:
         return f"{self._kind(self._first)} to {self._kind(self._first + self._size - 1)}"
 
     def walk(self) -> Iterator[str]:
-        """Each once, from a random start: nodes then seldom collide, or reuse a recent address."""
+        """Yields each once, from a random start, so that nodes seldom collide or reuse one."""
         start = random.randrange(self._size or 1)
         for step in range(self._size):
             address = str(self._kind(self._first + (start + step) % self._size))
@@ -62,7 +62,7 @@ class Range:
 
 
 class Ipam:
-    """Releasing an address is dropping it from the ledger, which needs no API server.
+    """Ipam reserves addresses. Dropping one from the ledger releases it, with no API server.
 
     `run` then deletes the object, as it does one that a crash or a failed prepare left behind.
     """
@@ -146,7 +146,7 @@ class Ipam:
                 )
 
     def _present(self, item: Reservation) -> bool:
-        """Whether its holder is still on this node."""
+        """Returns whether its holder is still on this node."""
         if not item.by_claim:
             return bool(item.holder.uid) and not endings.has_ended(self._kubelet, item.holder.uid)
         grant_id = claim_grant_id(item.holder.uid)

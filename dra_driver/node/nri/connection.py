@@ -37,10 +37,12 @@ _NOT_YET = "NRI is not connected yet, as the agent is starting. The kubelet will
 
 
 class OverdueError(Error):
-    """The work goes on, and the runtime's next try will find it done."""
+    """OverdueError means that the work goes on, for the runtime's next try to find done."""
 
 
 class Deadline:
+    """Deadline is how long one call of the runtime may still take."""
+
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
 
@@ -72,7 +74,7 @@ class Status(Condition):
 
 
 class Connection:
-    """Routes each call to the servicer's method of that name, with a Deadline.
+    """Connection routes each call to the servicer's method of that name, with a Deadline.
 
     A method runs on the thread that reads the socket, so may block only through its Deadline.
     """
@@ -92,7 +94,7 @@ class Connection:
 
     @property
     def problem(self) -> str:
-        """Empty while the runtime tells this plugin of every pod."""
+        """Returns "" while the runtime tells this plugin of every pod."""
         return self._condition.problem
 
     def run(self, stop: threading.Event) -> None:

@@ -23,6 +23,8 @@ _MAX_NCCL_DEVICES = 32
 
 @dataclass(frozen=True)
 class Possessions:
+    """Possessions is all that one container was given by this driver."""
+
     holds: tuple[Hold, ...] = ()
     pooled: bool = False  # it has a unit of a shared-plugin pool, which is in no ledger
     complete: bool = True  # it was given no RDMA device besides `holds`
@@ -33,6 +35,8 @@ def uverbs_nodes(container: nri_pb2.Container) -> set[str]:
 
 
 class Containers:
+    """Containers works out what a container holds, and never overrides a value of the pod's own."""
+
     def __init__(
         self, inventory: Inventory, ledger: Ledger, kubelet: Kubelet, *, memlock: bool
     ) -> None:
@@ -64,7 +68,7 @@ class Containers:
         return adjustment
 
     def _hca_list(self, owned: Possessions) -> str:
-        """Empty unless it is sure to name every device: NCCL ignores those left out."""
+        """Returns "" unless the list is sure to be whole, as NCCL ignores what it leaves out."""
         holdings = [hold.holding for hold in owned.holds]
         names = sorted({_hca(self._device(holding)) for holding in holdings}, key=sysfs.natural)
         wanted = all(holding.parameters.nccl_env for holding in holdings)
@@ -106,7 +110,7 @@ class Containers:
         return holds, any(each.resource_name in pools for each in own)
 
     def _device(self, holding: Holding) -> Device:
-        """As it is now: a reboot can rename and renumber it."""
+        """Returns the device as it is now, since a reboot can rename and renumber it."""
         offer = self._inventory.snapshot.offers.get(holding.device.name)
         return offer.device if offer else holding.device
 

@@ -18,6 +18,8 @@ _FIRST_CONNECTION_SECONDS = 5
 
 
 class Networking:
+    """Networking wires NRI to the pod's network. Only the active agent may run its loops."""
+
     def __init__(
         self,
         *,

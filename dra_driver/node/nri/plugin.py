@@ -15,6 +15,8 @@ _EVENTS = (pb.RUN_POD_SANDBOX, pb.STOP_POD_SANDBOX, pb.REMOVE_POD_SANDBOX, pb.CR
 
 
 class Plugin:
+    """Plugin answers the runtime in time, and fails a container that would lack its network."""
+
     def __init__(self, sandboxes: Sandboxes, adjuster: containers.Containers) -> None:
         self._sandboxes = sandboxes
         self._containers = adjuster

@@ -19,7 +19,7 @@ _PASS_SECONDS = 2.0
 
 
 class Sandboxes:
-    """Events are only a short cut. `run` takes back whatever is in a sandbox that has ended."""
+    """Sandboxes follows the runtime's sandboxes. `run` mends whatever a lost event left undone."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Sandboxes:
         self._condition = Condition(log, "every pod's network is in order again")
 
     def synchronized(self, sandboxes: Iterable[Sandbox]) -> None:
-        """Of a pod's several sandboxes, give the one in use last."""
+        """Takes the runtime's list. Of a pod's several sandboxes, the one in use must come last."""
         self._live = {sandbox.pod.uid: sandbox for sandbox in sandboxes}
         self._unchecked = self._live.copy()
 
@@ -62,7 +62,7 @@ class Sandboxes:
         ]
 
     def grants_of(self, sandbox: Sandbox) -> list[Grant]:
-        """Those with something to attach. With none such on the node, this reads no file."""
+        """Returns the pod's grants that have something to attach, reading no file if none has."""
         grants = [
             g for g in self._ledger.grants() if any(map(self._attachments.needed, g.holdings))
         ]
@@ -78,7 +78,7 @@ class Sandboxes:
         return claims + [g for g in units.values() if (g.id, g.resource_name) in own]
 
     def lacking(self, sandbox: Sandbox, grants: Iterable[Grant]) -> list[Grant]:
-        """Those of `grants` that the sandbox does not have in full yet."""
+        """Returns those of `grants` that the sandbox does not have in full yet."""
         lacking = {
             grant.id: grant
             for grant in grants
@@ -88,7 +88,7 @@ class Sandboxes:
         return list(lacking.values())
 
     def reserve(self, sandbox: Sandbox, grants: Sequence[Grant]) -> None:
-        """The first half of attaching: all that may wait for the API server or for another pod."""
+        """Does the part of attaching that may wait for the API server or for another pod."""
         for grant in grants:
             if self._kernel.on_host_network(sandbox):
                 self._attachments.drop_addresses(grant)

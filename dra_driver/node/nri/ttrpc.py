@@ -24,16 +24,22 @@ SENT_FRAME = 4096
 
 
 class Channel(IntEnum):
+    """Channel is one of the two byte streams that share the socket."""
+
     PLUGIN = 1  # the runtime's calls to the plugin
     RUNTIME = 2  # the plugin's calls to the runtime
 
 
 class Kind(IntEnum):
+    """Kind tells a request from a response."""
+
     REQUEST = 1
     RESPONSE = 2
 
 
 class Code(IntEnum):
+    """Code is the gRPC status of a response."""
+
     OK = 0
     # Never DEADLINE_EXCEEDED: the runtime may take that for a dead plugin, and start the pod.
     FAILED = 2
@@ -46,6 +52,8 @@ class ProtocolError(Error):
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """Message is one whole request or response, with its body still encoded."""
+
     channel: int
     stream: int  # pairs a response with its request
     kind: int
@@ -72,7 +80,7 @@ class Message:
 
 
 class Decoder:
-    """Turns bytes, cut anywhere, into messages. It refuses a length before it buffers that much."""
+    """Decoder turns bytes, cut anywhere, into messages. It refuses a length before buffering it."""
 
     def __init__(self) -> None:
         self._socket = bytearray()
@@ -115,7 +123,7 @@ def _take(buffer: bytearray, header: int, length: int, limit: int) -> bytes | No
 
 
 class Connection:
-    """Either end of the socket, for one thread."""
+    """Connection is either end of the socket, for use by one thread."""
 
     def __init__(self, handle: socket.socket) -> None:
         self._socket = handle
