@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dra_driver.config import native, parameters
-from dra_driver.demo import binaries
+from dra_driver.demo import binaries, samples
 
 ROOT = Path(__file__).resolve().parent.parent
 CHART = ROOT / "deploy/helm/rdma-dra"
@@ -31,9 +31,10 @@ def schemas() -> Iterator[tuple[Path, str]]:
 
 
 def _with_config(path: Path) -> str:
-    """The chart's schema is edited by hand, but for `config`, which is NodeConfig's."""
+    """The chart's schema is edited by hand, but for `config` and `simulate`."""
     schema, config = json.loads(path.read_text()), native.SCHEMA.json_schema()
     schema["properties"]["config"] = config | {"required": ["groups"]}
+    schema["properties"]["simulate"] = {"enum": [False, True, *samples.SAMPLES]}
     return json.dumps(schema, indent=2) + "\n"
 
 

@@ -103,6 +103,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # For the labels of its own Node.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -418,6 +422,20 @@ spec:
   selectors:
     - cel:
         expression: device.driver == "rdma.dra.internal"
+---
+# Source: rdma-dra/templates/deviceclasses.yaml
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma-compute
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].?role.orValue("") == "compute"
 ---
 # Source: rdma-dra/templates/deviceclasses.yaml
 apiVersion: resource.k8s.io/v1

@@ -10,10 +10,10 @@ spec:
       requests:
         - name: first
           exactly:
-            deviceClassName: rdma
+            deviceClassName: rdma-compute
         - name: second
           exactly:
-            deviceClassName: rdma
+            deviceClassName: rdma-compute
       constraints:
         - distinctAttribute: rdma.dra.internal/rdmaDevice
 ---

@@ -11,7 +11,7 @@ spec:
       requests:
         - name: nics
           exactly:
-            deviceClassName: rdma
+            deviceClassName: rdma-compute
             count: 2
       constraints:
         - matchAttribute: rdma.dra.internal/replica

@@ -1,5 +1,6 @@
 # A GPU and a NIC below the same PCIe root, for GPUDirect RDMA. It needs a GPU DRA driver that
-# publishes resource.kubernetes.io/pcieRoot, as NVIDIA's does.
+# publishes resource.kubernetes.io/pcieRoot, as NVIDIA's does. Where no GPU shares a root with a
+# NIC, as on GB200 and Azure, use whole-node.yaml or gpu-and-nic-by-address.yaml.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -13,7 +14,7 @@ spec:
             deviceClassName: gpu.nvidia.com
         - name: nic
           exactly:
-            deviceClassName: rdma
+            deviceClassName: rdma-compute
       constraints:
         - requests: [gpu, nic]
           matchAttribute: resource.kubernetes.io/pcieRoot

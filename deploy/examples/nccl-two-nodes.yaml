@@ -16,7 +16,7 @@ spec:
             deviceClassName: gpu.nvidia.com
         - name: nic
           exactly:
-            deviceClassName: rdma
+            deviceClassName: rdma-compute
       constraints:
         - requests: [gpu, nic]
           matchAttribute: resource.kubernetes.io/pcieRoot

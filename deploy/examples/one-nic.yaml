@@ -9,7 +9,7 @@ spec:
       requests:
         - name: nic
           exactly:
-            deviceClassName: rdma  # or rdma-ib, or rdma-roce
+            deviceClassName: rdma-compute  # or rdma-ib, or rdma-roce
 ---
 apiVersion: v1
 kind: Pod

@@ -9,7 +9,7 @@ spec:
       requests:
         - name: nic
           exactly:
-            deviceClassName: rdma
+            deviceClassName: rdma-compute
             selectors:
               - cel:
                   # numaNode is absent when unknown, and reading an absent attribute is an error.

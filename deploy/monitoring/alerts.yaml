@@ -16,14 +16,21 @@ spec:
             summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds {{ $labels.device }} on {{ $labels.node }}, which is {{ $labels.reason }}"
             description: NCCL skips a dead NIC in silence, so the job is probably running slowly.
         - alert: RdmaDeviceUnhealthy
-          expr: rdma_dra_device_fault and on (instance, device) rdma_dra_device_offered == 1
+          expr: rdma_dra_device_fault{reason!="DriverNotReady"} and on (instance, device) rdma_dra_device_offered == 1
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.device }} on {{ $labels.node }} is {{ $labels.reason }}"
-            description: No new pod gets it. Run `rdma-dra doctor` on the node.
+            description: Unless its group tolerates that, no new pod gets it. Run `rdma-dra doctor` on the node.
+        - alert: RdmaDriverNotReady
+          expr: count by (node) (rdma_dra_device_fault{reason="DriverNotReady"})
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: "The Network Operator's driver on {{ $labels.node }} is still not ready"
+            description: No new pod gets a NIC there. Look at the operator's driver pod.
         - alert: RdmaLinkErrors
-          expr: increase(rdma_dra_device_errors_total{counter=~"symbol_error|port_rcv_errors|link_error_recovery|link_downed"}[15m]) > 2
+          expr: increase(rdma_dra_device_errors_total{counter=~"link_error_recovery|link_downed"}[15m]) > 2 or increase(rdma_dra_device_errors_total{counter="symbol_error"}[15m]) > 30
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.counter }} is rising for {{ $labels.device }} on {{ $labels.node }}"

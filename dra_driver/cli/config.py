@@ -1,4 +1,4 @@
-"""`rdma-dra config check` and `rdma-dra config convert`."""
+"""`rdma-dra config init`, `config check` and `config convert`."""
 
 import argparse
 import sys
@@ -7,31 +7,51 @@ from pathlib import Path
 
 import yaml
 
-from dra_driver.cli import terminal
-from dra_driver.config import document, loader, parameters, shared_plugin
+from dra_driver.cli import flags, terminal
+from dra_driver.config import (
+    document,
+    loader,
+    manifests,
+    native,
+    parameters,
+    proposal,
+    shared_plugin,
+)
 from dra_driver.config.schema import did_you_mean
-from dra_driver.model import Config, UsageError
+from dra_driver.host.discovery import Host
+from dra_driver.host.survey import survey
+from dra_driver.model import Config, Error, UsageError
 
-_ACTIONS = ("check", "convert")
+_ACTIONS = ("init", "check", "convert")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "action",
-        metavar="check|convert",
-        help="lint FILE, or print the native config for a shared-plugin FILE",
+        metavar="init|check|convert",
+        help="print a config for this host, lint FILE, or print the native config for a "
+        "shared-plugin FILE",
     )
-    parser.add_argument("file", metavar="FILE", help="YAML or JSON; - for standard input")
+    text = "a config, or a ConfigMap or NicClusterPolicy with one; - for standard input"
+    parser.add_argument("file", metavar="FILE", nargs="?", help=text)
+    flags.add_host_root(parser)
+    flags.add_switch(parser, "--helm", help="with init, print it as values for the chart")
 
 
 def run(options: argparse.Namespace) -> int:
     if options.action not in _ACTIONS:
-        hint = did_you_mean(options.action, _ACTIONS) or ". Use check or convert"
+        hint = did_you_mean(options.action, _ACTIONS) or ". Use init, check or convert"
         raise UsageError(f"unknown action {options.action}{hint}")
+    if options.action == "init":
+        if options.file:
+            raise UsageError(f"init takes no file: redirect its output, as in `> {options.file}`")
+        print(_proposal(Host(options.host_root), helm=options.helm))
+        return 0
+    if not options.file:
+        raise UsageError(f"{options.action} needs a FILE, or - for standard input")
     source = "standard input" if options.file == "-" else options.file
-    tree = document.parse(
-        document.read(Path("/dev/stdin" if options.file == "-" else source)), source
-    )
+    data = document.read(Path("/dev/stdin" if options.file == "-" else source))
+    tree, source = manifests.unwrap(document.parse_all(data, source), source)
     if options.action == "check" and isinstance(tree, dict) and tree.get("kind") == "RdmaConfig":
         if problems := parameters.check(tree, ""):
             raise document.ConfigError(source, problems)
@@ -42,6 +62,14 @@ def run(options: argparse.Namespace) -> int:
         print(terminal.paint(f"warning: {source}: {warning}"), file=sys.stderr)
     print(_summary(config, source) if options.action == "check" else _converted(config, source))
     return 0
+
+
+def _proposal(host: Host, *, helm: bool) -> str:
+    offers = survey(host, native.DEFAULT)
+    if not any(offer.group and not offer.device.unusable for offer in offers):
+        cause = offers[0].refusal if offers else host.why_empty()
+        raise Error(f"this host has no RDMA device to write a config for: {cause}")
+    return proposal.propose(offers, helm=helm)
 
 
 def _summary(config: Config, source: str) -> str:
@@ -55,10 +83,10 @@ def _summary(config: Config, source: str) -> str:
 def _converted(config: Config, source: str) -> str:
     if not config.pools:
         raise UsageError(f"{source} is a NodeConfig already. Only a shared-plugin one is converted")
-    native, differences = shared_plugin.convert(config)
+    converted, differences = shared_plugin.convert(config)
     comments = [
         textwrap.fill(difference, 100, initial_indent="# - ", subsequent_indent="#   ")
         for difference in differences
     ]
-    body = yaml.safe_dump(native, sort_keys=False, default_flow_style=None).rstrip()
+    body = yaml.safe_dump(converted, sort_keys=False, default_flow_style=None).rstrip()
     return "\n".join(["# What would differ from the shared plugin's config:", *comments, body])

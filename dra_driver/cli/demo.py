@@ -1,6 +1,7 @@
 """`rdma-dra demo`."""
 
 import argparse
+import shutil
 import signal
 import tempfile
 import textwrap
@@ -8,9 +9,9 @@ import time
 from pathlib import Path
 
 from dra_driver.cli import flags, terminal
-from dra_driver.demo import binaries, hosts, story
+from dra_driver.demo import binaries, samples, story
 from dra_driver.host.discovery import SIMULATED_MARKER
-from dra_driver.model import NUMA_NODE, PCIE_ROOT, Error
+from dra_driver.model import Error
 
 _MAX_TEMPORARY_PATH = 40  # so that the sockets below it fit in a Unix address
 
@@ -21,19 +22,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     text = "only write the sample host there, for use with --host-root"
     flags.add(parser, "--sample-host", type=Path, metavar="DIR", help=text)
+    flags.add_choice(parser, "--sample", choices=samples.SAMPLES, help="the machine to simulate")
 
 
 def run(options: argparse.Namespace) -> int:
     if options.sample_host:
-        return _write_sample_host(options.sample_host)
+        return _write_sample_host(options.sample, options.sample_host)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     parent = "/tmp" if len(tempfile.gettempdir()) > _MAX_TEMPORARY_PATH else None
     _step(f"Starting a Kubernetes {binaries.KUBERNETES_VERSION} control plane and the agent")
-    _say("The host is a sample with 8 GPUs and 8 NICs, and the kubelet is a stand-in.")
+    _say(f"The host is the sample `{options.sample}`, and the kubelet is a stand-in.")
     with (
         tempfile.TemporaryDirectory(prefix="rdma-dra-", dir=parent) as directory,
-        story.stage(Path(directory), _say) as stage,
+        story.stage(Path(directory), _say, options.sample) as stage,
     ):
         _tell(stage)
         if options.keep:
@@ -43,12 +45,15 @@ def run(options: argparse.Namespace) -> int:
 
 def _tell(stage: story.Stage) -> None:
     _step(f"The agent published a ResourceSlice for {story.NODE}")
-    keys = ("rdmaDevice", "ifName", "rateGbps", NUMA_NODE, PCIE_ROOT, "nearestGPU")
-    rows = [[name, *(str(each[key]) for key in keys)] for name, each in stage.published().items()]
-    header = ("DEVICE", "RDMA", "NETDEV", "GBPS", "NUMA", "PCIE ROOT", "NEAREST GPU")
+    keys = ("rdmaDevice", "ifName", "rateGbps", "role", "rail", "nearestGPU", "gpuDistance")
+    rows = [
+        [name, *(str(each.get(key, "")) for key in keys)]
+        for name, each in stage.published().items()
+    ]
+    header = ("DEVICE", "RDMA", "NETDEV", "GBPS", "ROLE", "RAIL", "NEAREST GPU", "BY")
     print(textwrap.indent(terminal.table(header, rows), "   "))
 
-    _step("Pod trainer-0 asks for a NIC through a ResourceClaimTemplate")
+    _step("Pod trainer-0 asks for a NIC of the class rdma-compute")
     _say(f"selector:   {story.SELECTOR}")
     first = stage.run_pod("trainer-0")
     _show(first)
@@ -76,7 +81,7 @@ def _keep(stage: story.Stage) -> None:
     _step("The cluster stays up until Ctrl-C. In another terminal:")
     _say(f"export KUBECONFIG={stage.plane.kubeconfig}")
     _say(f"{binaries.find('kubectl')} get resourceslices,resourceclaims")
-    _say(f"echo '4: ACTIVE' > {stage.host.sys}/class/infiniband/mlx5_0/ports/1/state")
+    _say(f"echo '4: ACTIVE' > {stage.host.sys}/class/infiniband/{stage.failed[0]}/ports/1/state")
     try:
         while True:
             stage.check()
@@ -85,12 +90,14 @@ def _keep(stage: story.Stage) -> None:
         _step("Stopping")
 
 
-def _write_sample_host(directory: Path) -> int:
+def _write_sample_host(name: str, directory: Path) -> int:
     marked = (directory / SIMULATED_MARKER).exists()
     if (directory / "sys").exists() and not marked:
         raise Error(f"{directory} has a sys/ that is no sample host's: give an empty directory")
     try:
-        hosts.gpu_server(directory)
+        for part in ("sys", "dev/infiniband", "proc/net") if marked else ():
+            shutil.rmtree(directory / part, ignore_errors=True)  # It may be another sample's.
+        samples.build(name, directory)
     except OSError as error:
         raise Error(f"cannot write in {directory} ({error.strerror}): choose another") from error
     print(f"Wrote a sample host. Try: rdma-dra devices --host-root {directory}")

@@ -7,8 +7,8 @@ from typing import Any
 
 from dra_driver.cli import flags, terminal, topology
 from dra_driver.cli.terminal import Cell
-from dra_driver.config import loader
-from dra_driver.host import pci
+from dra_driver.config import cautions, loader
+from dra_driver.host import memory, pci
 from dra_driver.host.discovery import Host
 from dra_driver.host.survey import survey
 from dra_driver.model import NUMA_NODE, PCIE_ROOT, Offer, UsageError
@@ -16,6 +16,7 @@ from dra_driver.model import NUMA_NODE, PCIE_ROOT, Offer, UsageError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_host(parser)
+    flags.add_kubelet_dir(parser)
     flags.add_output(parser)
     text = "draw NUMA nodes, PCIe switches, GPUs and NICs as a tree"
     flags.add_switch(parser, "--topology", help=text)
@@ -28,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
             "device's numaNode, pcieRoot, pcieSwitch and nearestGPU"
         )
     host, config = Host(options.host_root), loader.load(options.config)
-    offers = survey(host, config)
+    offers = survey(host, config, memory.path_in(options.kubelet_dir))
     for warning in config.warnings:
         print(terminal.paint(f"warning: {options.config}: {warning}"), file=sys.stderr)
     if options.output == "json":
@@ -45,7 +46,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _reason(offer: Offer) -> str:
-    return "; ".join(filter(None, [offer.refusal, offer.fault.message if offer.fault else ""]))
+    fault = None if offer.device.unusable else offer.fault or offer.tolerated
+    notes = [caution.message for caution in cautions.of(offer)]
+    return "; ".join(filter(None, [offer.refusal, fault.message if fault else "", *notes]))
 
 
 def _json(offer: Offer) -> dict[str, Any]:
@@ -62,8 +65,31 @@ def _json(offer: Offer) -> dict[str, Any]:
 
 
 def _table(offers: list[Offer]) -> str:
-    header = ("NAME", "RDMA", "NETDEV", "LINK", "GBPS", "NUMA", "ROOT", "GPU", "GROUP", "STATUS")
-    keys = ("rdmaDevice", "ifName", "linkLayer", "rateGbps", NUMA_NODE, PCIE_ROOT, "nearestGPU")
+    header = (
+        "NAME",
+        "RDMA",
+        "NETDEV",
+        "LINK",
+        "GBPS",
+        "NUMA",
+        "ROOT",
+        "GPU",
+        "ROLE",
+        "RAIL",
+        "GROUP",
+        "STATUS",
+    )
+    keys = (
+        "rdmaDevice",
+        "ifName",
+        "linkLayer",
+        "rateGbps",
+        NUMA_NODE,
+        PCIE_ROOT,
+        "nearestGPU",
+        "role",
+        "rail",
+    )
     rows: list[list[str | Cell]] = []
     for offer in offers:
         values = [str(offer.device.attributes.get(key, "")) for key in keys]
@@ -84,6 +110,10 @@ def _notes(offers: list[Offer]) -> list[str]:
 def _status(offer: Offer) -> Cell:
     if not offer.offered:
         status = Cell("not offered", "yellow")
+    elif offer.fault:
+        status = Cell(offer.fault.reason, "red" if offer.fault.alarming else "dim")
+    elif offer.tolerated:
+        status = Cell(f"offered, {offer.tolerated.reason}", "yellow")
     else:
-        status = Cell(offer.fault.reason, "red") if offer.fault else Cell("offered", "green")
+        status = Cell("offered", "green")
     return Cell(f"{status.text} (simulated)", status.colour) if offer.device.simulated else status

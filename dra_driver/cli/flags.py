@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        options, unknown = self.parse_known_args(arguments)
+        options, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
             self.error(f"unknown argument {unknown[0]}{hint}")
@@ -100,7 +100,7 @@ def add_switch(parser: argparse.ArgumentParser, *names: str, help: str, on: bool
     )
 
 
-def add_host(parser: argparse.ArgumentParser) -> None:
+def add_host_root(parser: argparse.ArgumentParser) -> None:
     add(
         parser,
         "--host-root",
@@ -109,6 +109,10 @@ def add_host(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where the host's sys/, dev/ and proc/ are",
     )
+
+
+def add_host(parser: argparse.ArgumentParser) -> None:
+    add_host_root(parser)
     add(
         parser,
         "--config",
@@ -121,17 +125,18 @@ def add_host(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_kubelet_dir(parser: argparse.ArgumentParser) -> None:
+    names = ("--kubelet-dir", "--kubelet-root-dir", "-kubelet-root-dir")
+    text = "the kubelet's root directory"
+    add(parser, *names, type=_absolute, default="/var/lib/kubelet", metavar="DIR", help=text)
+
+
 def add_runtime(parser: argparse.ArgumentParser) -> None:
     add_choice(
         parser, "--mode", choices=("both", "dra", "device-plugin"), help="which APIs to serve"
     )
+    add_kubelet_dir(parser)
     for names, default, metavar, text in (
-        (
-            ("--kubelet-dir", "--kubelet-root-dir", "-kubelet-root-dir"),
-            "/var/lib/kubelet",
-            "DIR",
-            "the kubelet's root directory",
-        ),
         (("--cdi-dir",), "/var/run/cdi", "DIR", "where the runtime reads CDI specs"),
         (("--nri-socket",), "/var/run/nri/nri.sock", "FILE", "the runtime's NRI socket"),
     ):

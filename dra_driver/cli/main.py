@@ -20,7 +20,8 @@ COMMANDS = {
     "status": "Show the cluster's RDMA devices, their health and their holders",
     "devices": "List this host's RDMA devices, and why any is not offered",
     "doctor": "Check this node, or a pod from the inside, and name the cure",
-    "config": "Check a config file, or convert a shared-plugin one",
+    "config": "Write a config for this host, check one, or convert a shared-plugin one",
+    "forget": "Erase what this node remembers of a NIC that was removed or mended",
     "demo": "Claim a NIC on this machine, with no cluster, hardware or root",
 }
 _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")

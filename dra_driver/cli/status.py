@@ -12,7 +12,7 @@ from dra_driver.controller import overview
 from dra_driver.controller.explain import supply
 from dra_driver.kube import credentials
 from dra_driver.kube.client import NODES, ApiError, Client, Object
-from dra_driver.model import Error, UsageError
+from dra_driver.model import Error, Reason, UsageError
 
 _CURES: dict[int, str] = {
     0: "check the kubeconfig with `kubectl get nodes`",
@@ -55,8 +55,12 @@ def _fetch(client: Client, only: str | None) -> list[Object]:
     return nodes
 
 
+def _has_failed(device: Object) -> bool:
+    return not device["healthy"] and device["reason"] != Reason.SPARE
+
+
 def _unhealthy(nodes: list[Object]) -> list[Object]:
-    kept = (n | {"devices": [d for d in n["devices"] if not d["healthy"]]} for n in nodes)
+    kept = (n | {"devices": [d for d in n["devices"] if _has_failed(d)]} for n in nodes)
     return [node for node in kept if node["devices"] or not node["healthy"]]
 
 
@@ -82,7 +86,11 @@ def _table(nodes: list[Object]) -> str:
 
 
 def _health(device: Object) -> Cell:
-    text, colour = ("healthy", "green") if device["healthy"] else (device["reason"], "red")
+    text, colour = (
+        ("healthy", "green")
+        if device["healthy"]
+        else (device["reason"], "red" if _has_failed(device) else "dim")
+    )
     return Cell(f"{text} (simulated)" if device["simulated"] else text, colour)
 
 
@@ -102,14 +110,14 @@ def _notes(nodes: list[Object]) -> str:
         elif not node["devices"]:
             lines.append(f"{node['name']} offers no device: run `rdma-dra devices` there")
         else:
-            failed = (device for device in node["devices"] if not device["healthy"])
+            failed = (device for device in node["devices"] if _has_failed(device))
             lines += [f"{node['name']} {device['name']}: {device['message']}" for device in failed]
     return "\n".join(map(terminal.paint, lines))
 
 
 def _summary(nodes: list[Object]) -> str:
     devices = [device for node in nodes for device in node["devices"]]
-    failed = sum(not device["healthy"] for device in devices)
+    failed = sum(map(_has_failed, devices))
     held = sum(any(not h.get("adminAccess") for h in device["holders"]) for device in devices)
     counts = [phrases.count(len(nodes), "node"), phrases.count(len(devices), "device")]
     return f"{', '.join(counts)}: {failed} unhealthy, {held} held"

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import json
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,17 @@ def read(path: Path) -> bytes:
 
 
 def parse(data: bytes, source: str) -> Any:
-    """Returns nested Fields, lists, str, Bare and None."""
+    """Returns the file's one document, as nested Fields, lists, str, Bare and None."""
+    return only(parse_all(data, source), source)
+
+
+def only(documents: Sequence[Any], source: str) -> Any:
+    if len(documents) > 1:
+        raise ConfigError(source, [f"it holds {len(documents)} YAML documents. Keep one"])
+    return documents[0] if documents else None
+
+
+def parse_all(data: bytes, source: str) -> list[Any]:
     try:
         if len(data) > MAX_BYTES:
             raise ValueError(
@@ -74,12 +84,15 @@ def parse(data: bytes, source: str) -> Any:
             )
         text = _decode(data)
         try:
-            return _parse_json(text)
+            return [_parse_json(text)]
         except json.JSONDecodeError as json_error:
+            if text.startswith(("//", "/*"), json_error.pos):  # YAML would take it for a key.
+                comment = ". JSON has no comments: remove this one"
+                raise ValueError(_syntax(json_error, text) + comment) from None
             try:
                 return _YamlReader(text).read()
             except yaml.YAMLError as error:
-                looks_like_json = re.match(r"\s*(//.*\s*)?\{", text)
+                looks_like_json = text.lstrip().startswith("{")
                 raise ValueError(_syntax(json_error if looks_like_json else error, text)) from None
     except ValueError as error:
         raise ConfigError(source, [str(error)]) from None
@@ -138,16 +151,13 @@ class _YamlReader:
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._values = 0
 
-    def read(self) -> Any:
+    def read(self) -> list[Any]:
         documents = [
             self._value(next(self._events), 0)
             for event in self._events
             if isinstance(event, yaml.DocumentStartEvent)
         ]
-        documents = [document for document in documents if document is not None]
-        if len(documents) > 1:
-            raise ValueError(f"it holds {len(documents)} YAML documents. Keep one")
-        return documents[0] if documents else None
+        return [document for document in documents if document is not None]
 
     def _value(self, event: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:

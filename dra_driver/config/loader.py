@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dra_driver.config import document, native, shared_plugin
+from dra_driver.config import document, manifests, native, shared_plugin
 from dra_driver.config.schema import Place, did_you_mean
 from dra_driver.model import Config
 
@@ -13,10 +13,11 @@ def load(path: Path | None) -> Config:
 
 
 def parse(data: bytes, source: str) -> Config:
-    return from_tree(document.parse(data, source), source)
+    return from_tree(*manifests.unwrap(document.parse_all(data, source), source))
 
 
 def from_tree(tree: Any, source: str) -> Config:
+    tree, source = manifests.unwrap([tree], source)
     if problem := _wrong_document(tree):
         raise document.ConfigError(source, [problem])
     dialect = shared_plugin if shared_plugin.recognises(tree) else native
@@ -33,10 +34,11 @@ def from_tree(tree: Any, source: str) -> Config:
 def _wrong_document(tree: Any) -> str:
     if tree is None:
         return "it is empty. Write a NodeConfig, or give no file to get the default groups"
+    if shared_plugin.is_bare_pool(tree):
+        wrapped = "..." if isinstance(tree, list) else "[...]"
+        return f'it has a shared-plugin pool with no configList. Write {{"configList": {wrapped}}}'
     if not isinstance(tree, dict) or shared_plugin.recognises(tree):
         return ""
-    if tree.get("kind") == "ConfigMap":
-        return "it is a ConfigMap. Give the file that is under its `data` instead"
     for key in tree:
         if hint := did_you_mean(key, ["configList"]) if "kind" not in tree else "":
             return f"{key}: unknown key{hint}"

@@ -5,39 +5,81 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from dra_driver.config.shared_plugin import ATTRIBUTE_OF, LINK_LAYERS
-from dra_driver.model import Config, Device, Group, Link, Offer, Pool, Value
+from dra_driver.model import (
+    ATTRIBUTES,
+    COMPUTE,
+    FRONTEND,
+    LATER_ATTRIBUTES,
+    MAX_ATTRIBUTES,
+    Config,
+    Device,
+    Group,
+    Link,
+    Offer,
+    Pool,
+    Value,
+)
 
 Selector = Mapping[str, tuple[str, ...]]
 
+_OF_THE_PORT = ("rateGbps", "pkeys", "subnetPrefix")
 
-def offer(config: Config, device: Device, link: Link) -> Offer:
-    """Places a device by the config. Its health is for the caller to add."""
-    group = next((group for group in config.groups if _joins(device, group)), None)
+
+def offer(
+    config: Config, device: Device, link: Link, marks: Mapping[str, Value] | None = None
+) -> Offer:
+    """Places a device by the config. Its health is for the caller to add.
+
+    `marks` has the attributes that depend on the node's other NICs, such as the role.
+    """
+    marked = dataclasses.replace(device, attributes={**device.attributes, **(marks or {})})
+    group = next((group for group in config.groups if _joins(marked, group)), None)
     pools = tuple(pool for pool in config.pools if not pool_mismatch(device, pool))
-    if group:
-        extra: dict[str, Value] = {"group": group.name, "shared": group.shares > 1}
-        attributes = {**device.attributes, **group.attributes, **extra}
-        device = dataclasses.replace(device, attributes=attributes)
-    refusal = ""
     if not group and not pools:
-        refusal = _why_unmatched(config, device)
+        refusal = device.unusable or _why_unmatched(config, marked)
     elif not device.uverbs:
         refusal = (
             "it has no uverbs node in /dev/infiniband: load the ib_uverbs module, and mount "
             "the host's /dev if this is a container"
         )
-    return Offer(device=device, link=link, group=group, pools=pools, refusal=refusal)
+    else:
+        refusal = device.unusable
+    placed = Offer(device=device, link=link, group=group, pools=pools, refusal=refusal)
+    return with_group(placed, device, marks)
+
+
+def with_group(placed: Offer, device: Device, marks: Mapping[str, Value] | None) -> Offer:
+    """Gives the offer the device's attributes, its group's, and as many of `marks` as fit."""
+    group, marks = placed.group, dict(marks or {})
+    attributes = {**device.attributes, **{k: v for k, v in marks.items() if k in ATTRIBUTES}}
+    if group:
+        attributes |= {**group.attributes, "group": group.name, "shared": group.shares > 1}
+        marks |= {"role": group.role} if group.role else {}
+    if marks.get("role") == FRONTEND:
+        marks.pop("rail", None)
+    room = MAX_ATTRIBUTES - (placed.shares > 1)  # `replica` or the capacity takes one.
+    for name in LATER_ATTRIBUTES:
+        if name in marks and len(attributes) < room:
+            attributes.setdefault(name, marks[name])
+    device = dataclasses.replace(device, attributes=attributes)
+    return dataclasses.replace(placed, device=device, role=str(marks.get("role", COMPUTE)))
+
+
+def follows_link(config: Config) -> bool:
+    """Returns whether a change at a port can bring a device into a group."""
+    selectors = (each for group in config.groups for each in (group.match, group.exclude))
+    return any(key in _OF_THE_PORT for selector in selectors for key in selector)
 
 
 def mismatch(device: Device, selector: Selector) -> str:
     """Returns the first key of `selector` that the device fails, as "wanted X, found Y", or ""."""
     for key, patterns in selector.items():
-        value = device.attributes.get(key)
+        value = ",".join(device.netdevs) if key == "netdevs" else device.attributes.get(key)
         text = (
             "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
         )
         # A list attribute matches as a whole or by any one member.
-        candidates = [text, *text.split(",")] if key == "pkeys" else [text]
+        candidates = [text, *text.split(",")] if key in ("pkeys", "netdevs") else [text]
         if not any(fnmatchcase(each, pattern) for each in candidates for pattern in patterns):
             return _wanted(key, patterns, [text])
     return ""

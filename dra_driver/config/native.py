@@ -20,7 +20,12 @@ from dra_driver.config.schema import (
 )
 from dra_driver.model import (
     ATTRIBUTES,
+    COMPUTE,
+    ERRORS_PER_HOUR,
+    FRONTEND,
+    LATER_ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,
+    MAX_ATTRIBUTES,
     STANDARD_ATTRIBUTES,
     Config,
     Group,
@@ -29,10 +34,12 @@ from dra_driver.model import (
 
 MAX_SHARES = 1024
 _MANY_REPLICAS = 128
-_MAX_OWN_ATTRIBUTES = 6  # with ours, that fills the API's 32
+_MAX_OWN_ATTRIBUTES = 6  # With the first release's, these fill the API's limit.
 _RESERVED = {*ATTRIBUTES, "simulated", "replica", "shares"}
 _GLOB = re.compile(r"[*?\[]")
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,%d}[a-z0-9])?"
+_ROLE = Choice((COMPUTE, FRONTEND))
+_TOLERABLE = ("Degraded", "ErrorRate", "SlowLink", "Flapping", "NoSubnetManager", "DriverNotReady")
 
 DEFAULT = Config(
     groups=(
@@ -74,6 +81,10 @@ def _pattern(name: str, unknown: Value) -> Type:
         return Text("four hex digits such as 15b3, or a glob", clean=pci_id)
     if name == "linkLayer":
         return _Pattern(Choice(("InfiniBand", "Ethernet", "Unknown")))
+    if name == "role":
+        return _Pattern(_ROLE)
+    if name == "gpuDistance":
+        return _Pattern(Choice(("switch", "root", "numa")))
     if name == "transport":
         return _Pattern(Choice(("ib", "roce", "iwarp", "efa")))
     if isinstance(unknown, bool):
@@ -96,8 +107,13 @@ _SELECTOR = Record(
             ListOf(_pattern(name, unknown), "is empty. List a value, or remove the key"),
             strict=True,
         )
-        for name, unknown in {**ATTRIBUTES, **STANDARD_ATTRIBUTES}.items()
-        if name not in ("group", "shared")  # these follow from the match
+        for name, unknown in {
+            **ATTRIBUTES,
+            **STANDARD_ATTRIBUTES,
+            **LATER_ATTRIBUTES,
+            "netdevs": "",
+        }.items()
+        if name not in ("group", "shared", "leafSwitch")  # These are not known at the match.
     },
 )
 
@@ -149,6 +165,19 @@ def _check_group(group: dict[str, Any], place: Place) -> None:
         )
     if group.get("shares", 1) > 1 and group.get("network", {}).get("type") == "move":
         place.at("network.type").fail("move gives the netdev to one pod. Use macvlan, or shares: 1")
+    kind, match = group.get("network", {}).get("type"), group.get("match", {})
+    infiniband = match.get("linkLayer") == ("InfiniBand",) or match.get("transport") == ("ib",)
+    if kind in ("macvlan", "ipvlan") and infiniband:
+        place.at("network.type").warn(
+            f"{kind} needs Ethernet, so no pod with these InfiniBand NICs would start. Use move"
+        )
+    own = group.get("attributes", {})
+    used = len(ATTRIBUTES) + len(STANDARD_ATTRIBUTES) + len(own) + (group.get("shares", 1) > 1)
+    if crowded := [name for name in LATER_ATTRIBUTES if name not in own][MAX_ATTRIBUTES - used :]:
+        place.at("attributes").warn(
+            f"leaves no room for {', '.join(crowded)}, as a device can have {MAX_ATTRIBUTES} "
+            "attributes. Remove one of yours for each that you need"
+        )
 
 
 def _check_groups(config: dict[str, Any], place: Place) -> None:
@@ -175,6 +204,10 @@ RESOURCE_NAME = Text(
     rf"{_LABEL % 61}(?:\.{_LABEL % 61})*/[A-Za-z0-9](?:[A-Za-z0-9_.-]{{0,61}}[A-Za-z0-9])?",
     _unreserved,
 )
+# A cut-through switch passes another link's CRC errors on, so that counter has no default.
+_ERROR_LIMITS = Record(
+    {counter: Field(Number(0, 2**53)) for counter in (*ERRORS_PER_HOUR, "rx_crc_errors")}
+)
 _GROUP = Record(
     {
         "name": Field(
@@ -190,6 +223,13 @@ _GROUP = Record(
         "dra": Field(Boolean(), "false offers the devices as an extended resource only"),
         "shares": Field(Number(1, MAX_SHARES), "How many holders a device can have at once"),
         "minRateGbps": Field(Number(0, 100_000, whole=False), "A slower link is unhealthy"),
+        "role": Field(_ROLE, "Overrides the role that is inferred"),
+        "tolerate": Field(
+            ListOf(Choice(_TOLERABLE)), "Reasons that are reported, and do not withhold"
+        ),
+        "errorsPerHour": Field(
+            _ERROR_LIMITS, "The most that each link counter may rise in an hour"
+        ),
         "management": Field(Boolean(), "true also gives holders the umad device nodes"),
         "attributes": Field(_OwnAttributes(), "Attributes of your own, such as rail: 0"),
         "network": Field(network.SCHEMA, "A netdev and an address for each holder"),
@@ -221,6 +261,9 @@ def _group(fields: dict[str, Any]) -> Group:
         dra=fields.get("dra", True),
         shares=fields.get("shares", 1),
         min_rate_gbps=fields.get("minRateGbps", 0),
+        role=fields.get("role", ""),
+        tolerate=frozenset(fields.get("tolerate", ())),
+        errors_per_hour={**ERRORS_PER_HOUR, **fields.get("errorsPerHour", {})},
         management=fields.get("management", False),
         attributes=fields.get("attributes", {}),
         network=network.build(fields["network"]) if "network" in fields else None,

@@ -81,12 +81,16 @@ class Text(Type):
 
     def read(self, value: Any, place: Place) -> str | None:
         try:
-            if isinstance(value, str) and re.fullmatch(self.pattern or ".*", value):
-                return self.clean(str.__str__(value))
+            return self.check(value)
         except ValueError:
-            pass
-        place.expected(self.wanted, value)
-        return None
+            place.expected(self.wanted, value)
+            return None
+
+    def check(self, value: Any) -> str:
+        """Returns the clean text, or raises ValueError."""
+        if not isinstance(value, str) or not re.fullmatch(self.pattern or ".*", value):
+            raise ValueError(value)
+        return self.clean(str.__str__(value))
 
     def json_schema(self) -> JsonSchema:
         return {"type": "string"} | ({"pattern": f"^(?:{self.pattern})$"} if self.pattern else {})

@@ -18,7 +18,13 @@ ATTRIBUTE_OF = {
     "ifNames": "ifName",
     "linkTypes": "linkLayer",
 }
+# A pool knows a NIC by any of its netdevs, where `ifName` is only one port's, or the bond.
+_GROUP_KEYS = {**ATTRIBUTE_OF, "ifNames": "netdevs"}
 _MAX_UNITS = 100_000  # a longer device list would pass the kubelet's 4 MiB message limit
+_PREFIX = Text(
+    "a lower-case DNS name such as example.com, with no '_', and outside kubernetes.io",
+    clean=lambda text: native.RESOURCE_NAME.check(f"{text}/a"),
+)
 
 
 def _lenient_pci_id(text: str) -> str:
@@ -44,7 +50,9 @@ def _check_pool(pool: dict[str, Any], place: Place) -> None:
             place.at("selectors.linkTypes").at(n).warn(f'"{kind}" matches no NIC{hint}')
     if not pool.get("rdmaHcaMax") and not place.at("rdmaHcaMax").failed:
         place.at("rdmaHcaMax").warn("is 0 or absent, so no pod can get this resource")
-    if "resourceName" in pool:
+    if prefix := pool.get("resourcePrefix"):
+        _PREFIX.read(prefix, place.at("resourcePrefix"))
+    if "resourceName" in pool and not place.at("resourcePrefix").failed:
         native.RESOURCE_NAME.read(_resource_name(pool), place.at("resourceName"))
 
 
@@ -94,6 +102,13 @@ def recognises(tree: Any) -> bool:
     return isinstance(tree, dict) and any(key.lower() == "configlist" for key in tree)
 
 
+def is_bare_pool(tree: Any) -> bool:
+    """Returns whether this is a pool or a list of them, which that plugin's README shows alone."""
+    first = tree[0] if isinstance(tree, list) and tree else tree
+    keys = {key.lower() for key in first} if isinstance(first, dict) else set()
+    return "resourcename" in keys and not keys.isdisjoint(("rdmahcamax", "selectors", "devices"))
+
+
 def build(fields: dict[str, Any], warnings: list[str]) -> Config:
     pools = []
     for pool in fields["configList"]:
@@ -126,7 +141,7 @@ def convert(config: Config) -> tuple[dict[str, Any], list[str]]:
         if not pool.units:
             differences.append(f"{pool.resource_name} is left out: it has no units.")
             continue
-        match = {ATTRIBUTE_OF[key]: _values(key, values) for key, values in pool.selectors.items()}
+        match = {_GROUP_KEYS[key]: _values(key, values) for key, values in pool.selectors.items()}
         if not all(match.values()):
             differences.append(f"{pool.resource_name} is left out: its selectors match no NIC.")
             continue
@@ -148,8 +163,6 @@ def convert(config: Config) -> tuple[dict[str, Any], list[str]]:
                 "management": True,
             }
         )
-    if any("ifNames" in pool.selectors for pool in config.pools):
-        differences.append("ifName matches a NIC's first active port or its bond, not every port.")
     return {"apiVersion": API_VERSION, "kind": "NodeConfig", "groups": groups}, differences
 
 
@@ -159,7 +172,8 @@ def _values(selector: str, values: tuple[str, ...]) -> list[str]:
         return [LINK_LAYERS[value] for value in values if value in LINK_LAYERS]
     if selector in ("vendors", "deviceIDs"):
         return [value for value in values if re.fullmatch(r"[0-9a-f]{4}", value)]
-    return [re.sub(r"[*?\[]", r"[\g<0>]", value) for value in values]
+    names = (value for value in values if re.fullmatch(r"\S+", value) and value.isprintable())
+    return [re.sub(r"[*?\[]", r"[\g<0>]", name) for name in names]
 
 
 def _may_overlap(one: Pool, other: Pool) -> bool:
@@ -168,5 +182,5 @@ def _may_overlap(one: Pool, other: Pool) -> bool:
 
 
 def _group_name(pool: Pool, taken: set[str]) -> str:
-    name = pool.resource_name.partition("/")[2].lower().replace("_", "-")[:52].strip("-")
+    name = pool.resource_name.partition("/")[2].lower().replace("_", "-")[:52].strip("-") or "pool"
     return f"{name}-{len(taken)}" if name in taken else name

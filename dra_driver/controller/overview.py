@@ -53,6 +53,8 @@ def _device(nic: Nic, holds: _Holds, absence: tuple[str, str] | None) -> Object:
         "group": nic.group,
         "linkLayer": nic.link_layer,
         "rateGbps": nic.rate_gbps,
+        "role": nic.role,
+        "rail": nic.rail,
         "simulated": nic.simulated,
         **_health(absence or fault),
         "shares": nic.shares if nic.fault is not _UNLISTED else None,

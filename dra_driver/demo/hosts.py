@@ -1,5 +1,6 @@
 """Synthetic sysfs trees, shaped like real ones. They stand in for hardware."""
 
+import ipaddress
 import os
 import shutil
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ _STATES = {
 _COUNTERS = (
     "link_downed",
     "link_error_recovery",
+    "local_link_integrity_errors",
+    "port_xmit_wait",
     "port_rcv_data",
     "port_rcv_errors",
     "port_rcv_packets",
@@ -60,6 +63,20 @@ class Nic:
     def set_counter(self, name: str, value: int, port: int = 1) -> None:
         write(self.directory, {f"ports/{port}/counters/{name}": value})
 
+    def set_pcie(self, width: int = 16, speed: float = 32) -> None:
+        """Trains the link of a Gen5 x16 card in a slot that can do the same."""
+        best = {"max_link_width": 16, "max_link_speed": "32.0 GT/s PCIe"}
+        now = {"current_link_width": width, "current_link_speed": f"{speed:.1f} GT/s PCIe"}
+        write(self.parent, best | now)
+        write(self.parent.parent, best)
+
+    def set_address(self, address: str) -> None:
+        """Enters the RoCE v2 GID of an IPv4 address of the port's netdev."""
+        gid = ipaddress.IPv6Address(f"::ffff:{address}").packed.hex(":", 2)
+        (netdev,) = (path.name for path in (self.parent / "net").iterdir())
+        slot = {"gids/3": gid, "gid_attrs/types/3": "RoCE v2", "gid_attrs/ndevs/3": netdev}
+        write(self.directory / "ports/1", slot)
+
     def remove(self) -> None:
         for path in self.links:
             path.unlink(missing_ok=True)
@@ -101,9 +118,14 @@ class HostTree:
             link(directory / "driver", self.sys / "bus/pci/drivers" / driver)
         return directory
 
-    def add_gpu(self, path: str, numa: int = 0) -> Path:
+    def set_default_route(self, netdev: str) -> None:
+        header = "Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT"
+        route = f"{netdev} 00000000 010200C0 0003 0 0 100 00000000 0 0 0"
+        write(self.root, {"proc/net/route": f"{header}\n{route}"})
+
+    def add_gpu(self, path: str, numa: int = 0, device: str = "2330") -> Path:
         return self.add_function(
-            path, vendor="10de", device="2330", kind=0x030200, driver="nvidia", numa=numa
+            path, vendor="10de", device=device, kind=0x030200, driver="nvidia", numa=numa
         )
 
     def add_netdev(self, name: str, parent: Path | None = None, **files: object) -> Path:

@@ -2,7 +2,7 @@
 
 from dra_driver.kube.client import NODES, Client, Object
 from dra_driver.kube.objects import Node
-from dra_driver.model import DRIVER
+from dra_driver.model import COMPUTE, DRIVER
 
 
 def add_node(client: Client, name: str) -> Node:
@@ -23,6 +23,14 @@ def add_node(client: Client, name: str) -> Node:
 def device_class(name: str, driver: str = DRIVER) -> Object:
     selector = {"cel": {"expression": f'device.driver == "{driver}"'}}
     return {"metadata": {"name": name}, "spec": {"selectors": [selector]}}
+
+
+def compute_class() -> Object:
+    """Returns the chart's rdma-compute, for a cluster that has no chart."""
+    manifest = device_class("rdma-compute")
+    role = f'device.attributes["{DRIVER}"].?role.orValue("")'
+    manifest["spec"]["selectors"][0]["cel"]["expression"] += f' && {role} == "{COMPUTE}"'
+    return manifest
 
 
 def devices(class_name: str = "rdma", *, count: int = 1, cel: str = "") -> Object:

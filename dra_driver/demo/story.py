@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from dra_driver.demo import hosts, objects
+from dra_driver.demo import hosts, objects, samples
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
@@ -28,7 +28,7 @@ from dra_driver.model import DRIVER, Error, Value
 T = TypeVar("T")
 
 NODE = "gpu-node"
-SELECTOR = f'device.attributes["{DRIVER}"].rateGbps >= 400'
+SELECTOR = f'device.attributes["{DRIVER}"].rateGbps >= 100'
 _PATIENCE_SECONDS = 120
 
 
@@ -49,6 +49,7 @@ class Stage:
     ) -> None:
         self.plane = plane
         self.host = host
+        self.failed: list[str] = []
         self._kubelet = kubelet
         self._agent = agent
         self._client = Client(credentials.load(str(plane.kubeconfig)))
@@ -56,7 +57,10 @@ class Stage:
     def set_up(self) -> None:
         objects.add_node(self._client, NODE)
         self._client.create(DEVICE_CLASSES, objects.device_class("rdma"))
-        template = objects.template("default", "fast-nic", objects.devices(cel=SELECTOR))
+        self._client.create(DEVICE_CLASSES, objects.compute_class())
+        template = objects.template(
+            "default", "fast-nic", objects.devices("rdma-compute", cel=SELECTOR)
+        )
         self._client.create(CLAIM_TEMPLATES, template)
         self._until("the agent's ResourceSlice", lambda: self._kubelet.drivers and self.published())
 
@@ -88,7 +92,8 @@ class Stage:
         return Placement(claim.name, device.device_name, nodes, variables)
 
     def fail_link(self, device: str) -> None:
-        self.host.nics[str(self.published()[device]["rdmaDevice"])].set_state("DOWN")
+        self.failed.append(str(self.published()[device]["rdmaDevice"]))
+        self.host.nics[self.failed[-1]].set_state("DOWN")
         self._until(f"{device} to leave the slice", lambda: device not in self.published())
 
     def ready_condition(self, claim: str, status: str) -> Object:
@@ -116,10 +121,12 @@ class Stage:
 
 
 @contextmanager
-def stage(directory: Path, progress: Callable[[str], None]) -> Iterator[Stage]:
+def stage(
+    directory: Path, progress: Callable[[str], None], sample: str = samples.DEFAULT
+) -> Iterator[Stage]:
     with ExitStack() as stack:
         plane = stack.enter_context(ControlPlane(directory / "cluster", progress=progress))
-        host = hosts.gpu_server(directory / "host")
+        host = samples.build(sample, directory / "host")
         kubelet = stack.enter_context(StandInKubelet(directory / "k", directory / "cdi"))
         flags = {
             "node-name": NODE,

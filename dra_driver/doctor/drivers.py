@@ -38,7 +38,8 @@ def devices(host: Host, offers: Sequence[Offer], exclusive: bool | None) -> Iter
             "for real NICs, set the chart value `simulate: false`",
         )
     elif offers:
-        yield ok(f"{len(offers)} found, {sum(offer.offered for offer in offers)} offered")
+        present = [offer for offer in offers if not offer.gone]
+        yield ok(f"{len(present)} found, {sum(offer.offered for offer in present)} offered")
     elif exclusive and any(
         name.startswith("uverbs") for name in sysfs.entries(f"{host.sys}/class/infiniband_verbs")
     ):

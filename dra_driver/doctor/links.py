@@ -2,30 +2,52 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
+from dra_driver.config import cautions
 from dra_driver.doctor import gids
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
-from dra_driver.model import Offer, Reason
+from dra_driver.host.net import netns
+from dra_driver.model import COMPUTE, FRONTEND, Offer, Reason
 
 
 def state(offers: Sequence[Offer]) -> Iterator[Finding]:
     for offer in offers:
-        if fault := offer.fault:
+        fault = offer.fault or offer.tolerated
+        if offer.device.unusable:
+            finding = from_message(Status.OK, f"not offered, as {offer.device.unusable}")
+        elif fault and not fault.alarming:
+            finding = from_message(Status.OK, fault.message)
+        elif fault:
             # A device that does not answer has no attributes to join a group by.
-            matters = _in_use(offer) or fault.reason is Reason.UNRESPONSIVE
+            matters = offer.fault and (_in_use(offer) or fault.reason is Reason.UNRESPONSIVE)
             finding = from_message(Status.PROBLEM if matters else Status.WARNING, fault.message)
         else:
             finding = ok(f"active at {offer.link.rate_gbps:g} Gb/s")
         yield finding.about(offer.device.kernel_name)
 
 
+def networks(offers: Sequence[Offer], exclusive: bool | None) -> Iterator[Finding]:
+    """Says beforehand what would keep a pod from getting its interface or its GID."""
+    for offer in offers:
+        for message, fatal in cautions.of(offer):
+            status = Status.PROBLEM if fatal else Status.WARNING
+            yield from_message(status, message).about(offer.device.kernel_name)
+        if exclusive and offer.offered and offer.device.attributes["transport"] == "efa":
+            cause = "EFA cannot enter a pod's namespace, and the RDMA netns mode is exclusive"
+            yield problem(cause, "run `rdma system set netns shared`").about(
+                offer.device.kernel_name
+            )
+
+
 def rates(offers: Sequence[Offer]) -> Iterator[Finding]:
     active = [offer for offer in offers if offer.link.active]
     mute = _names(offer for offer in active if not offer.link.rate_gbps)
     findings = [unknown("its rate cannot be read").about(*mute)] if mute else []
-    for peers in _peers(offer for offer in active if offer.link.rate_gbps):
+    # Uplinks and storage ports of one model are often meant to differ.
+    for peers in _peers(o for o in active if o.link.rate_gbps and o.role == COMPUTE):
         fastest = max(peers, key=lambda offer: offer.link.rate_gbps)
         findings += [
             problem(
@@ -43,6 +65,7 @@ def rates(offers: Sequence[Offer]) -> Iterator[Finding]:
 
 def firmware(offers: Sequence[Offer]) -> Iterator[Finding]:
     hardware = [o for o in offers if o.device.pci_path or o.device.attributes["firmware"]]
+    hardware = [offer for offer in hardware if not offer.gone]
     known = [offer for offer in hardware if offer.device.attributes["firmware"]]
     mute = _names(offer for offer in hardware if not offer.device.attributes["firmware"])
     findings = [unknown("its firmware version cannot be read").about(*mute)] if mute else []
@@ -73,14 +96,18 @@ def roce_addresses(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
 def _roce_address(host: Host, offer: Offer) -> Finding:
     if offer.group and offer.group.network and offer.group.network.subnet:
         return ok(f"each pod gets its own address, from {offer.group.network.subnet}")
-    table, netdev = gids.table(host, offer.device), offer.device.netdev or "NETDEV"
+    if offer.device.unusable:
+        return unknown("it has no GID table")
+    # NVIDIA's own driver shows a GID only to a reader in the namespace of its netdev.
+    with netns.host_if_allowed(Path(host.root or "/")):
+        table, netdev = gids.table(host, offer.device), offer.device.netdev or "NETDEV"
     if not table:
         return unknown("its GID table cannot be read", f"run `ip address show {netdev}`")
     if routable := [gid for gid in table if not gid.automatic]:
         return ok(f"it has the address {routable[0].address}")
     return Finding(
         # A VF usually gets its address inside a pod, from a CNI plugin.
-        Status.WARNING if offer.device.attributes["isVF"] else Status.PROBLEM,
+        Status.WARNING if offer.device.virtual or offer.role == FRONTEND else Status.PROBLEM,
         "this RoCE port has no IP address, so it has only link-local GIDs",
         f"run `ip address add ADDRESS/PREFIX dev {netdev}`, or give its group a `network` with "
         "a subnet",
@@ -92,11 +119,11 @@ def _in_use(offer: Offer) -> bool:
 
 
 def _peers(offers: Iterable[Offer]) -> list[list[Offer]]:
-    """Devices in use, by model and link layer. A bond's rate is the sum of its ports'."""
+    """Groups the devices in use by their model, link layer and role, and keeps bonds apart."""
     kinds = defaultdict(list)
-    for offer in filter(_in_use, offers):
+    for offer in (each for each in offers if _in_use(each) and not each.device.unusable):
         model = (offer.device.attributes[key] for key in ("vendorID", "deviceID", "linkLayer"))
-        kinds[(*model, offer.device.bonded)].append(offer)
+        kinds[(*model, offer.device.board, offer.role, offer.device.bonded)].append(offer)
     return list(kinds.values())
 
 

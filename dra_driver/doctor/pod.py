@@ -11,6 +11,7 @@ from pathlib import Path
 from dra_driver.doctor import findings, gids, memlock, nccl
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown, warning
 from dra_driver.host import health, sysfs
+from dra_driver.host import ports as port_files
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.model import Device
 
@@ -19,8 +20,8 @@ _NULL = os.makedev(1, 3)  # what a sample host's nodes are
 _NOTHING_REQUESTED = problem(
     f"this container has no RDMA device: there is no uverbs node in {_NODES}",
     "ask for one. Either put `nvidia.com/rdma0: 1` (RoCE) or `nvidia.com/ib0: 1` (InfiniBand) in "
-    "the container's resources.limits, or name a ResourceClaimTemplate for the DeviceClass `rdma` "
-    "in both the pod's resourceClaims and the container's resources.claims",
+    "the container's resources.limits, or name a ResourceClaimTemplate for the DeviceClass "
+    "`rdma-compute` in both the pod's resourceClaims and the container's resources.claims",
 )
 _GIVE_NETWORK = "give the device's group a `network` with a subnet, or use hostNetwork or Multus"
 
@@ -46,6 +47,7 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
             "rdma_cm": partial(_rdma_cm, host),
             "link": partial(_links, own),
             "gid": lambda: (_gid(host, r.device).about(r.device.kernel_name) for r in own),
+            "pkey": partial(_partitions, host, [r.device for r in own], environment),
         }
     checks["memlock"] = memlock.check
     if ports:
@@ -109,10 +111,37 @@ def _rdma_cm(host: Host) -> Iterator[Finding]:
 
 def _links(own: Sequence[Reading]) -> Iterator[Finding]:
     for device, link in own:
-        if fault := health.judge(link):
+        if fault := health.judge(link, device=device):
             yield from_message(Status.PROBLEM, fault.message).about(device.kernel_name)
         else:
             yield ok(f"active at {link.rate_gbps:g} Gb/s").about(device.kernel_name)
+
+
+def _partitions(
+    host: Host, own: Sequence[Device], environment: Mapping[str, str]
+) -> Iterator[Finding]:
+    """Libraries use slot 0 unless they are told, and two limited members cannot talk."""
+    for device in own:
+        if device.attributes["linkLayer"] != "InfiniBand" or not device.attributes["pkeys"]:
+            continue
+        port = f"{host.directory(device.kernel_name)}/ports/{device.port}"
+        chosen, slot = environment.get("NCCL_IB_PKEY", "0"), port_files.full_member_slot(port)
+        key = sysfs.hexadecimal(f"{port}/pkeys/{chosen}") if chosen.isdecimal() else None
+        if key and key > 0x8000:
+            finding = ok(f"it is a full member of partition {key:#06x}, at index {chosen}")
+        elif slot is None:
+            finding = problem(
+                "it is only a limited member of its partitions, so it cannot reach its like",
+                "have the subnet manager make it a full member",
+            )
+        else:
+            finding = problem(
+                f"the partition at index {chosen} cannot carry its traffic, and it is a full "
+                f"member of {sysfs.text(f'{port}/pkeys/{slot}')} at index {slot}",
+                f"set NCCL_IB_PKEY={slot}, or give other programs pkey index {slot}",
+                details={"pkeyIndex": slot},
+            )
+        yield finding.about(device.kernel_name)
 
 
 def _gid(host: Host, device: Device) -> Finding:

@@ -58,6 +58,11 @@ class BlockingReads(Generic[T]):
             results, self._results = self._results, {}
         return results
 
+    @property
+    def busy(self) -> bool:
+        """Returns whether a job has been left behind, and still has not returned."""
+        return bool(self._running)
+
     def blocked_for(self, key: str) -> float:
         started = self._running.get(key)
         return 0 if started is None else time.monotonic() - started

@@ -4,13 +4,14 @@ import dataclasses
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver.host import names, netdevs, pci, ports, sysfs
 from dra_driver.host.blocking_reads import BlockingReads
+from dra_driver.host.net import rdma_netlink
 from dra_driver.model import (
     ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,
@@ -25,7 +26,14 @@ from dra_driver.model import (
 
 SIMULATED_MARKER = "rdma-dra-simulated"  # a file at the top of a sample host
 FIRST_SCAN_SECONDS = 2.0  # how long a scan with nothing to fall back on waits for a slow device
+_BOOT_SECONDS = 300
 _RNIC = 4  # the node_type of iWARP
+_MELLANOX = "15b3"
+_NVSWITCH = "it manages this board's NVSwitches, and reaches no other node"
+_NO_GIDS = (
+    "it has no GID table, so it cannot do RoCE: use its VFs if it is in switchdev mode, or else "
+    "turn RoCE on (devlink parameter enable_roce)"
+)
 _CHAR_CLASSES = ("infiniband_verbs", "infiniband_mad", "infiniband_cm")
 
 
@@ -42,36 +50,72 @@ class Host:
     def __init__(self, root: Path) -> None:
         self.root = os.path.realpath(root).rstrip("/")
         self.sys = f"{self.root}/sys"
+        self.counters = sysfs.Counters()
+        self._nvswitch_slots: dict[str, bool] = {}
 
     def directory(self, kernel_name: str) -> str:
         return f"{self.sys}/class/infiniband/{kernel_name}"
 
-    def read_link(self, device: Device) -> Link:
+    def read_link(self, device: Device, *, count: bool = True) -> Link:
+        """Reads what can change from one second to the next. `count` adds the totals of drops."""
         directory = self.directory(device.kernel_name)
         ethernet = device.netdev and device.attributes["linkLayer"] == "Ethernet"
         netdev = f"{self.sys}/class/net/{device.netdev}" if ethernet else ""
-        numbers = [device.port] if device.attributes["ports"] == 1 else None
-        return ports.link(directory, numbers or sysfs.numbered(f"{directory}/ports"), netdev)
+        numbers = [device.port] if device.attributes["ports"] == 1 else _own_ports(directory)
+        counter = self.counters.number if count else None
+        link = ports.link(directory, numbers, netdev, device.used_ports, counter)
+        if not link.active:
+            return dataclasses.replace(
+                link, switched_off=bool(netdev) and netdevs.is_switched_off(netdev)
+            )
+        if device.planes:
+            return dataclasses.replace(link, lost=ports.dead_planes(self.directory(device.planes)))
+        if device.bonded and netdev:  # The port shows one member's rate, however many are up.
+            speed = max(0, sysfs.number(f"{netdev}/speed") or 0) if netdevs.members(netdev) else 0
+            lost = link.lost + netdevs.dead_members(netdev)
+            return dataclasses.replace(link, rate_gbps=speed / 1000 or link.rate_gbps, lost=lost)
+        return link
+
+    def read_errors(self, device: Device, counters: Iterable[str]) -> dict[str, int]:
+        """Returns the total of each of these counters that the device has."""
+        port = f"{self.directory(device.kernel_name)}/ports/{device.port}/counters"
+        netdev = f"{self.sys}/class/net/{device.netdev}/statistics"
+        paths = {name: f"{netdev if name.startswith('rx_') else port}/{name}" for name in counters}
+        totals = {name: self.counters.number(path) for name, path in paths.items()}
+        return {name: total for name, total in totals.items() if total is not None}
+
+    def manages_nvswitches(self, function: pci.Function) -> bool:
+        slot = function.directory[:-1]
+        if slot not in self._nvswitch_slots:
+            self._nvswitch_slots[slot] = pci.manages_nvswitches(function)
+        return self._nvswitch_slots[slot]
 
     def fingerprint(self) -> object:
         """Returns a cheap value that changes when a device or a device node comes or goes."""
-        found = []
-        for directory in (f"{self.sys}/class/infiniband", f"{self.root}/dev/infiniband"):
-            try:
-                found.append(frozenset(os.listdir(directory)))
-            except OSError:
-                found.append(frozenset())
-        return found
+        directories = (f"{self.sys}/class/infiniband", f"{self.root}/dev/infiniband")
+        return [frozenset(sysfs.names(directory)) for directory in directories]
 
-    def discover(self) -> list[Reading]:
-        """Returns every device, once.
-
-        One whose driver does not answer comes with what could be read.
-        """
-        scan = Scan(self)
+    def discover(self, used_ports: Mapping[str, Collection[int]] = {}) -> list[Reading]:
+        """Reads every device once. One whose driver does not answer comes with what is known."""
+        scan = Scan(self, used_ports)
         done = BlockingReads[Reading]().run(scan.jobs(), linger=FIRST_SCAN_SECONDS)
         readings = [done.get(name) or scan.outline(name) for name in scan.kernel_names]
         return with_unique_names(readings, {})
+
+    def is_away(self, device: Device) -> bool:
+        """Returns whether an absent NIC is in some pod's namespace, or may yet get its driver."""
+        directory = f"{self.sys}/bus/pci/devices/{device.function}"
+        uptime = sysfs.number(f"{self.root}/proc/uptime")
+        if uptime is not None and uptime < _BOOT_SECONDS and os.path.isdir(directory):
+            return True
+        exclusive = rdma_netlink.exclusive(Path(self.root or "/"))
+        return bool(exclusive and sysfs.names(f"{directory}/infiniband_verbs"))
+
+    def identity(self) -> str:
+        """Tells one sample host from another, and a captured tree from a real machine."""
+        if sample := sysfs.text(f"{self.root}/{SIMULATED_MARKER}"):
+            return sample
+        return "real" if os.path.isdir(f"{self.sys}/kernel") else "tree"
 
     def why_empty(self) -> str:
         if not os.path.isdir(f"{self.sys}/class"):
@@ -90,19 +134,22 @@ class Host:
 class Scan:
     """Scan is one pass over a host. It reads what devices share once, which keeps it linear."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, used_ports: Mapping[str, Collection[int]] = {}) -> None:
+        """`used_ports` has the ports that each physical function is remembered to have used."""
         self._host = host
-        self.kernel_names = [
-            name
-            for name in sysfs.entries(f"{host.sys}/class/infiniband")
-            if os.path.isdir(host.directory(name))
-        ]
+        self._used_ports = used_ports
         self._simulated = os.path.exists(f"{host.root}/{SIMULATED_MARKER}")
         self._present = set(sysfs.entries(f"{host.root}/dev/infiniband"))
         self._char_devices = _char_devices(f"{host.sys}/class")
         self._rdma_cm = self._node(f"{host.sys}/class/misc/rdma_cm")
-        self._gpus = pci.gpus(host.sys) if self.kernel_names else []
+        listed = sysfs.entries(f"{host.sys}/class/infiniband")
+        listed = [name for name in listed if os.path.isdir(host.directory(name))]
+        owners = {name: owner for name in listed if (owner := self._owner(name))}
+        self._sub_devices = {owner: name for name, owner in owners.items()}
+        self.kernel_names = [name for name in listed if name not in owners]
+        self.gpus = pci.gpus(host.sys) if self.kernel_names else []
         self._netdevs = netdevs.Reader(host.root)
+        self._shortfalls: dict[str, tuple[str, bool]] = {}
 
     def jobs(self) -> dict[str, Callable[[], Reading]]:
         return {name: partial(self.read, name) for name in self.kernel_names}
@@ -111,36 +158,123 @@ class Scan:
         """Returns what is known of a device without asking its driver, so without blocking."""
         return Reading(self._device(kernel_name, self._parent(kernel_name), {}), Link())
 
-    def read(self, kernel_name: str) -> Reading:
-        directory = self._host.directory(kernel_name)
-        numbers = sysfs.numbered(f"{directory}/ports")
-        link = ports.link(directory, numbers)
-        port = f"{directory}/ports/{link.port}"
+    def read(self, kernel_name: str, *, count: bool = False) -> Reading:
+        """Reads a counter of an active port only with `count`, as it may not be on offer."""
+        directory, parent = self._host.directory(kernel_name), self._parent(kernel_name)
+        function, numbers = pci.function_of(parent), _own_ports(directory)
+        attributes = self._pci_attributes(function) if function else {}
+        outline = self._device(kernel_name, parent, attributes)
+        is_bridge = bool(function) and self._is_bridge(outline, numbers)
+        used = () if is_bridge else self._ports_in_use(outline, numbers)
+        number = (
+            numbers[0] if len(numbers) == 1 else ports.link(directory, numbers, "", used, None).port
+        )
+        port = f"{directory}/ports/{number}"
         layer = ports.link_layer(port)
-        net = self._netdevs.read(directory, link.port, ethernet=layer == "Ethernet")
-        parent = self._parent(kernel_name)
-        attributes: dict[str, Value] = {
-            "ifName": net.primary,
+        infiniband = layer == "InfiniBand"
+        attributes |= {
             "linkLayer": layer,
-            "rateGbps": int(link.rate_gbps),
-            "mtu": net.mtu if 0 < net.mtu < 2**31 else 0,
+            "transport": _transport(directory, layer, attributes.get("kernelDriver", "")),
             "ports": len(numbers),
             "firmware": sysfs.text(f"{directory}/fw_ver"),
             "nodeGUID": sysfs.text(f"{directory}/node_guid"),
-            "subnetPrefix": ports.subnet_prefix(port) if layer == "InfiniBand" else "",
+            "subnetPrefix": ports.subnet_prefix(port) if infiniband else "",
             "pkeys": ports.pkeys(port),
-            "defaultRoute": net.default_route,
         }
-        if function := pci.function_of(parent):
-            attributes |= self._pci_attributes(function)
-        attributes["transport"] = _transport(directory, layer, attributes.get("kernelDriver", ""))
+        slots = ports.gid_slots(port) if layer == "Ethernet" else 0
+        no_roce = layer == "Ethernet" and outline.uverbs and not slots
         device = dataclasses.replace(
             self._device(kernel_name, parent, attributes),
-            port=link.port,
+            port=number,
+            board=sysfs.text(f"{directory}/board_id")[:MAX_ATTRIBUTE_LENGTH],
+            used_ports=used,
+            planes=self._sub_devices.get(kernel_name, ""),
+            gid_slots=slots,
+            unusable=_NVSWITCH if is_bridge else _NO_GIDS if no_roce else "",
+        )
+        device = self._with_surroundings(device)
+        link = self._host.read_link(device, count=count)
+        attributes = {**device.attributes, "rateGbps": int(link.rate_gbps)}
+        return Reading(dataclasses.replace(device, attributes=attributes), link)
+
+    def glance(self, reading: Reading) -> Reading:
+        """Brings the netdev and the PCIe link up to date, and asks nothing of the RDMA driver."""
+        return Reading(self._with_surroundings(reading.device), reading.link)
+
+    def _with_surroundings(self, device: Device) -> Device:
+        directory = self._host.directory(device.kernel_name)
+        ethernet = device.attributes["linkLayer"] == "Ethernet"
+        net = self._netdevs.read(directory, device.port, ethernet=ethernet)
+        attributes = {
+            **device.attributes,
+            "ifName": _fit(net.primary),
+            "mtu": net.mtu if 0 < net.mtu < 2**31 else 0,
+            "defaultRoute": net.default_route,
+        }
+        name, shortfall, certain = device.name, "", False
+        if device.pci_path:
+            shortfall, certain = self._shortfall(device.function)
+        else:
+            name = self._name(device.kernel_name, "", None, net.primary)
+        return dataclasses.replace(
+            device,
+            name=name,
+            attributes=attributes,
             netdevs=net.all,
             bonded=net.bonded,
+            pcie_shortfall=shortfall,
+            pcie_certain=certain,
         )
-        return Reading(device, self._host.read_link(device))  # now with the netdev's counter
+
+    def _shortfall(self, address: str) -> tuple[str, bool]:
+        if address not in self._shortfalls:  # All VFs have the link of their PF.
+            directory = os.path.realpath(f"{self._host.sys}/bus/pci/devices/{address}")
+            self._shortfalls[address] = pci.shortfall(directory)
+        return self._shortfalls[address]
+
+    def _is_bridge(self, device: Device, numbers: list[int]) -> bool:
+        if device.attributes["vendorID"] != _MELLANOX or device.virtual or not numbers:
+            return False
+        port = f"{self._host.directory(device.kernel_name)}/ports/{numbers[0]}"
+        function = pci.function_of(self._parent(device.kernel_name))
+        infiniband = ports.link_layer(port) == "InfiniBand"
+        return bool(function and infiniband and self._host.manages_nvswitches(function))
+
+    def _ports_in_use(self, device: Device, numbers: list[int]) -> tuple[int, ...]:
+        """Returns the ports that are active, or that the kernel or we have seen active."""
+        if device.virtual:
+            return ()
+        directory = self._host.directory(device.kernel_name)
+
+        def in_use(port: int) -> bool:
+            netdev = self._netdevs.directory_of(directory, port)
+            drops = f"{directory}/ports/{port}/counters/link_downed"
+            return (
+                port in self._used_ports.get(device.name, ())
+                or ports.is_active(directory, port)
+                or bool(netdev and netdevs.has_been_up(netdev))
+                or bool(self._host.counters.number(drops))
+            )
+
+        return tuple(filter(in_use, numbers))
+
+    def _owner(self, kernel_name: str) -> str:
+        """Returns the device of which this is a management-only part, such as smi0's, or ""."""
+        if _has_verbs(self._char_devices.get(kernel_name, ())):
+            return ""
+        parent = self._parent(kernel_name)
+        if not pci.function_of(parent) or not self._char_devices.get(kernel_name):
+            return ""
+        siblings = sysfs.entries(f"{parent}/infiniband")
+        return next((n for n in siblings if _has_verbs(self._char_devices.get(n, ()))), "")
+
+    def _name(
+        self, kernel_name: str, parent: str, function: pci.Function | None, netdev: str
+    ) -> str:
+        if function:
+            return names.for_function(function.address, sysfs.number(f"{parent}/sfnum"))
+        own = sysfs.text(f"{self._host.directory(kernel_name)}/parent")
+        return names.label(own or netdev or kernel_name)
 
     def _parent(self, kernel_name: str) -> str:
         link = f"{self._host.directory(kernel_name)}/device"
@@ -148,14 +282,12 @@ class Scan:
 
     def _device(self, kernel_name: str, parent: str, attributes: Mapping[str, Value]) -> Device:
         function = pci.function_of(parent)
-        if function:
-            name = names.for_function(function.address, sysfs.number(f"{parent}/sfnum"))
-        else:
-            netdev = sysfs.text(f"{self._host.directory(kernel_name)}/parent")
-            name = names.label(netdev or str(attributes.get("ifName", "")) or kernel_name)
+        name = self._name(kernel_name, parent, function, "")
         found = self._char_devices.get(kernel_name, [])
-        if not any("/infiniband_verbs/" in directory for directory in found):
+        if not _has_verbs(found):
             found = _char_devices(parent).get(kernel_name, found)
+        if sub_device := self._sub_devices.get(kernel_name):
+            found = found + self._char_devices[sub_device]
         nodes = [node for node in map(self._node, found) if node]
 
         def of_kind(*kinds: str) -> tuple[DeviceNode, ...]:
@@ -189,7 +321,7 @@ class Scan:
             "isVF": bool(physical),
             "pfAddress": physical,
             "pcieSwitch": function.switch,
-            "nearestGPU": pci.nearest_gpu(function, numa_node, self._gpus),
+            "nearestGPU": pci.nearest_gpu(function, numa_node, self.gpus),
         }
         return always | {name: value for name, value in standard.items() if value is not None}
 
@@ -215,6 +347,23 @@ def with_unique_names(readings: Iterable[Reading], known: Mapping[str, str]) -> 
             device = dataclasses.replace(device, name=variant)
         unique[device.name] = Reading(device, reading.link)
     return [unique[name] for name in sorted(unique)]
+
+
+def _own_ports(directory: str) -> list[int]:
+    """Leaves out the port that a PF in switchdev mode has for each VF. Its uplink is the last."""
+    numbers = sysfs.numbered(f"{directory}/ports")
+    if len(numbers) < 2 or ports.link_layer(f"{directory}/ports/{numbers[-1]}") != "Ethernet":
+        return numbers
+    with_gids = [n for n in numbers if ports.gid_slots(f"{directory}/ports/{n}")]
+    return (
+        (with_gids or numbers)[-1:]
+        if netdevs.has_representors(directory) or not with_gids
+        else with_gids
+    )
+
+
+def _has_verbs(directories: Iterable[str]) -> bool:
+    return any("/infiniband_verbs/" in directory for directory in directories)
 
 
 def _char_devices(parent: str) -> dict[str, list[str]]:

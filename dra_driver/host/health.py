@@ -1,8 +1,11 @@
 """Whether a link is fit for work, now and given its recent past."""
 
+import dataclasses
 from collections import deque
+from collections.abc import Iterable
 
-from dra_driver.model import Fault, Link, PortState, Reason
+from dra_driver.host.placement import Norm
+from dra_driver.model import Device, Fault, Link, Offer, PortState, Reason
 
 RECOVERY_SECONDS = 5.0
 FLAP_DROPS = 3
@@ -29,22 +32,24 @@ _BOUNCED = Fault(
 )
 
 
-def judge(link: Link, min_rate_gbps: float = 0) -> Fault | None:
-    """Returns what one reading shows."""
+def judge(link: Link, min_rate_gbps: float = 0, device: Device | None = None) -> Fault | None:
+    """Returns what one reading of a link shows. With `device`, the cure fits its kind."""
     if link.state is None:
         return UNRESPONSIVE
     if link.state in (PortState.INIT, PortState.ARMED):
+        state = f"port {link.port} is in {PortState(link.state).name}"
+        if device and device.attributes["transport"] == "iwarp":
+            message = f"{state}, as its netdev has no IPv4 address: give {device.netdev} one"
+            return Fault(Reason.LINK_DOWN, message)
         return Fault(
             Reason.NO_SUBNET_MANAGER,
-            f"port {link.port} is in {PortState(link.state).name}, so no subnet manager has "
-            "configured it: start one (opensm) or check the fabric's",
+            f"{state}, so no subnet manager has configured it: start one (opensm) or check the "
+            "fabric's",
         )
     if not link.active:
         detail = f", physical state {link.physical_state}" if link.physical_state else ""
         return Fault(
-            Reason.LINK_DOWN,
-            f"link down on port {link.port}{detail}: "
-            "check the cable, the switch port and that the interface is up",
+            Reason.LINK_DOWN, f"link down on port {link.port}{detail}: {_cure(link, device)}"
         )
     if link.rate_gbps < min_rate_gbps:
         return Fault(
@@ -53,6 +58,75 @@ def judge(link: Link, min_rate_gbps: float = 0) -> Fault | None:
             "check the cable and the switch port's speed",
         )
     return None
+
+
+def faults(offer: Offer, norm: Norm, *, held: bool = False) -> list[Fault]:
+    """Returns all that one reading of a placed device shows, with the root cause first."""
+    device, link = offer.device, offer.link
+    fault = judge(link, offer.min_rate_gbps, device)
+    if fault and not link.active:
+        idle = norm.never_used or (device.virtual and (link.switched_off or _lacks_guid(device)))
+        if idle and not held and fault.reason is Reason.LINK_DOWN:
+            return [_spare(link, device)]
+        return [fault]
+    found = []
+    if link.lost:
+        cure = "check that cable and its switch port"
+        found.append(Fault(Reason.DEGRADED, f"it has lost {' and '.join(link.lost)}: {cure}"))
+    if norm.pcie_fault:
+        cure = "reseat the card, and compare LnkSta with LnkCap in `lspci -vv`"
+        found.append(Fault(Reason.DEGRADED, f"{norm.pcie_fault}: {cure}"))
+    if 0 < link.rate_gbps < norm.rate_gbps and not offer.min_rate_gbps and not link.lost:
+        fault = Fault(
+            Reason.SLOW_LINK,
+            f"the link runs at {link.rate_gbps:g} Gb/s, and {norm.rate_source}: check the cable "
+            "and the switch port's speed. If it is meant, give its group a minRateGbps",
+        )
+    return [*found, fault] if fault else found
+
+
+def missing(device: Device) -> Fault:
+    return Fault(
+        Reason.MISSING,
+        "this node had it before, and it is not in /sys/class/infiniband: check dmesg and lspci. "
+        f"If it was removed on purpose, run `rdma-dra forget {device.name}` in the agent's pod",
+    )
+
+
+def with_faults(offer: Offer, found: Iterable[Fault]) -> Offer:
+    """Withholds the offer for the first fault that its group does not tolerate."""
+    tolerate = offer.group.tolerate if offer.group else frozenset()
+    ranked = sorted(found, key=lambda fault: fault.reason in tolerate)
+    if not ranked:
+        return offer
+    if ranked[0].reason in tolerate:
+        return dataclasses.replace(offer, tolerated=ranked[0])
+    return dataclasses.replace(offer, fault=ranked[0])
+
+
+def _cure(link: Link, device: Device | None) -> str:
+    if device and device.virtual and device.attributes["linkLayer"] == "InfiniBand":
+        if _lacks_guid(device):
+            return "this VF has no GUID. Set its node_guid and port_guid with `ip link set PF vf N`"
+        if link.physical_state == "LinkUp":
+            return (
+                "the link is good, but this VF is not on the fabric. Check that its GUID is "
+                "unique, that its state is auto, and that the subnet manager has virtualization on"
+            )
+    if device and link.switched_off:
+        return f"its interface is switched off. Run `ip link set {device.netdev} up`"
+    return "check the cable, the switch port and that the interface is up"
+
+
+def _lacks_guid(device: Device) -> bool:
+    guid = str(device.attributes["nodeGUID"])
+    return device.attributes["linkLayer"] == "InfiniBand" and bool(guid) and not guid.strip("0:")
+
+
+def _spare(link: Link, device: Device) -> Fault:
+    if device.virtual and (link.switched_off or _lacks_guid(device)):
+        return Fault(Reason.SPARE, f"it is an idle VF: {_cure(link, device)}")
+    return Fault(Reason.SPARE, "it is a spare port, which has never been up: connect it to use it")
 
 
 class History:
@@ -70,10 +144,11 @@ class History:
         self._fault: Fault | None = None
         self._steady_since: float | None = None
         self._flapping = False
+        self.dropped = False  # The last reading showed a drop.
 
     def observe(self, link: Link, fault: Fault | None, now: float) -> Fault | None:
         """`fault` is what is wrong at this moment, if anything."""
-        dropped = self._count_drops(link, now)
+        self.dropped = dropped = self._count_drops(link, now)
         if dropped:
             self._flapping |= any(
                 len(drops) == FLAP_DROPS and now - drops[0] <= FLAP_WINDOW_SECONDS

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dra_driver.host import sysfs
 
@@ -82,9 +83,47 @@ def gpus(sys: str) -> list[Gpu]:
 
 def _is_gpu(directory: str) -> bool:
     code = sysfs.hexadecimal(f"{directory}/class") or 0
+    if os.path.islink(f"{directory}/physfn"):  # A GPU's virtual functions are not further GPUs.
+        return False
     if code >> 8 == _3D_CONTROLLER or code >> 16 == _ACCELERATOR:
         return True
     return code >> 16 == _DISPLAY and sysfs.hexadecimal(f"{directory}/vendor") in _GPU_VENDORS
+
+
+def manages_nvswitches(function: Function) -> bool:
+    """Returns whether this is the card through which an HGX board's NVSwitches are managed.
+
+    It looks like an InfiniBand NIC, and only some of its functions carry the mark. The read is
+    slow.
+    """
+    parent, slot = os.path.dirname(function.directory), function.address[:-1]
+    siblings = (name for name in sysfs.entries(parent) if name.startswith(slot))
+    return any("SMDL=SW_MNG" in sysfs.text(f"{parent}/{name}/vpd") for name in siblings)
+
+
+def shortfall(directory: str) -> tuple[str, bool]:
+    """Says how a link on the way to a function is below what both of its ends can do, or "".
+
+    The flag is false if the far end cannot be seen, and a lesser slot could be the whole reason.
+    """
+    whose = "its PCIe link"
+    while _ADDRESS.fullmatch(os.path.basename(directory)):
+        slot = os.path.dirname(directory)
+        for file, form in (("link_width", "x{:g}"), ("link_speed", "{:g} GT/s")):
+            now = _link_value(f"{directory}/current_{file}")
+            own, far = (_link_value(f"{end}/max_{file}") for end in (directory, slot))
+            if 0 < now < (best := min(own, far or own)):
+                text = f"{whose} runs at {form.format(now)}, and can do {form.format(best)}"
+                return text, bool(far) or now <= own / 4
+        # The two ports of one switch have no link between them.
+        directory, whose = os.path.dirname(slot), "the uplink of its PCIe switch"
+    return "", False
+
+
+def _link_value(path: str) -> float:
+    """Returns 0 for a link that is unknown, which a virtual one shows as 0, 63, 255 or Unknown."""
+    found = re.match(r"\d{1,3}(\.\d)?(?![\d.])", sysfs.text(path))
+    return float(found[0]) if found and found[0] not in ("63", "255") else 0
 
 
 def shared_hops(one: Sequence[str], other: Sequence[str]) -> int:
@@ -97,15 +136,14 @@ def shared_hops(one: Sequence[str], other: Sequence[str]) -> int:
     return shared
 
 
+def closeness(path: Sequence[str], numa_node: int | None, gpu: Gpu) -> tuple[int, bool]:
+    """Ranks by the tree, and then by the NUMA node. All zeros means that the GPU is not near."""
+    local = numa_node is not None and gpu.numa_node == numa_node
+    return shared_hops(path, gpu.function.path), local
+
+
 def nearest_gpu(function: Function, numa_node: int | None, candidates: Iterable[Gpu]) -> str:
-    """Returns the closest in the tree, else one on the same NUMA node.
-
-    One across sockets is not near.
-    """
-
-    def closeness(gpu: Gpu) -> tuple[int, bool]:
-        local = numa_node is not None and gpu.numa_node == numa_node
-        return shared_hops(function.path, gpu.function.path), local
-
-    best = max(candidates, key=closeness, default=None)
-    return best.function.address if best and any(closeness(best)) else ""
+    """Returns the closest for one function alone. `pairing` spreads NICs over equals."""
+    rank = partial(closeness, function.path, numa_node)
+    best = max(candidates, key=rank, default=None)
+    return best.function.address if best and any(rank(best)) else ""

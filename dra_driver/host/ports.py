@@ -1,6 +1,7 @@
 """An RDMA device's ports. Each read here asks the NIC's driver, and so may block."""
 
 import re
+from collections.abc import Callable, Collection
 
 from dra_driver.host import sysfs
 from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Link, PortState
@@ -8,33 +9,60 @@ from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Link, PortState
 _RATE = re.compile(r"\d{1,6}(\.\d+)?(?= Gb)")
 _GID = re.compile(r"((?:[0-9a-f]{4}:){3}[0-9a-f]{4})(?::[0-9a-f]{4}){4}")
 _MAX_PKEYS = (MAX_ATTRIBUTE_LENGTH + 1) // len("0xffff,")
+_ACTIVE = (PortState.ACTIVE, PortState.ACTIVE_DEFER)
+
+Read = Callable[[str], int | None]
 
 
-def link(device: str, ports: list[int], netdev: str = "") -> Link:
-    """Reads the lowest-numbered active port, or else the first.
+def link(
+    device: str,
+    ports: list[int],
+    netdev: str = "",
+    used: Collection[int] = (),
+    count: Read | None = sysfs.number,
+) -> Link:
+    """Reads the lowest-numbered active port, or else the first of those in use.
 
-    `device` and `netdev` are sysfs directories. Give an Ethernet port's netdev, since such a port
-    often counts no drops of its own.
+    `device` and `netdev` are sysfs directories. An Ethernet port needs its netdev, since it often
+    counts no drops of its own. `used` has the ports that were once active. The lowest of them fixes
+    the link layer, so that a device never changes groups because a port died. `count` reads the
+    totals of drops, and None leaves them unread.
     """
-    states = {}
-    for port in ports:
-        states[port] = state = sysfs.number(f"{device}/ports/{port}/state")
-        if state in (PortState.ACTIVE, PortState.ACTIVE_DEFER):
-            physical = ""
-            break
-    else:
-        port = ports[0] if ports else 1
-        physical = sysfs.text(f"{device}/ports/{port}/phys_state").partition(": ")[2][:32]
-    rate = _RATE.match(sysfs.text(f"{device}/ports/{port}/rate"))
-    totals = [f"{device}/ports/{port}/counters/link_downed"]
+    states = {port: sysfs.number(f"{device}/ports/{port}/state") for port in ports}
+    active = [port for port in ports if states[port] in _ACTIVE]
+    in_use = [port for port in ports if port in used or port in active]
+    port = (in_use or ports or [1])[0]
+    if port not in active and active:
+        layer = link_layer(f"{device}/ports/{port}")
+        port = next((n for n in active if link_layer(f"{device}/ports/{n}") == layer), port)
+    directory = f"{device}/ports/{port}"
+    physical = "" if port in active else sysfs.text(f"{directory}/phys_state").partition(": ")[2]
+    rate = _RATE.match(sysfs.text(f"{directory}/rate"))
+    totals = [f"{directory}/counters/link_downed"]
     totals += [f"{netdev}/carrier_down_count"] if netdev else []
     return Link(
         port=port,
         state=states.get(port),
-        physical_state=physical,
+        physical_state=physical[:32],
         rate_gbps=float(rate[0]) if rate else 0,
-        downs=tuple(map(sysfs.number, totals)),
+        downs=tuple(map(count, totals)) if count else (),
+        lost=tuple(f"port {n}" for n in in_use if n not in active and n != port),
     )
+
+
+def is_active(device: str, port: int) -> bool:
+    return sysfs.number(f"{device}/ports/{port}/state") in _ACTIVE
+
+
+def dead_planes(sub_device: str) -> tuple[str, ...]:
+    """Names none if no plane is active, which shows only that their states mean nothing here."""
+    planes = sysfs.numbered(f"{sub_device}/ports")
+    dead = tuple(f"plane {n}" for n in planes if not is_active(sub_device, n))
+    return dead if len(dead) < len(planes) else ()
+
+
+def gid_slots(port: str) -> int:
+    return len(sysfs.names(f"{port}/gids"))
 
 
 def link_layer(port: str) -> str:
@@ -59,14 +87,22 @@ def pkeys(port: str) -> str:
     return ",".join(keys)
 
 
-def counters(device: str) -> dict[tuple[int, str], int]:
+def full_member_slot(port: str) -> int | None:
+    """Returns the first slot whose partition lets this port talk to every other member."""
+    for slot in sysfs.numbered(f"{port}/pkeys"):
+        if 0x8000 < (sysfs.hexadecimal(f"{port}/pkeys/{slot}") or 0) <= 0xFFFF:
+            return slot
+    return None
+
+
+def counters(device: str, count: Read = sysfs.number) -> dict[tuple[int, str], int]:
     """Returns every readable counter, by port and name."""
     found = {}
     for port in sysfs.numbered(f"{device}/ports"):
         for kind in ("counters", "hw_counters"):
             directory = f"{device}/ports/{port}/{kind}"
             for name in sysfs.entries(directory):
-                value = sysfs.number(f"{directory}/{name}")
+                value = count(f"{directory}/{name}")
                 if value is not None and name != "lifespan":  # a setting, not a counter
                     found[port, name] = value
     return found

@@ -1,14 +1,30 @@
 """A host's devices as they stand this moment, for commands that look once and exit."""
 
-import dataclasses
+import time
+from pathlib import Path
 
-from dra_driver.config import matching
-from dra_driver.host import health
-from dra_driver.host.discovery import Host
-from dra_driver.model import Config, Offer
+from dra_driver.host import health, memory, pci, placement, wear
+from dra_driver.host.discovery import Host, Reading
+from dra_driver.host.memory import Memory
+from dra_driver.model import ERRORS_PER_HOUR, Config, Link, Offer
 
 
-def survey(host: Host, config: Config) -> list[Offer]:
-    """One reading cannot show a flap: only the running agent does."""
-    offers = [matching.offer(config, *reading) for reading in host.discover()]
-    return [dataclasses.replace(o, fault=health.judge(o.link, o.min_rate_gbps)) for o in offers]
+def survey(host: Host, config: Config, memory_file: Path | None = None) -> list[Offer]:
+    """Without the agent's `memory_file`, one look cannot show a flap, errors or a missing NIC."""
+    known = memory.load(memory_file, host.identity()) if memory_file else Memory()
+    readings, gpus = host.discover(known.used_ports()), pci.gpus(host.sys)
+    known.learn(readings, gpus)
+    present = {reading.device.name for reading in readings}
+    absent = {name: record for name, record in known.records.items() if name not in present}
+    readings += [Reading(r.device(name), Link()) for name, r in absent.items() if r.is_expected]
+    offers = []
+    for name, (offer, norm) in sorted(placement.place(config, readings, known, gpus).items()):
+        if name not in absent:
+            found = health.faults(offer, norm)
+            if record := known.records.get(name):
+                limits = offer.group.errors_per_hour if offer.group else ERRORS_PER_HOUR
+                found += wear.faults(record, limits, name, time.time())
+            offers.append(health.with_faults(offer, found))
+        elif offer.offered and not norm.never_used and not host.is_away(offer.device):
+            offers.append(health.with_faults(offer, [health.missing(offer.device)]))
+    return offers

@@ -1,29 +1,83 @@
-"""Reads of sysfs that never raise. Any file may be absent, fail on read, or hold nonsense.
+"""Reads of sysfs. Any file may be absent, fail on read or hold nonsense, and then reads as empty.
 
-Paths are plain strings here: pathlib would double the cost of a poll.
+Only our own lack of descriptors or memory raises, so that it is never taken for a device's fault.
+Paths are plain strings here, because pathlib would double the cost of a poll.
 """
 
+import errno
+import math
 import os
 import re
+import time
 
-_PAGE = 4096  # the most that a sysfs file holds
+_PAGE = 4096  # A sysfs file holds no more than this.
 _LEADING_NUMBER = re.compile(r"-?\d{1,20}(?!\d)")
+_OUR_OWN = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_RETRY_SECONDS = 600.0
+
+
+class Counters:
+    """Counters reads files that ask the firmware, and stops reading one that it refuses.
+
+    Each refusal can put a line in the kernel's log, which health tools take for a failing NIC. A
+    file that has worked before is tried again after a while, since a reset also refuses reads.
+    """
+
+    def __init__(self) -> None:
+        self._worked: set[str] = set()
+        self._refused_until: dict[str, float] = {}
+
+    def number(self, path: str) -> int | None:
+        if path in self._refused_until and time.monotonic() < self._refused_until[path]:
+            return None
+        try:
+            value = _leading_number(_read(path))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise_if_ours(error)
+            pause = _RETRY_SECONDS if path in self._worked else math.inf
+            self._refused_until[path] = time.monotonic() + pause
+            return None
+        self._worked.add(path)
+        return value
+
+    def forget(self, directory: str) -> None:
+        """Starts afresh below a device that has left, since its successor may answer."""
+        for path in [*self._worked, *self._refused_until]:
+            if path.startswith(f"{directory}/"):
+                self._worked.discard(path)
+                self._refused_until.pop(path, None)
+
+
+def raise_if_ours(error: Exception) -> None:
+    if isinstance(error, OSError) and error.errno in _OUR_OWN:
+        raise error
 
 
 def text(path: str) -> str:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(descriptor, _PAGE).decode(errors="replace").strip()
-        finally:
-            os.close(descriptor)
-    except (OSError, ValueError):  # ValueError: a NUL in a name that was itself read from a file
+        return _read(path)
+    except (OSError, ValueError) as error:  # A name that was read from a file can hold a NUL.
+        raise_if_ours(error)
         return ""
 
 
 def number(path: str) -> int | None:
     """Returns the decimal number that a file starts with, as in "4: ACTIVE"."""
-    found = _LEADING_NUMBER.match(text(path))
+    return _leading_number(text(path))
+
+
+def _read(path: str) -> str:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _PAGE).decode(errors="replace").strip()
+    finally:
+        os.close(descriptor)
+
+
+def _leading_number(content: str) -> int | None:
+    found = _LEADING_NUMBER.match(content)
     return int(found[0]) if found else None
 
 
@@ -34,20 +88,23 @@ def hexadecimal(path: str) -> int | None:
         return None
 
 
+def names(path: str) -> list[str]:
+    """Returns the names in a directory, in no order."""
+    try:
+        return os.listdir(path)
+    except (OSError, ValueError) as error:
+        raise_if_ours(error)
+        return []
+
+
 def entries(path: str) -> list[str]:
     """Returns the names in a directory, with mlx5_2 before mlx5_10."""
-    try:
-        return sorted(os.listdir(path), key=natural)
-    except (OSError, ValueError):
-        return []
+    return sorted(names(path), key=natural)
 
 
 def numbered(path: str) -> list[int]:
     """Returns the entries that are numbers, such as ports or table slots."""
-    try:
-        return sorted(int(name) for name in os.listdir(path) if name.isdecimal())
-    except OSError:
-        return []
+    return sorted(int(name) for name in names(path) if name.isdecimal())
 
 
 def link_name(path: str) -> str:

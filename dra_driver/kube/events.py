@@ -1,11 +1,10 @@
 """Kubernetes Events, written in the background at a bounded rate."""
 
-import contextlib
 import logging
-import queue
 import threading
 import time
-from collections.abc import Mapping
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Mapping
 
 import tenacity
 
@@ -13,7 +12,8 @@ from dra_driver.kube.client import EVENTS, ApiError, Client, Object, backoff
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 1000
+_BACKLOG = 2000
+_KEPT_OF_A_TOPIC = 4
 _PER_SECOND = 20
 _MAX_MESSAGE = 1024
 
@@ -49,15 +49,39 @@ class Recorder:
     def __init__(self, client: Client, component: str, host: str = "") -> None:
         self._client = client
         self._source = {"component": component, "host": host}
-        self._queue: queue.Queue[Object] = queue.Queue(_BACKLOG)
+        self._added = threading.Condition()
+        self._waiting: OrderedDict[Hashable, deque[Object]] = OrderedDict()
 
     def record(
-        self, subject: Mapping[str, str], reason: str, message: str, *, warning: bool = True
+        self,
+        subject: Mapping[str, str],
+        reason: str,
+        message: str,
+        *,
+        warning: bool = True,
+        topic: str | None = None,
     ) -> None:
-        """`subject` is an ObjectReference: apiVersion, kind, name, uid and any namespace."""
+        """`subject` is an ObjectReference: apiVersion, kind, name, uid and any namespace.
+
+        When Events come faster than they can be written, the oldest of a `topic` gives way, so
+        that the last word on it is always true.
+        """
         event = manifest(subject, reason, message, warning, self._source)
-        with contextlib.suppress(queue.Full):
-            self._queue.put_nowait(event)
+        with self._added:
+            key = subject.get("uid"), reason if topic is None else topic
+            self._waiting.setdefault(key, deque(maxlen=_KEPT_OF_A_TOPIC)).append(event)
+            if len(self._waiting) > _BACKLOG:
+                self._waiting.popitem(last=False)
+            self._added.notify()
+
+    def _take(self) -> Object:
+        with self._added:
+            self._added.wait_for(lambda: self._waiting)
+            key, events = self._waiting.popitem(last=False)
+            event = events.popleft()
+            if events:
+                self._waiting[key] = events
+            return event
 
     def run(self, stop: threading.Event) -> None:
         retrying = tenacity.Retrying(
@@ -67,7 +91,7 @@ class Recorder:
             reraise=True,
         )
         while not stop.wait(1 / _PER_SECOND):
-            event = self._queue.get()
+            event = self._take()
             try:
                 retrying(self._client.create, EVENTS, event)
             except ApiError as error:

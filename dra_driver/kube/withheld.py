@@ -16,7 +16,14 @@ from dra_driver.model import WITHHELD_ANNOTATION, Reason, Value
 log = logging.getLogger(__name__)
 
 # Each later reason maps to the nearest one that the first release knows.
-_FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {Reason.UNAVAILABLE: Reason.UNRESPONSIVE}
+_FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {
+    Reason.DEGRADED: Reason.SLOW_LINK,
+    Reason.ERROR_RATE: Reason.FLAPPING,
+    Reason.MISSING: Reason.GONE,
+    Reason.DRIVER_NOT_READY: Reason.RECOVERING,
+    Reason.SPARE: Reason.LINK_DOWN,
+    Reason.UNAVAILABLE: Reason.UNRESPONSIVE,
+}
 
 
 class Holder(TypedDict):

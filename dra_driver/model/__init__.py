@@ -2,8 +2,12 @@
 
 from dra_driver.model.attributes import (
     ATTRIBUTES,
+    COMPUTE,
     DRIVER,
+    FRONTEND,
+    LATER_ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,
+    MAX_ATTRIBUTES,
     NUMA_NODE,
     PCI_BUS_ID,
     PCIE_ROOT,
@@ -12,7 +16,7 @@ from dra_driver.model.attributes import (
     WITHHELD_ANNOTATION,
     Value,
 )
-from dra_driver.model.config import Config, Group, Parameters, Pool
+from dra_driver.model.config import ERRORS_PER_HOUR, Config, Group, Parameters, Pool
 from dra_driver.model.devices import (
     Device,
     DeviceNode,
@@ -37,7 +41,12 @@ from dra_driver.model.network import HostRoute, Netdev, Network, Route
 
 __all__ = [
     "ATTRIBUTES",
+    "COMPUTE",
     "DRIVER",
+    "ERRORS_PER_HOUR",
+    "FRONTEND",
+    "LATER_ATTRIBUTES",
+    "MAX_ATTRIBUTES",
     "MAX_ATTRIBUTE_LENGTH",
     "NUMA_NODE",
     "PCIE_ROOT",

@@ -40,4 +40,9 @@ ATTRIBUTES: Mapping[str, Value] = {
 }
 # These are left out when unknown, so that matchAttribute never matches two unknowns.
 STANDARD_ATTRIBUTES: Mapping[str, Value] = {PCIE_ROOT: "", PCI_BUS_ID: "", NUMA_NODE: 0}
+# These are added in this order, when they are known and while the device has room for them.
+LATER_ATTRIBUTES: Mapping[str, Value] = {"role": "", "rail": 0, "leafSwitch": "", "gpuDistance": ""}
+MAX_ATTRIBUTES = 32  # A capacity counts as one too.
 MAX_ATTRIBUTE_LENGTH = 64
+
+COMPUTE, FRONTEND = "compute", "frontend"

@@ -7,6 +7,15 @@ from dra_driver.model.attributes import Value
 from dra_driver.model.network import Network
 from dra_driver.model.stored import Stored
 
+# Only the link itself can raise these. InfiniBand allows 120 symbol errors an hour, and the last
+# two rise only once the port's own threshold has been passed.
+ERRORS_PER_HOUR: Mapping[str, int] = {
+    "symbol_error": 120,
+    "link_error_recovery": 5,
+    "local_link_integrity_errors": 0,
+    "excessive_buffer_overrun_errors": 0,
+}
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Group:
@@ -22,6 +31,9 @@ class Group:
     management: bool = False
     attributes: Mapping[str, Value] = field(default_factory=dict)
     network: Network | None = None
+    role: str = ""  # An empty one leaves the role to be inferred.
+    tolerate: frozenset[str] = frozenset()
+    errors_per_hour: Mapping[str, int] = field(default_factory=lambda: ERRORS_PER_HOUR)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 
-from dra_driver.model.attributes import Value
+from dra_driver.model.attributes import COMPUTE, Value
 from dra_driver.model.config import Group, Pool
 from dra_driver.model.stored import Stored
+
+_SUB_FUNCTION = re.compile(r"pci-.*-sf\d+")
 
 
 class PortState(IntEnum):
@@ -23,13 +25,15 @@ class PortState(IntEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Link:
-    """Link is one reading of a device's lowest-numbered active port, or else of its first."""
+    """Link is one reading of the port that describes a device, and of its other parts."""
 
     port: int = 1
-    state: int | None = None  # a PortState; None if unreadable
-    physical_state: str = ""  # such as "Polling"; read only when the port is not active
+    state: int | None = None  # This is a PortState, or None if the file cannot be read.
+    physical_state: str = ""  # It is read only while the port is not active, as in "Polling".
     rate_gbps: float = 0
-    downs: tuple[int | None, ...] = ()  # running totals of drops, which saturate and are reset
+    downs: tuple[int | None, ...] = ()  # These totals of drops saturate, and can be reset.
+    lost: tuple[str, ...] = ()  # These other ports, bond members or planes are down.
+    switched_off: bool = False  # Its Ethernet netdev is administratively down.
 
     @property
     def active(self) -> bool:
@@ -58,7 +62,14 @@ class Device(Stored):
     legacy_nodes: tuple[DeviceNode, ...] = ()  # issm and ucm, for shared-plugin pools alone
     netdevs: tuple[str, ...] = ()  # of every port, bond members included
     bonded: bool = False  # `ifName` is a bond or a member of one
-    pci_path: tuple[str, ...] = ()  # the root complex, each bridge, then the function
+    pci_path: tuple[str, ...] = ()  # The root complex comes first, and the function last.
+    board: str = ""  # This tells apart the cards that are built on one chip.
+    used_ports: tuple[int, ...] = ()  # These are active, or are known to have been.
+    planes: str = ""  # This management-only sub-device has a port for each plane.
+    gid_slots: int = 0
+    pcie_shortfall: str = ""  # This says how its PCIe link is narrower or slower than it can be.
+    pcie_certain: bool = False  # No slot could explain that shortfall.
+    unusable: str = ""  # This says why it can never carry RDMA between nodes.
 
     @property
     def kernel_name(self) -> str:
@@ -69,6 +80,17 @@ class Device(Stored):
         return str(self.attributes["ifName"])
 
     @property
+    def function(self) -> str:
+        """Returns the address of its physical function, or its name if it is not on PCI."""
+        own = self.pci_path[-1] if self.pci_path else self.name
+        return str(self.attributes.get("pfAddress") or own)
+
+    @property
+    def virtual(self) -> bool:
+        """Returns whether it is a VF or a sub-function, which software makes and removes."""
+        return bool(self.attributes.get("isVF") or _SUB_FUNCTION.fullmatch(self.name))
+
+    @property
     def simulated(self) -> bool:
         return bool(self.attributes.get("simulated"))
 
@@ -76,6 +98,11 @@ class Device(Stored):
     def label(self) -> str:
         """Returns every name that an operator might search for, for messages."""
         return f"{self.name} ({', '.join(filter(None, (self.kernel_name, self.netdev)))})"
+
+    @property
+    def names(self) -> set[str]:
+        """Returns all that an operator may call it on a command line."""
+        return {self.name, self.kernel_name, self.netdev, *self.netdevs, *self.pci_path[-1:]} - {""}
 
     @property
     def variable(self) -> tuple[str, str]:
@@ -109,6 +136,11 @@ class Reason(StrEnum):
     RECOVERING = "Recovering"
     UNRESPONSIVE = "Unresponsive"
     GONE = "DeviceGone"
+    DEGRADED = "Degraded"
+    ERROR_RATE = "ErrorRate"
+    MISSING = "Missing"
+    DRIVER_NOT_READY = "DriverNotReady"
+    SPARE = "Spare"
     UNAVAILABLE = "Unavailable"  # A reader says this of a reason from a later release.
     # The rest are no fault of the link.
     HELD = "Held"
@@ -122,6 +154,11 @@ class Fault:
     reason: Reason
     message: str
 
+    @property
+    def alarming(self) -> bool:
+        """Returns False for a state that withholds a device, but that nobody has to mend."""
+        return self.reason is not Reason.SPARE
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Offer:
@@ -132,7 +169,9 @@ class Offer:
     group: Group | None = None
     pools: tuple[Pool, ...] = ()
     fault: Fault | None = None
-    refusal: str = ""  # why it is not offered
+    refusal: str = ""  # This says why it is not offered.
+    tolerated: Fault | None = None  # This is reported, but its group does not withhold for it.
+    role: str = COMPUTE  # Unlike the attribute, this is never left out or replaced.
 
     @property
     def offered(self) -> bool:
@@ -140,7 +179,12 @@ class Offer:
 
     @property
     def gone(self) -> bool:
-        return self.fault is not None and self.fault.reason is Reason.GONE
+        return self.fault is not None and self.fault.reason in (Reason.GONE, Reason.MISSING)
+
+    @property
+    def alarm(self) -> Fault | None:
+        """Returns the fault that an operator should hear of, whether or not it withholds."""
+        return self.fault if self.fault and self.fault.alarming else self.tolerated
 
     @property
     def shares(self) -> int:

@@ -45,6 +45,7 @@ from dra_driver.node.dra.slice_publisher import SlicePublisher
 from dra_driver.node.dra.stale_resources import StaleResources
 from dra_driver.node.inventory import shared_pools
 from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.driver_gate import DriverGate
 from dra_driver.node.inventory.events import NodeEvents
 from dra_driver.node.inventory.node_watch import NodeWatch
 from dra_driver.node.inventory.tracker import Inventory
@@ -77,6 +78,7 @@ class Options:
 class Runs(Enum):
     """Runs says which agent has a loop while two overlap in a rolling update."""
 
+    EARLY = "both agents, before they read the host"
     ALWAYS = "both agents"
     STANDBY = "the one that waits for the active lock"
     FIRST = "the active one, before it advertises anything"
@@ -117,7 +119,8 @@ class Agent:
         self._ledger = ledger = Ledger(kubelet.plugin_directory)
         self._active = ActiveLock(kubelet.plugin_directory)
         self._node = NodeWatch(client, name) if client else None
-        self._inventory = inventory = Inventory(self._host, self._config_file, ledger)
+        sources = [DriverGate(self._node)] if self._node else []
+        self._inventory = inventory = Inventory(self._host, self._config_file, ledger, sources)
         self._specs = Specs(options.cdi_dir, inventory, ledger)
         self._pods = PodWatch(client, name)
         self._releaser = UnitReleaser(inventory, ledger, kubelet, self._pods)
@@ -152,9 +155,10 @@ class Agent:
         stale = None
         if self._client and node and self._options.mode == "dra":
             stale = StaleResources(self._client, node, self._inventory)
-        always, standby, first, active = Runs
+        early, always, standby, first, active = Runs
         rows = (
-            ("inventory", always, "a uevent, or 1 s", self._inventory.run),
+            ("node-watch", early, "the API server", node and node.run),
+            ("inventory", always, "a uevent, node-watch, or 1 s", self._inventory.run),
             ("uevents", always, "the kernel", uevent_loop),
             ("ledger", always, "2 s", self._ledger.follow),
             ("dra", always, "2 s", dra_loop),
@@ -169,10 +173,9 @@ class Agent:
             ("slice-watch", active, "the API server", dra and dra.publisher.watch),
             ("claim-status", active, "inventory, ledger", dra and dra.status.run),
             ("recovery", active, "5 s", dra.recovery.run if dra else leftovers),
-            ("node-watch", active, "the API server", stale and node and node.run),
             ("stale-resources", active, "inventory, node-watch", stale and stale.run),
             ("cdi", active, "inventory, or 10 s", cdi_loop),
-            ("node-events", active, "inventory, or 5 s", self._events.run),
+            ("node-events", active, "inventory, ledger, or 5 s", self._events.run),
             ("event-writer", active, "node-events", self._recorder and self._recorder.run),
         )
         return [Loop(*row) for row in rows]
@@ -252,6 +255,9 @@ class Agent:
         alone = self._active.held
         if self._dra and not alone:
             self._dra.endpoint.name_sockets(secrets.token_hex(4))
+        self._spawn(Runs.EARLY)
+        if self._node:
+            self._node.wait_for_first()
         self._inventory.read_first()
         if self._options.http_address:
             self._serve_http(self._options.http_address)

@@ -40,6 +40,16 @@ _TRAFFIC_ALIASES = {
     "receive_packets": ("rx_pkts", "rcvd_pkts"),
 }
 _ERROR_WORDS = ("err", "discard", "drop", "downed", "out_of_", "timeout")
+# These tell of the traffic and of its peers, and so never decide a device's health.
+_CONGESTION_WORDS = ("cnp", "ecn", "xmit_wait", "cc_rx_ce", "slow_restart")
+_RETRY_WORDS = ("retr", "duplicate_request", "dup_req", "rnr", "seq_err", "ack_timeout")
+# Intel's driver counts each IP version apart.
+_TRAFFIC_PARTS = {
+    "transmit_bytes": "OutOctets",
+    "receive_bytes": "InOctets",
+    "transmit_packets": "OutPkts",
+    "receive_packets": "InPkts",
+}
 
 
 class NodeCollector(Collector):
@@ -62,7 +72,7 @@ class NodeCollector(Collector):
         self._ledger = ledger
         self._config_file = config_file
         self._readiness = readiness
-        self._prober = BlockingReads[dict[tuple[int, str], int]]()
+        self._reads = BlockingReads[dict[tuple[int, str], int]]()
         self._scraping = threading.Lock()
 
     def describe(self) -> list[Metric]:
@@ -72,8 +82,13 @@ class NodeCollector(Collector):
         offers = list(self._inventory.snapshot.offers.values())
         yield from self._agent()
         yield from self._states(offers)
-        yield from self._counters([offer for offer in offers if not offer.gone])
+        yield from self._counters([offer for offer in offers if self._is_watched(offer)])
         yield self._holders()
+
+    def _is_watched(self, offer: Offer) -> bool:
+        """Each read can ask the firmware, so a device that nobody may use is left alone."""
+        in_use = offer.offered or self._ledger.holds(offer.device.name)
+        return bool(in_use) and not offer.gone and not (offer.fault and not offer.fault.alarming)
 
     def _agent(self) -> Iterator[Metric]:
         for name, text, value in (
@@ -90,11 +105,19 @@ class NodeCollector(Collector):
 
     def _states(self, offers: list[Offer]) -> Iterator[Metric]:
         info = _gauge(
-            "info", "Its names", "rdma_device", "netdev", "group", "link_layer", "firmware"
+            "info",
+            "Its names",
+            "rdma_device",
+            "netdev",
+            "group",
+            "link_layer",
+            "firmware",
+            "role",
+            "rail",
         )
         offered = _gauge("offered", "1 if it is in a group or pool, and has a uverbs node")
         healthy = _gauge("healthy", "1 if its link is fit for work")
-        fault = _gauge("fault", "Why it is unhealthy", "reason")
+        fault = _gauge("fault", "What is wrong with it, even if that is tolerated", "reason")
         state = _gauge("port_state", "1 DOWN, 2 INIT, 3 ARMED, 4 ACTIVE, 0 unknown")
         rate = _gauge("rate_bits_per_second", "Its link's rate")
         shares = _gauge("shares", "How many holders it can have")
@@ -102,11 +125,12 @@ class NodeCollector(Collector):
         for offer in offers:
             name, attributes = offer.device.name, offer.device.attributes
             keys = ("rdmaDevice", "ifName", "group", "linkLayer", "firmware")
-            info.add_metric([name, *(str(attributes[key]) for key in keys)], 1)
+            place = [offer.role, str(attributes.get("rail", ""))]
+            info.add_metric([name, *(str(attributes[key]) for key in keys), *place], 1)
             offered.add_metric([name], offer.offered)
             healthy.add_metric([name], not offer.fault)
-            if offer.fault:
-                fault.add_metric([name, offer.fault.reason], 1)
+            if offer.alarm and (offer.offered or self._ledger.holds(name)):
+                fault.add_metric([name, offer.alarm.reason], 1)
             state.add_metric([name], offer.link.state or 0)
             rate.add_metric([name], offer.link.rate_gbps * 1e9)
             shares.add_metric([name], offer.shares)
@@ -115,24 +139,36 @@ class NodeCollector(Collector):
 
     def _counters(self, offers: list[Offer]) -> Iterator[Metric]:
         directories = {o.device.name: self._host.directory(o.device.kernel_name) for o in offers}
-        jobs = {name: partial(ports.counters, path) for name, path in directories.items()}
+        jobs = {
+            name: partial(ports.counters, path, self._host.counters.number)
+            for name, path in directories.items()
+        }
         with self._scraping:
-            readings = self._prober.run(jobs, linger=1)
+            readings = self._reads.run(jobs, linger=1)
         traffic = {name: _counter(name, f"The port's {source}") for name, source, _ in _TRAFFIC}
-        errors = _counter("errors", "The port's error counters, which saturate", "counter")
+        kinds = {
+            _ERROR_WORDS: _counter(
+                "errors", "The port's error counters, which saturate", "counter"
+            ),
+            _CONGESTION_WORDS: _counter("congestion", "Signs of congestion at the port", "counter"),
+            _RETRY_WORDS: _counter("retries", "The port's retries, and their causes", "counter"),
+        }
         for device, counters in readings.items():
             for (port, counter), value in counters.items():
-                if any(word in counter for word in _ERROR_WORDS):
-                    errors.add_metric([device, str(port), counter], value)
+                for words, family in kinds.items():
+                    if any(word in counter.lower() for word in words):
+                        family.add_metric([device, str(port), counter], value)
             for port in {port for port, _ in counters}:
                 for name, source, scale in _TRAFFIC:
                     sources = {source: scale} | dict.fromkeys(_TRAFFIC_ALIASES[name], 1)
                     values = [
                         counters[port, s] * n for s, n in sources.items() if (port, s) in counters
                     ]
-                    if values:
-                        traffic[name].add_metric([device, str(port)], values[0])
-        yield from (*traffic.values(), errors)
+                    parts = [counters.get((port, f"ip{v}{_TRAFFIC_PARTS[name]}")) for v in (4, 6)]
+                    if values or parts != [None, None]:
+                        total = values[0] if values else sum(filter(None, parts))
+                        traffic[name].add_metric([device, str(port)], total)
+        yield from (*traffic.values(), *kinds.values())
 
     def _holders(self) -> Metric:
         info = _gauge("holder_info", "Who holds it", "namespace", "pod", "claim", "resource")

@@ -83,7 +83,7 @@ def pod(name, node, **spec):
     }
 
 
-def with_claim(manifest, netdev="", class_name="rdma"):
+def with_claim(manifest, netdev="", class_name="rdma-compute"):
     """The pod and a ResourceClaimTemplate for one NIC, on `netdev` if given."""
     name = manifest["metadata"]["name"]
     cel = netdev and f'device.attributes["{DRIVER}"].ifName == "{netdev}"'

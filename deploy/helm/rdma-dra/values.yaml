@@ -39,7 +39,7 @@ existingConfigMap:
   key: config.json
 
 deviceClasses:
-  # Makes the class `rdma`, and `rdma-<group>` for each group in `config`.
+  # Makes the classes `rdma` and `rdma-compute`, and `rdma-<group>` for each group in `config`.
   create: true
   # With mode: dra, serves each group's resourceName through its class, so that pods which ask in
   # resources.limits need no change. It needs the gate DRAExtendedResource (on from 1.36).
@@ -50,7 +50,7 @@ admissionPolicy:
   create: true
 
 # Runs the agents on a sample host, to try claims on a cluster with no RDMA. Its devices have the
-# attribute `simulated`, and carry no traffic.
+# attribute `simulated`, and carry no traffic. Give true, or a name from docs/machines.md.
 simulate: false
 
 log:

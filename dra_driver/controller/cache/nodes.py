@@ -49,6 +49,8 @@ class Nic(NamedTuple):
     for_claims: bool = True
     fault: Fault | None = None
     holders: tuple[Holder, ...] = ()
+    role: str = ""
+    rail: str = ""
 
     @property
     def label(self) -> str:
@@ -115,6 +117,8 @@ def _nic(name: str, attributes: Mapping[str, Value]) -> Nic:
         group=intern(str(attributes.get("group", ""))),
         link_layer=intern(str(attributes.get("linkLayer", ""))),
         rate_gbps=rate if isinstance(rate, int) else 0,
+        role=intern(str(attributes.get("role", ""))),
+        rail=intern(str(attributes.get("rail", ""))),
         simulated=bool(attributes.get("simulated")),
     )
 

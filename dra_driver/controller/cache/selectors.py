@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dra_driver.kube.dra_objects import Selector
-from dra_driver.model import DRIVER
+from dra_driver.model import COMPUTE, DRIVER
+
+COMPUTE_NICS = "role=compute"  # These count as one more group. No real one can have this name.
 
 _TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|&&|\|\||//|\S""")
 # Comments, and raw or triple-quoted strings, which `_TOKEN` would take apart wrongly.
@@ -13,6 +15,9 @@ _UNREAD = re.compile(r"""//|\"\"\"|'''|\\""")
 _QUOTED = re.escape(f'"{DRIVER}"')
 _DRIVER = re.compile(rf"device\.driver=={_QUOTED}|{_QUOTED}==device\.driver")
 _GROUP = re.compile(rf'device\.attributes\[{_QUOTED}\](?:\.group|\["group"\])=="([^"]+)"')
+_COMPUTE = re.compile(
+    rf'device\.attributes\[{_QUOTED}\]\.(role|\?role\.orValue\(""\))=="{COMPUTE}"'
+)
 # Only this driver's devices have attributes in its domain.
 _COMPARISON = re.compile(rf'device\.attributes\[{_QUOTED}\]\.\w+([<>]=?|==)("[^"]*"|\w+)')
 
@@ -36,6 +41,8 @@ def scope(selectors: Iterable[Selector] | None) -> Scope:
         for clause in _clauses(selector.get("cel", {}).get("expression", "")):
             if _DRIVER.fullmatch(clause):
                 result = result.within(Scope(ours=True))
+            elif _COMPUTE.fullmatch(clause):
+                result = result.within(Scope(ours=True, group=COMPUTE_NICS))
             elif match := _GROUP.fullmatch(clause):
                 result = result.within(Scope(ours=True, group=match[1]))
             else:

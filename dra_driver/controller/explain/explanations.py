@@ -10,6 +10,7 @@ from dra_driver.config.schema import did_you_mean
 from dra_driver.controller.cache.claims import Ask, Claim, DeviceClass
 from dra_driver.controller.cache.nodes import Nic, Node
 from dra_driver.controller.cache.pods import Labels
+from dra_driver.controller.cache.selectors import COMPUTE_NICS
 from dra_driver.controller.explain import supply
 from dra_driver.controller.explain.supply import Need, Stock
 from dra_driver.model import DRIVER, device_of
@@ -216,6 +217,7 @@ def _short(stocks: Sequence[Stock], asks: Sequence[Ask], selector: Labels) -> st
     for need in lacking:
         if not any(each.total(need.group) for each in stocks):
             what = f"a device in group {need.group}" if need.group else "an RDMA device to offer"
+            what = "a compute NIC" if need.group == COMPUTE_NICS else what
             cure = "run `rdma-dra devices` on a node that should"
             return f"needs {need}; no node{among} has {what}: {cure}"
     has = _holdings(stock, wanted)

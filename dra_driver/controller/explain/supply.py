@@ -10,7 +10,8 @@ from typing import NamedTuple
 from dra_driver import phrases
 from dra_driver.controller.cache.claims import Ask
 from dra_driver.controller.cache.nodes import Nic
-from dra_driver.model import Reason
+from dra_driver.controller.cache.selectors import COMPUTE_NICS
+from dra_driver.model import COMPUTE, Reason
 
 FREE, HELD = "free", "held"
 _EXTENDED_ONLY, _UNREACHABLE = "kept for an extended resource", "out of reach"
@@ -22,6 +23,11 @@ _FAULTS = {
     Reason.RECOVERING: "recovering",
     Reason.UNRESPONSIVE: "unresponsive",
     Reason.GONE: "gone",
+    Reason.DEGRADED: "degraded",
+    Reason.ERROR_RATE: "with link errors",
+    Reason.MISSING: "missing",
+    Reason.DRIVER_NOT_READY: "waiting for the driver",
+    Reason.SPARE: "spare",
     Reason.UNAVAILABLE: "unavailable",
 }
 _NAMED_HOLDERS = 3
@@ -38,7 +44,7 @@ class Stock:
         self._states: dict[str, Counter[str]] = {"": Counter()}  # by group; "" is every group
         for nic in self._nics:
             states = _states(nic, taken) if reachable else {_UNREACHABLE: nic.shares}
-            for group in {"", nic.group}:
+            for group in _groups(nic):
                 self._states.setdefault(group, Counter()).update(states)
 
     def total(self, group: str) -> int:
@@ -63,7 +69,7 @@ class Stock:
         return name_holders([str(h) for n in self._of(group) if n.for_claims for h in n.holders])
 
     def _of(self, group: str) -> list[Nic]:
-        return [nic for nic in self._nics if group in ("", nic.group)]
+        return [nic for nic in self._nics if group in _groups(nic)]
 
 
 class Need(NamedTuple):
@@ -84,7 +90,7 @@ class Need(NamedTuple):
 
 
 def needs(asks: Sequence[Ask]) -> list[Need]:
-    """Groups do not overlap, so it is enough to check each one, and then all together."""
+    """Returns a need for each group and one for all together. Each must be met."""
     result = []
     for admin in (False, True):  # adminAccess takes nothing from the other requests
         same = [ask for ask in asks if ask.admin == admin]
@@ -110,6 +116,10 @@ def best(stocks: Iterable[Stock], wanted: Sequence[Need]) -> Stock:
 
 def name_holders(names: Iterable[str]) -> str:
     return phrases.name_some(dict.fromkeys(names), _NAMED_HOLDERS)
+
+
+def _groups(nic: Nic) -> set[str]:
+    return {"", nic.group, COMPUTE_NICS if nic.role == COMPUTE else ""}
 
 
 def _states(nic: Nic, taken: Mapping[str, int]) -> dict[str, int]:

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 _IFA_F_PERMANENT = 0x80
 _UNICAST = 1
-_KERNEL_PROTOCOLS = (2, 9)  # routes that come back by themselves, from addresses and from routers
+_ADVERTISED = 9
+_KERNEL_PROTOCOLS = (2, _ADVERTISED)  # Routes from addresses and routers come back by themselves.
 _ANYWHERE = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 
 
@@ -95,8 +96,12 @@ def _why_it_stays(
 
 
 def _default_route_interfaces(routes: list[Any]) -> Iterator[int]:
-    for route in routes:
-        if not route["dst_len"] and route.get("table") == rtnetlink.MAIN_TABLE:
+    """Leaves out the routes that routers advertise on every rail, unless the host has no other."""
+    defaults = [r for r in routes if not r["dst_len"] and r.get("table") == rtnetlink.MAIN_TABLE]
+    defaults = [route for route in defaults if route["proto"] != _ADVERTISED] or defaults
+    for route in defaults:
+        rivals = (other for other in defaults if other["family"] == route["family"])
+        if all((route.get("priority") or 0) <= (other.get("priority") or 0) for other in rivals):
             yield route.get("oif") or 0
             yield from (hop["oif"] for hop in route.get("multipath") or ())
 

@@ -6,7 +6,7 @@ A socket stays in the namespace that it was opened in, and a new thread starts i
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 _CLONE_NEWNET = 0x40000000
@@ -18,6 +18,15 @@ def host(host_root: Path) -> AbstractContextManager[None]:
     """Puts the calling thread in the host's namespace, if `host_root` shows one."""
     path = _host_path(host_root)
     return entered(path) if path else nullcontext()
+
+
+@contextmanager
+def host_if_allowed(host_root: Path) -> Iterator[None]:
+    """Does as `host` does, but stays where it is if this process lacks the privilege."""
+    with ExitStack() as stack:
+        with suppress(PermissionError):
+            stack.enter_context(host(host_root))
+        yield
 
 
 @contextmanager

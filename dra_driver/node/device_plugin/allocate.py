@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dra_driver.host import pci
 from dra_driver.model import (
+    FRONTEND,
     NUMA_NODE,
     Device,
     Error,
@@ -25,6 +26,7 @@ from dra_driver.node.ledger.store import Ledger
 log = logging.getLogger(__name__)
 
 _MAX_SEEDS = 64
+_LAST = 2**20  # A front-end port counts as more loaded than any compute NIC can be.
 
 
 class Unit(NamedTuple):
@@ -117,13 +119,14 @@ class Units:
                 )
 
     def preferred(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-        """Prefers distinct NICs, then the least shared, then those closest in the PCIe tree."""
+        """Prefers compute NICs, then distinct ones, the least shared, and the closest on PCIe."""
         offers = self._inventory.snapshot.offers
         spare: dict[str, list[str]] = {}
         for unit in sorted(set(available) - set(required), key=lambda u: (device_of(u), len(u), u)):
             spare.setdefault(device_of(unit), []).append(unit)
         devices = {name: offer.device for name, offer in offers.items()}
         load = {name: offers[name].shares - len(spare[name]) for name in spare if name in offers}
+        load |= {name: load[name] + _LAST for name in load if offers[name].role == FRONTEND}
         # A greedy choice depends on where it starts, so each of the least shared NICs gets a turn.
         seeds = [[spare[name][0]] for name in sorted(spare, key=lambda name: load.get(name, 0))]
         starts = [list(required)] if required or not seeds or size < 1 else seeds[:_MAX_SEEDS]
@@ -191,7 +194,15 @@ def _extend(
     for unit in chosen:
         count(unit)
     while len(chosen) < size and (names := [name for name, units in left.items() if units]):
-        best = min(names, key=lambda name: (uses[name], load.get(name, 0), -pull[name]))
+        best = min(
+            names,
+            key=lambda name: (
+                load.get(name, 0) >= _LAST,
+                uses[name],
+                load.get(name, 0),
+                -pull[name],
+            ),
+        )
         chosen.append(left[best].pop(0))
         count(chosen[-1])
     return chosen

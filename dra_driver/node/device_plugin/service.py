@@ -107,7 +107,8 @@ class Resource:
         if not self.is_pool:
             return self._backend.units.advertised(self.name)
         pool, devices = self._pool()
-        return [Unit(str(n), healthy=True) for n in range(pool.units if devices else 0)]
+        ready = shared_pools.is_ready(self._backend.inventory.snapshot)
+        return [Unit(str(n), healthy=ready) for n in range(pool.units if devices else 0)]
 
     def _pool(self) -> tuple[Pool, list[Device]]:
         snapshot = self._backend.inventory.snapshot

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
 from dra_driver.kube.withheld import Entry, with_reason
-from dra_driver.model import UNHEALTHY_TAINT, Fault, Offer, Reason, Value
+from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, Fault, Offer, Reason, Value
 from dra_driver.node.inventory.tracker import Snapshot
 from dra_driver.node.ledger import limits
 from dra_driver.node.ledger.store import Hold
 
 DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
-_SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "simulated")
+_SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "role", "rail", "simulated")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ def contents(
     A withdrawn device keeps its place, so a change of health rewrites one slice and not all.
     """
     result, places = [Content()], 0
-    for name, offer in snapshot.offers.items():
+    # The scheduler takes the first devices that fit, so front-end ports come last.
+    for name, offer in sorted(snapshot.offers.items(), key=lambda each: each[1].role == FRONTEND):
         if not offer.offered or not offer.group:
             continue
         holds = held.get(name, ())
@@ -65,7 +66,7 @@ def _devices(
     if not offer.for_claims:
         yield None
         return
-    listed = not offer.fault or (features.taints and not offer.gone)
+    listed = not offer.fault or (features.taints and offer.fault.alarming and not offer.gone)
     attributes = {key: _typed(value) for key, value in offer.device.attributes.items()}
     name = offer.device.name
     whole = SliceDevice(name=name, attributes=attributes)

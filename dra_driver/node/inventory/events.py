@@ -2,9 +2,13 @@
 
 import logging
 import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
 
+from dra_driver import phrases
 from dra_driver.kube.events import Recorder
-from dra_driver.model import Offer, Reason
+from dra_driver.model import FRONTEND, Fault, Offer, Reason, Ref
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
@@ -12,7 +16,10 @@ from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
 
+MIXED_ROLES = "RdmaMixedRoles"
 _RECHECK_SECONDS = 5.0
+_SETTLE_SECONDS = 0.1
+_NAMED = 4
 
 
 class NodeEvents:
@@ -33,16 +40,19 @@ class NodeEvents:
         self._inventory = inventory
         self._ledger = ledger
         self._config_file = config_file
-        self._reasons: dict[str, Reason] = {}
+        self._reasons: dict[str, Reason | None] = {}
         self._problems: set[tuple[str, str]] = set()
+        self._mixed: set[Ref] = set()
 
     def run(self, stop: threading.Event) -> None:
-        wake = threading.Event()
+        wake, started = threading.Event(), time.time()
         self._inventory.changed.connect(wake)
-        for _ in wakeups(wake, stop, every=_RECHECK_SECONDS):
-            for offer in self._inventory.snapshot.offers.values():
-                if offer.offered or offer.device.name in self._reasons:
-                    self._announce_health(offer)
+        self._ledger.changed.connect(wake)
+        snapshot = None
+        for _ in wakeups(wake, stop, every=_RECHECK_SECONDS, settle=_SETTLE_SECONDS):
+            if snapshot is not (snapshot := self._inventory.snapshot):
+                self._announce_health(list(snapshot.offers.values()))
+            self._announce_mixed_roles(started)
             self.announce_problems()
 
     def announce_problems(self) -> None:
@@ -60,16 +70,58 @@ class NodeEvents:
                 self._recorder.record(self._subject, reason, f"rdma-dra: {message}")
         self._problems = problems
 
-    def _announce_health(self, offer: Offer) -> None:
-        name, fault = offer.device.name, offer.fault
-        if self._reasons.get(name) == (fault.reason if fault else None):
-            return
-        if fault:
-            self._reasons[name] = fault.reason
-            reason, message = str(fault.reason), f"{offer.device.label}: {fault.message}"
+    def _announce_health(self, offers: Sequence[Offer]) -> None:
+        """Writes one Event for one cause: a PF's cable speaks for its VFs, and a driver for all."""
+        news: dict[tuple[str, Reason | None], list[Offer]] = defaultdict(list)
+        for offer in offers:
+            name, fault = offer.device.name, offer.alarm
+            before, reason = self._reasons.get(name), fault.reason if fault else None
+            watched = offer.offered or self._ledger.holds(name) or before
+            if watched and before != reason:
+                whole_node = (reason or before) is Reason.DRIVER_NOT_READY
+                if reason or not offer.fault:  # A VF that has gone idle has not recovered.
+                    news["" if whole_node else offer.device.function, reason].append(offer)
+                self._reasons[name] = reason
+        self._reasons = {
+            o.device.name: r for o in offers if (r := self._reasons.get(o.device.name))
+        }
+        for (function, _), alike in news.items():
+            self._tell(function, alike, alike[0].alarm)
+
+    def _tell(self, function: str, alike: Sequence[Offer], fault: Fault | None) -> None:
+        labels = phrases.name_some([offer.device.label for offer in alike], _NAMED)
+        if not fault:
+            verb = "is" if len(alike) == 1 else "are"
+            reason, message = "DeviceHealthy", f"{labels} {verb} healthy again"
         else:
-            del self._reasons[name]
-            reason, message = "DeviceHealthy", f"{offer.device.label} is healthy again"
+            note = "" if fault is alike[0].fault else " (tolerated, so it stays on offer)"
+            reason, message = str(fault.reason), f"{labels}: {fault.message}{note}"
         log.log(logging.WARNING if fault else logging.INFO, "%s", message)
         if self._recorder:
-            self._recorder.record(self._subject, reason, message, warning=bool(fault))
+            # The operator's own reloads are routine, and so is every boot on such a node.
+            warning = fault is not None and fault.reason is not Reason.DRIVER_NOT_READY
+            self._recorder.record(self._subject, reason, message, warning=warning, topic=function)
+
+    def _announce_mixed_roles(self, started: float) -> None:
+        """Warns a pod that got a front-end port among its rails, since NCCL would use them all."""
+        offers = self._inventory.snapshot.offers
+        if not self._recorder or all(offer.role != FRONTEND for offer in offers.values()):
+            return
+        held: dict[Ref, dict[str, Offer]] = defaultdict(dict)
+        fresh = set()  # The pods of older grants have heard from an earlier agent.
+        for name, holds in self._ledger.held().items():
+            for grant, _ in holds if name in offers else ():
+                for pod in (pod for pod in grant.pods if pod.uid and pod.name):
+                    held[pod][name] = offers[name]
+                    fresh |= {pod} if grant.granted_at >= started else set()
+        mixed = {pod for pod in fresh if len({offer.role for offer in held[pod].values()}) > 1}
+        for pod in mixed - self._mixed:
+            ports = [offer.device.label for offer in held[pod].values() if offer.role == FRONTEND]
+            subject = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
+            message = (
+                f"it holds compute NICs and also the front-end {phrases.name_some(ports, _NAMED)}, "
+                "which would slow or hang a collective: ask for the class rdma-compute, or give "
+                "the resource's group `match: {role: compute}`"
+            )
+            self._recorder.record({**subject, "namespace": pod.namespace}, MIXED_ROLES, message)
+        self._mixed = mixed

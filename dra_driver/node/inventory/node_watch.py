@@ -1,6 +1,7 @@
 """This agent's own Node, as the API server has it."""
 
 import threading
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from dra_driver.kube import fields, objects
 from dra_driver.kube.client import NODES, Client
 from dra_driver.kube.informer import Informer
 from dra_driver.service.threads import Signal
+
+_FIRST_LIST_SECONDS = 3.0
 
 
 class Node(NamedTuple):
@@ -33,6 +36,13 @@ class NodeWatch:
     def node(self) -> Node | None:
         """Returns the Node as it was last seen, even while the API server is away."""
         return self._informer.get(("", self.name))
+
+    def wait_for_first(self) -> None:
+        """Gives up soon, because a restarted kubelet kills pods whose plugin is slow to return."""
+        deadline = time.monotonic() + _FIRST_LIST_SECONDS
+        while time.monotonic() < deadline and not self._informer.condition.problem:
+            if self._informer.synced.wait(0.02):
+                return
 
     def run(self, stop: threading.Event) -> None:
         self._informer.run(stop)

@@ -7,7 +7,7 @@ from pathlib import Path
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import links
-from dra_driver.model import Device, DeviceNode, Pool
+from dra_driver.model import Device, DeviceNode, Pool, Reason
 from dra_driver.node.inventory.tracker import Snapshot
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,12 @@ def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
     """Ignores their links, as ports are often still in INIT when pods return after a reboot."""
     offers = snapshot.offers.values()
     return [o.device for o in offers if pool in o.pools and o.offered and not o.gone]
+
+
+def is_ready(snapshot: Snapshot) -> bool:
+    """The Network Operator runs the shared plugin only once its driver is in place."""
+    faults = (offer.fault for offer in snapshot.offers.values())
+    return not any(fault and fault.reason is Reason.DRIVER_NOT_READY for fault in faults)
 
 
 def nodes(devices: Iterable[Device]) -> list[DeviceNode]:

@@ -4,28 +4,41 @@ import dataclasses
 import logging
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
-from dra_driver.config import matching
-from dra_driver.host import discovery, health
-from dra_driver.host.blocking_reads import BlockingReads
-from dra_driver.host.discovery import Host, Reading, Scan
-from dra_driver.model import Config, Device, Fault, Holding, Link, Offer, PortState
+from dra_driver.config import cautions, matching
+from dra_driver.host import discovery, health, names, placement
+from dra_driver.host.discovery import Host, Reading
+from dra_driver.host.placement import Placed
+from dra_driver.model import (
+    ATTRIBUTES,
+    FRONTEND,
+    STANDARD_ATTRIBUTES,
+    Config,
+    Fault,
+    Holding,
+    Link,
+    Offer,
+    PortState,
+    Reason,
+)
+from dra_driver.node.inventory import scanner, verdicts
 from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.memory_file import MemoryFile
+from dra_driver.node.inventory.verdicts import FaultSource
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import Signal, wakeups
 
 log = logging.getLogger(__name__)
 
-# Port state sends no event. This leaves half a second to withdraw a device within 1.5.
+# Port state sends no uevent. This leaves half a second to withdraw a device within 1.5.
 POLL_SECONDS = 1.0
-RESCAN_SECONDS = 10.0
-_UEVENT_SETTLE_SECONDS = 0.1  # a device's netdev and nodes come in a burst
-_GONE_SECONDS = 600.0  # long enough for an alert to fire on a device that vanished
+RESCAN_SECONDS = scanner.RESCAN_SECONDS
+_UEVENT_SETTLE_SECONDS = 0.1  # A device's netdev and nodes come in a burst.
+_DISCOVERED = (*STANDARD_ATTRIBUTES, "simulated")
+_GONE_SECONDS = 600.0  # This lets an alert fire on a VF that vanished. A PF then turns Missing.
 
 
 @dataclass(frozen=True)
@@ -33,37 +46,46 @@ class Snapshot:
     """Snapshot is the config and every device at one moment. It is never changed, only replaced."""
 
     config: Config = field(default_factory=Config)
-    offers: Mapping[str, Offer] = field(default_factory=dict)  # by device name, sorted
+    offers: Mapping[str, Offer] = field(default_factory=dict)  # These are sorted by device name.
 
 
 class Inventory:
     """Inventory keeps `snapshot` current and sends `changed`. No stuck device can hold it up."""
 
-    def __init__(self, host: Host, config_file: ConfigFile, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        host: Host,
+        config_file: ConfigFile,
+        ledger: Ledger,
+        sources: Sequence[FaultSource] = (),
+    ) -> None:
         self.changed = Signal()
         self.snapshot = Snapshot()
         self._host = host
         self._config_file = config_file
         self._ledger = ledger
+        self._sources = sources
         self._wake = threading.Event()
-        self._scans = BlockingReads[Reading]()
-        self._polls = BlockingReads[Link]()
-        self._readings: dict[str, Reading] = {}  # by kernel name
-        self._unread: set[str] = set()  # kernel names whose first reading has not returned
-        self._overdue: set[str] = set()  # and those whose latest has not
-        self._fingerprint: object = None
-        self._rescan_at = 0.0
-        self._placed: dict[str, tuple[Reading, Offer]] = {}
-        self._histories: dict[str, health.History] = defaultdict(health.History)
-        self._last_seen: dict[str, tuple[Device, float]] = {}
+        self._scanner = scanner.Scanner(host)
+        self._memory = MemoryFile(ledger)
+        self._verdicts = verdicts.Verdicts(host)
+        self._placed: Mapping[str, Placed] = {}
+        self._placed_for: object = None
+        self._present: Mapping[str, Reading] = {}
+        self._vanished: dict[str, tuple[Reading, float]] = {}
+        self._errors_due = 0.0
+        self._news = threading.Event()
         self._empty = Condition(log)
+        for source in sources:
+            source.changed.connect(self._news)
+            source.changed.connect(self._wake)
 
     def read_first(self) -> None:
         """Fills the snapshot, and waits longer for a slow device than later readings do."""
         self.refresh(linger=discovery.FIRST_SCAN_SECONDS)
 
     def rescan_soon(self) -> None:
-        self._rescan_at = 0
+        self._scanner.rescan_soon()
         self._wake.set()
 
     def run(self, stop: threading.Event) -> None:
@@ -71,123 +93,150 @@ class Inventory:
             self.refresh()
 
     def refresh(self, linger: float = 0) -> None:
+        """Reads what is due, and replaces the snapshot if anything has changed."""
         self._config_file.reload()
-        # Asked before and after the reads, since a device can enter or leave a pod during them.
+        config, held = self._config_file.config, self._ledger.held()
+        self._follow_memory()
         moved = self._moved()
-        fingerprint = self._host.fingerprint(), set(moved)
-        readings = self._readings
-        if fingerprint != self._fingerprint or time.monotonic() >= self._rescan_at:
-            self._fingerprint, self._rescan_at = fingerprint, time.monotonic() + RESCAN_SECONDS
-            self._scan(None, linger)
-            self._poll([name for name in self._readings if self._scans.blocked_for(name)])
-        elif changed := self._poll(self._readings) | self._returned():
-            self._scan(changed)  # the rate, the partitions and the port in use follow the link
-        if self._readings is not readings or not self._is_calm():
-            self._publish(moved | self._moved())
+        kept = {holds[0].holding.device.kernel_name: name for name, holds in held.items()}
+        everything = matching.follows_link(config)
+        self._scanner.update((set(moved), id(config)), kept, everything=everything, linger=linger)
+        # A device can enter or leave a pod during the reads, so we ask both before and after.
+        moved |= self._moved()
+        due = time.monotonic() >= self._errors_due
+        situation = self._scanner.readings, config, set(moved), set(held)
+        changed = situation != self._placed_for or self._news.is_set() or (due and self._vanished)
+        if changed:
+            self._news.clear()
+            self._place(config, moved)
+            self._placed_for = self._scanner.readings, *situation[1:]
+        if changed or due or not self._is_calm():
+            self._count_errors(due)
+            self._publish(config)
+        if changed or due:
+            self._memory.save()
+
+    def _follow_memory(self) -> None:
+        before = self._memory.memory.records
+        if self._memory.reload(self._host.identity()):
+            for name in before.keys() - self._memory.memory.records.keys():
+                self._verdicts.forget(name)
+                self._vanished.pop(name, None)
+            self._scanner.used_ports = self._memory.memory.used_ports()
+            self._scanner.rescan_soon()
+            self._news.set()
 
     def _is_calm(self) -> bool:
-        """Returns whether the same readings would give the same snapshot.
-
-        It keeps an idle poll cheap.
-        """
-        snapshot = self.snapshot
-        faults = (offer.fault for offer in snapshot.offers.values())
-        blocked = map(self._polls.blocked_for, self._readings)
-        return snapshot.config is self._config_file.config and not any(faults) and not any(blocked)
-
-    def _returned(self) -> set[str]:
-        return {name for name in self._overdue if not self._scans.blocked_for(name)}
+        """Returns whether the same readings give the same snapshot, which keeps a poll cheap."""
+        recovering = any(
+            offer.fault and (offer.fault.alarming or offer.link.active)
+            for offer in self.snapshot.offers.values()
+        )
+        return not (recovering or self._scanner.any_blocked)
 
     def _moved(self) -> dict[str, Holding]:
         holdings = (each for grant in self._ledger.grants() for each in grant.holdings)
         return {h.device.name: h for h in holdings if h.device_moved or h.netdev_moved}
 
-    def _poll(self, kernel_names: Collection[str]) -> set[str]:
-        """Reads links only, and returns the devices whose link changed."""
-        devices = {name: self._readings[name].device for name in kernel_names}
-        jobs = {name: partial(self._host.read_link, device) for name, device in devices.items()}
-        links = {name: link for name, link in self._polls.run(jobs).items() if name in jobs}
-        changed = {name for name, link in links.items() if link != self._readings[name].link}
-        self._readings.update((name, Reading(devices[name], links[name])) for name in changed)
-        return changed
+    def _place(self, config: Config, moved: Mapping[str, Holding]) -> None:
+        """Places every device, and starts to poll those that have come on offer or are held."""
+        self._place_readings(config, moved)
+        watched = {
+            offer.device.kernel_name
+            for name, (offer, _) in self._placed.items()
+            if name in self._present and (offer.offered or self._ledger.holds(name))
+        }
+        watched |= self._scanner.unread
+        new, self._scanner.watched = watched.difference(self._scanner.watched), watched
+        if new := new - self._scanner.unread:
+            self._scanner.poll(new)
+            self._place_readings(config, moved)
 
-    def _scan(self, only: set[str] | None, linger: float = 0) -> None:
-        scan = Scan(self._host)
-        jobs = {name: job for name, job in scan.jobs().items() if only is None or name in only}
-        done = self._scans.run(jobs, linger)
-        self._overdue = (self._overdue | jobs.keys()).intersection(scan.kernel_names) - done.keys()
-        known = {name: reading.device.name for name, reading in self._readings.items()}
-        if not known:
-            devices = [holds[0].holding.device for holds in self._ledger.held().values()]
-            known = {device.kernel_name: device.name for device in devices}
-        read = done.keys() | self._readings.keys() - self._unread
-        self._unread = set(scan.kernel_names) - read
-        readings = [
-            done.get(name) or self._readings.get(name) or scan.outline(name)
-            for name in scan.kernel_names
-        ]
-        unique = discovery.with_unique_names(readings, known)
-        self._readings = {reading.device.kernel_name: reading for reading in unique}
-        if readings or self._moved():
+    def _place_readings(self, config: Config, moved: Mapping[str, Holding]) -> None:
+        present = {reading.device.name: reading for reading in self._scanner.readings.values()}
+        for name, holding in moved.items():
+            if reading := _as_granted(present.get(name), holding):
+                present[name] = reading
+        if present:
             self._empty.clear()
         else:
             self._empty.set(f"no RDMA devices yet: {self._host.why_empty()}")
+        memory, gpus = self._memory.memory, self._scanner.gpus
+        memory.learn(present.values(), gpus)
+        self._scanner.used_ports = memory.used_ports()
+        readings = [*self._absent(present), *present.values()]
+        self._present, self._placed = present, placement.place(config, readings, memory, gpus)
 
-    def _publish(self, moved: Mapping[str, Holding]) -> None:
-        now, config = time.monotonic(), self._config_file.config
-        if config is not self.snapshot.config:
-            self._placed.clear()
-        readings = {reading.device.name: reading for reading in self._readings.values()}
-        for name, holding in moved.items():
-            if reading := _as_granted(readings.get(name), holding):
-                readings[name] = reading
-        self._last_seen |= {name: (reading.device, now) for name, reading in readings.items()}
-        gone = self._gone(readings.keys(), now)
+    def _absent(self, present: Mapping[str, Reading]) -> list[Reading]:
+        """Returns the devices that are held, that left lately, or that the node should have."""
+        now, records = time.monotonic(), self._memory.memory.records
+        for name in self._present.keys() - present.keys():
+            self._vanished[name] = Reading(self._present[name].device, Link()), now
+        for name, holds in self._ledger.held().items():
+            self._vanished.setdefault(name, (Reading(holds[0].holding.device, Link()), now))
+        for name, (_, since) in list(self._vanished.items()):
+            if name in present or (now - since >= _GONE_SECONDS and not self._ledger.holds(name)):
+                del self._vanished[name]
+        absent = {name: reading for name, (reading, _) in self._vanished.items()}
+        for name in records.keys() - present.keys() - absent.keys():
+            if records[name].is_expected:
+                absent[name] = Reading(records[name].device(name), Link())
+            else:
+                del records[name]
+        for name in self._placed.keys() - present.keys() - absent.keys():
+            self._verdicts.forget(name)
+        return list(absent.values())
+
+    def _count_errors(self, due: bool) -> None:
+        if due:
+            self._errors_due = time.monotonic() + RESCAN_SECONDS
+        offers = [
+            offer
+            for name, (offer, _) in self._placed.items()
+            if offer.device.kernel_name in self._scanner.watched
+            and (due or not self._verdicts.has_totals(name))
+        ]
+        self._verdicts.count_errors(offers, self._memory.memory)
+
+    def _publish(self, config: Config) -> None:
         offers = {}
-        for name, reading in sorted({**gone, **readings}.items()):
-            offer = self._place(config, reading)
-            fault = health.GONE if name in gone else self._fault(offer)
-            # A device that has only just appeared is not on probation for being slow to read.
-            if reading.device.kernel_name not in self._unread:
-                fault = self._histories[name].observe(offer.link, fault, now)
-            offers[name] = dataclasses.replace(offer, fault=fault) if fault else offer
+        for name, placed in sorted(self._placed.items()):
+            if (found := self._faults(name, placed)) is not None:
+                offers[name] = health.with_faults(placed.offer, found)
         snapshot = Snapshot(config, offers)
         before, self.snapshot = self.snapshot, snapshot
         if snapshot != before:
             _log_changes(before, snapshot)
             self.changed.send()
 
-    def _gone(self, present: Collection[str], now: float) -> dict[str, Reading]:
-        """Devices that left sysfs: for as long as they are held, and for a while in any case."""
-        held = self._ledger.held()
-        for name in held.keys() - self._last_seen.keys():
-            self._last_seen[name] = held[name][0].holding.device, now
-        gone = {}
-        for name in self._last_seen.keys() - present:
-            device, seen_at = self._last_seen[name]
-            if name in held or now - seen_at < _GONE_SECONDS:
-                gone[name] = Reading(device, Link())
-            else:
-                for memory in (self._last_seen, self._histories, self._placed):
-                    memory.pop(name, None)
-        return gone
-
-    def _place(self, config: Config, reading: Reading) -> Offer:
-        name = reading.device.name
-        if name not in self._placed or self._placed[name][0] != reading:
-            self._placed[name] = reading, matching.offer(config, *reading)
-        return self._placed[name][1]
-
-    def _fault(self, offer: Offer) -> Fault | None:
-        name = offer.device.kernel_name
-        if name in self._unread or self._polls.blocked_for(name) > health.UNRESPONSIVE_SECONDS:
-            return health.UNRESPONSIVE
-        return health.judge(offer.link, offer.min_rate_gbps)
+    def _faults(self, name: str, placed: Placed) -> list[Fault] | None:
+        """Returns the faults in order of precedence, or None for an absence that is no news."""
+        offer, memory = placed.offer, self._memory.memory
+        device, held = offer.device, bool(self._ledger.holds(name))
+        outside = [fault for source in self._sources if (fault := source.fault(offer))]
+        reloading = any(fault.reason is Reason.DRIVER_NOT_READY for fault in outside)
+        if name in self._vanished and (held or not reloading):
+            return self._verdicts.judge(placed, memory, held=held, instead=health.GONE)
+        if name not in self._present:
+            quiet = reloading or placed.norm.never_used or self._host.is_away(device)
+            return [health.missing(device)] if offer.offered and not quiet else None
+        if device.kernel_name in self._scanner.unread:
+            return [health.UNRESPONSIVE]  # A device is not on probation for a slow first reading.
+        stuck = health.UNRESPONSIVE if self._scanner.is_stuck(device.kernel_name) else None
+        own = self._verdicts.judge(placed, memory, held=held, instead=stuck)
+        link_owner = names.for_function(device.function) if device.virtual else name
+        worn = verdicts.worn(offer, link_owner, memory)
+        if own and not own[0].alarming:
+            return own
+        # A link that is down says more than its record does, and a record more than a recovery.
+        return [*outside, *worn, *own] if offer.link.active else [*outside, *own, *worn]
 
 
 def _as_granted(reading: Reading | None, holding: Holding) -> Reading | None:
     """Fills in, from the ledger's copy, what the host cannot see while it is inside a pod."""
     copy = holding.device
+    own = {k: v for k, v in copy.attributes.items() if k in ATTRIBUTES or k in _DISCOVERED}
+    copy = dataclasses.replace(copy, attributes=own)  # Its group and its role are found anew.
     if reading is None:
         link = Link(
             port=copy.port, state=PortState.ACTIVE, rate_gbps=int(copy.attributes["rateGbps"])
@@ -204,6 +253,8 @@ def _log_changes(before: Snapshot, after: Snapshot) -> None:
         old = before.offers.get(name)
         if not offer.gone and (not old or old.gone or _summary(old) != _summary(offer)):
             log.info("discovered %s", _summary(offer))
+            for caution in cautions.of(offer):
+                log.warning("%s: %s", offer.device.label, caution.message)
 
 
 def _summary(offer: Offer) -> str:
@@ -213,4 +264,4 @@ def _summary(offer: Offer) -> str:
     verdict = (
         f"not offered, as {offer.refusal}" if offer.refusal else ", ".join(filter(None, places))
     )
-    return f"{offer.device.label}, {layer}: {verdict}"
+    return f"{offer.device.label}, {layer}{', front-end' * (offer.role == FRONTEND)}: {verdict}"

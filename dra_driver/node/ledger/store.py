@@ -39,7 +39,7 @@ class Ledger:
     def __init__(self, directory: Path) -> None:
         self.changed = Signal()
         self.disk = Condition(log, "the ledger can be written again")
-        self._directory = directory
+        self.directory = directory
         self._folder = str(directory / "grants")
         self._grants: dict[str, Grant] = {}
         self._holds: dict[str, tuple[Hold, ...]] = {}
@@ -241,7 +241,7 @@ class Ledger:
 
     @property
     def _archive_folder(self) -> Path:
-        return self._directory / "damaged"
+        return self.directory / "damaged"
 
     def _archive(self, path: Path) -> None:
         if path.exists():

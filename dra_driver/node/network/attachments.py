@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # The kernel empties a dead namespace within seconds. What has not returned by now was unplugged.
 RETURN_SECONDS = 30.0
+SHARED_MODE = "run `rdma system set netns shared` on the node"
 
 
 class NriStatus(Protocol):
@@ -135,6 +136,12 @@ class Attachments:
         network, device = holding.network, holding.device
         if network and (reason := interfaces.unfit(device, network, shared=shares > 1)):
             return reason
+        if (
+            self.needed(holding)
+            and self._kernel.exclusive
+            and device.attributes["transport"] == "efa"
+        ):
+            return f"{device.label} is EFA, which cannot enter a pod's namespace: {SHARED_MODE}"
         if self.needed(holding) and (problem := self._nri.problem):
             need = "its group's `network`" if network else "exclusive RDMA netns mode"
             return f"{device.label} needs NRI for {need}, and {problem}"

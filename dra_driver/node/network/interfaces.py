@@ -9,6 +9,7 @@ import ipaddress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dra_driver.config import cautions
 from dra_driver.host.net import netns, rdma_netlink
 from dra_driver.model import Attachment, Device, Error, Holding, HostRoute, Netdev, Network, Sandbox
 
@@ -21,18 +22,8 @@ _OUTLIVES_NAMESPACE = ("", "ipoib")  # the kernel returns these kinds of netdev,
 
 def unfit(device: Device, network: Network, *, shared: bool) -> str:
     """Returns why the device can never have this network, or ""."""
-    if not device.netdev:
-        return (
-            f"{device.label} has no netdev for its group's `network`: load ib_ipoib, or drop that"
-        )
-    reasons = {
-        "is shared": shared,
-        "is a bond or in one": device.bonded,
-        "carries the host's default route": device.attributes.get("defaultRoute"),
-    }
-    if network.type == "move" and (reason := next(filter(reasons.get, reasons), "")):
-        return f"{device.label} {reason}, so it is never moved: use a macvlan or ipvlan network"
-    return ""
+    reason = cautions.unfit(device, network, shared=shared)
+    return reason and f"{device.label} {reason}"
 
 
 def preload() -> None:

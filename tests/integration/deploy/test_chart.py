@@ -173,3 +173,15 @@ def test_example_extended_resource_is_served_by_a_class(alpha_node):
         assert node.container(fields.ref(claim))[0][0] == "/dev/infiniband/uverbs1"
     finally:
         node.cluster.install()
+
+
+def test_a_group_called_compute_keeps_that_class_and_a_sample_is_chosen_by_name():
+    def selector(values):
+        (found,) = (d for d in chart.render(values) if d["metadata"]["name"] == "rdma-compute")
+        return found["spec"]["selectors"]
+
+    assert selector({}) == objects.compute_class()["spec"]["selectors"]
+    assert 'group == "compute"' in str(selector({"config": {"groups": [{"name": "compute"}]}}))
+    for value, flags in ((True, []), ("gb200", ["--sample=gb200"])):
+        pod = one(chart.render({"simulate": value}), "DaemonSet")["spec"]["template"]["spec"]
+        assert pod["initContainers"][0]["args"] == ["demo", "--sample-host=/host", *flags]

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from dra_driver.cli.main import main
+from dra_driver.demo import samples
 from dra_driver.demo.hosts import link, write
 from dra_driver.doctor import findings
 from dra_driver.host.discovery import SIMULATED_MARKER
-from tests.support.doctor import Node, statuses
+from tests.support.doctor import Node, doctor, only, statuses
 
 ADDRESSED = {"ports/1/gids/5": "0000:0000:0000:0000:0000:ffff:0a00:0007"}
 
@@ -240,3 +241,42 @@ def test_output_is_coloured_only_on_a_terminal_and_never_by_sysfs(
     assert "it has 1[2J," in output
     assert ("\x1b" in output) == ("\x1b[31mproblem" in output) == terminal
     assert "\n1 problem, 0 warnings, 0 unknown" in output
+
+
+@pytest.mark.parametrize("name", samples.SAMPLES)
+def test_no_sample_host_has_a_problem(node, name):
+    for nic in node.host.nics.values():
+        nic.remove()
+    shutil.rmtree(node.host.sys)
+    samples.build(name, node.host.root)
+    amiss = [f["message"] for f in node.findings() if f["status"] != "ok"]
+    assert len(amiss) == 1, amiss
+    assert "sample host" in amiss[0]
+
+
+def test_a_network_that_cannot_work_is_named_before_any_pod_tries_it(node):
+    add_roce(node, files={f"ports/1/gids/{n}": "::" for n in range(1, 128)})
+    network = {"type": "macvlan", "subnet": "10.78.0.0/16"}
+    node.configure({"name": "all", "shares": 100, "network": network})
+    found = {f["status"]: f for f in node.findings() if f["check"] == "network"}
+    assert found["problem"]["subjects"] == ["mlx5_0", "mlx5_1"]
+    assert "128 GID slots hold about 31 pods" in found["warning"]["message"]
+
+
+def test_efa_cannot_serve_exclusive_netns_mode(node):
+    node.host.add_nic("efa_0", "0000:40:00.0", driver="efa", link_layer="Unknown")
+    write(node.host.sys, {"module/ib_core/parameters/netns_mode": "N"})
+    assert "netns shared" in node.diagnosis("network")["cure"]
+
+
+def test_a_pod_is_told_the_index_of_its_only_full_partition(node, monkeypatch):
+    write(
+        node.host.nics["mlx5_0"].directory,
+        {"ports/1/pkeys/0": "0x7fff", "ports/1/pkeys/1": "0x8123"},
+    )
+    arguments = "--in-pod", f"--host-root={node.host.root}"
+    found = only(doctor(*arguments)[1], "pkey")
+    assert (found["subjects"], found["details"]) == (["mlx5_0"], {"pkeyIndex": 1})
+    assert "NCCL_IB_PKEY=1" in found["cure"]
+    monkeypatch.setenv("NCCL_IB_PKEY", "1")
+    assert only(doctor(*arguments)[1], "pkey")["subjects"] == ["mlx5_1"]

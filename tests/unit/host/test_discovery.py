@@ -58,6 +58,9 @@ def test_an_infiniband_nic_has_every_attribute(tree):
         "defaultRoute": False,
         "pcieSwitch": "0000:3b:00.0",
         "nearestGPU": "0000:3d:00.0",
+        "role": "compute",
+        "rail": 0,
+        "gpuDistance": "switch",
         "group": "ib",
         "shared": False,
         PCIE_ROOT: "pci0000:3a",
@@ -87,7 +90,7 @@ def test_soft_roce_is_named_for_its_netdev_and_has_no_standard_attributes(tree):
     offer = only(tree)
     assert offer.device.name == "eth-0-100"
     has(offer, ifName="Eth_0.100", rateGbps=2, mtu=9000, vendorID="")
-    assert offer.device.attributes.keys() == ATTRIBUTES.keys()
+    assert offer.device.attributes.keys() == {*ATTRIBUTES, "role", "rail"}
 
 
 def test_virtual_functions_and_sub_functions(tree):

@@ -30,7 +30,7 @@ spec:
       initContainers:
         - name: sample-host
           {{- include "rdma-dra.image" . | nindent 10 }}
-          args: [demo, --sample-host=/host]
+          args: [demo, --sample-host=/host{{ if kindIs "string" .Values.simulate }}, --sample={{ .Values.simulate }}{{ end }}]
           volumeMounts:
             - {name: sample-host, mountPath: /host}
       {{- end }}

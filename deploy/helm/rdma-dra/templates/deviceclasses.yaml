@@ -11,6 +11,22 @@ spec:
   selectors:
     - cel:
         expression: device.driver == "rdma.dra.internal"
+{{- $taken := false }}
+{{- range .Values.config.groups }}
+{{- $taken = or $taken (and (eq .name "compute") (ne (toString .dra) "false")) }}
+{{- end }}
+{{- if not $taken }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: rdma-compute
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].?role.orValue("") == "compute"
+{{- end }}
 {{- $names := dict }}
 {{- range .Values.config.groups }}
 {{- if ne (toString .dra) "false" }}

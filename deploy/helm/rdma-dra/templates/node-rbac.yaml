@@ -16,6 +16,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # For the labels of its own Node.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -49,9 +53,6 @@ rules:
   {{- end }}
   {{- if eq .Values.mode "dra" }}
   # To remove the key that a device plugin left in the Node's status.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -1,0 +1,23 @@
+"""Withholds every device while NVIDIA's Network Operator is replacing the RDMA driver."""
+
+from dra_driver.model import Fault, Offer, Reason
+from dra_driver.node.inventory.node_watch import NodeWatch
+
+LABEL = "network.nvidia.com/operator.mofed.wait"
+_NOT_READY = Fault(
+    Reason.DRIVER_NOT_READY,
+    f"the Network Operator's driver is not ready, as this Node has the label {LABEL}=true: "
+    "look at the operator's driver pod on this node",
+)
+
+
+class DriverGate:
+    """DriverGate is the fault source for that label. The reload takes ib_core, and so every NIC."""
+
+    def __init__(self, node: NodeWatch) -> None:
+        self.changed = node.changed
+        self._watch = node
+
+    def fault(self, offer: Offer) -> Fault | None:
+        node = self._watch.node
+        return _NOT_READY if node and node.labels.get(LABEL) == "true" else None

@@ -1,0 +1,79 @@
+"""Shorthand for synthetic hosts, and for what one look at them shows."""
+
+import json
+
+from dra_driver.config import loader, native
+from dra_driver.demo.hosts import link, write
+from dra_driver.host.discovery import Host
+from dra_driver.host.survey import survey
+from tests.support.node import node_config
+
+ETHERNET = {"link_layer": "Ethernet"}
+
+
+def config(*groups):
+    return loader.parse(json.dumps(node_config(*groups)).encode(), "test")
+
+
+def look(tree, *groups):
+    """Each offer by its kernel name."""
+    offers = survey(Host(tree.root), config(*groups) if groups else native.DEFAULT)
+    return {offer.device.kernel_name: offer for offer in offers}
+
+
+def reasons(offers):
+    return {name: offer.fault.reason for name, offer in offers.items() if offer.fault}
+
+
+def frontend(offers):
+    return {name for name, offer in offers.items() if offer.role == "frontend"}
+
+
+def add_rails(tree, count=8, first=0x20, **options):
+    """Single-port cards called rail0, rail1 and so on, with netdevs of the same names."""
+    return [
+        tree.add_nic(f"rail{n}", f"0000:{first + n:02x}:00.0", netdev=f"rail{n}", **options)
+        for n in range(count)
+    ]
+
+
+def add_card(tree, name, bus, states=("ACTIVE", "ACTIVE"), **options):
+    """A dual-port card, whose devices and netdevs are called name0 and name1."""
+    options = {"device": "101d", "rate": 100, **ETHERNET, **options}
+    return [
+        tree.add_nic(f"{name}{n}", f"0000:{bus}:00.{n}", netdev=f"{name}{n}", state=s, **options)
+        for n, s in enumerate(states)
+    ]
+
+
+def add_vf(tree, name, address, physical, **options):
+    nic = tree.add_nic(name, address, netdev=name, **options)
+    link(nic.parent / "physfn", physical.parent)
+    return nic
+
+
+def add_bond(tree, number, bus):
+    """A hardware bond of two 200 Gb/s ports. Returns a function that sets its second member."""
+    name, members = f"bond{number}", [f"e{number}p0", f"e{number}p1"]
+    files = {"ports/1/gid_attrs/ndevs/0": name}
+    nic = tree.add_nic(f"mlx5_bond_{number}", f"0000:{bus}:00.0", rate=200, files=files, **ETHERNET)
+    bond = tree.add_netdev(name, **{"bonding/slaves": " ".join(members), "speed": 400000})
+    for member, parent in zip(members, (nic.parent, None), strict=True):
+        link(tree.add_netdev(member, parent, **{"bonding_slave/mii_status": "up"}) / "master", bond)
+
+    def set_member(status):
+        write(tree.sys / "class/net" / members[1], {"bonding_slave/mii_status": status})
+        write(bond, {"speed": 400000 if status == "up" else 200000})
+
+    return set_member
+
+
+def add_planes(tree, parent, states=("ACTIVE",) * 4):
+    """The management-only sub-device of a ConnectX-8."""
+    planes = tree.add_nic("smi0", parent.parent, ports=len(states), uverbs=40)
+    (tree.sys / "class/infiniband_verbs/uverbs40").unlink()
+    (tree.root / "dev/infiniband/uverbs40").unlink()
+    (parent.parent / "infiniband_verbs/uverbs40/ibdev").unlink()
+    for port, state in enumerate(states, 1):
+        planes.set_state(state, port)
+    return planes

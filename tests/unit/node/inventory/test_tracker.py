@@ -1,0 +1,187 @@
+"""The inventory on a real ledger directory, across restarts and on a made-up clock."""
+
+import json
+import time
+
+import pytest
+
+from dra_driver.cli.main import main
+from dra_driver.demo.hosts import write
+from dra_driver.host import sysfs
+from dra_driver.host.discovery import Host
+from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger.store import Ledger
+from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend, reasons
+from tests.support.node import node_config
+
+
+class Rig:
+    def __init__(self, tree, directory, monkeypatch):
+        self.tree, self.kubelet, self.config, self.skew = tree, directory / "k", None, 0
+        for name, real in (("time", time.time), ("monotonic", time.monotonic)):
+            monkeypatch.setattr(time, name, lambda real=real: real() + self.skew)
+
+    def start(self, *groups):
+        if groups:
+            self.config = self.kubelet.with_name("config")
+            self.config.write_text(json.dumps(node_config(*groups)))
+        ledger = Ledger(Kubelet(self.kubelet).plugin_directory)
+        self.inventory = Inventory(Host(self.tree.root), ConfigFile(self.config), ledger)
+        self.inventory.read_first()
+        return self.after(0)
+
+    def after(self, *seconds):
+        for step in seconds:
+            self.skew += step
+            self.inventory.refresh(linger=5)
+        return {o.device.kernel_name: o for o in self.inventory.snapshot.offers.values()}
+
+    def forget(self, name):
+        return main(["forget", name, f"--kubelet-dir={self.kubelet}"])
+
+
+@pytest.fixture
+def rig(tree, tmp_path, monkeypatch):
+    return Rig(tree, tmp_path, monkeypatch)
+
+
+def test_a_nic_that_is_absent_after_a_reboot_is_missing_until_it_is_forgotten(rig, tree, capsys):
+    nics = add_rails(tree, 4)
+    rig.start()
+    nics[1].remove()
+    offers = rig.start()
+    assert reasons(offers) == {"rail1": "Missing"}
+    assert offers["rail2"].device.attributes["rail"] == 2
+    assert rig.forget("rail9") == 2
+    assert "give one of pci-0000-20-00-0" in capsys.readouterr().err
+    assert rig.forget("rail1") == 0
+    offers = rig.after(1)
+    assert not reasons(offers)
+    assert offers["rail2"].device.attributes["rail"] == 1
+    assert "rail1" not in rig.start()
+
+
+def test_a_vanished_pf_turns_missing_and_a_vanished_vf_is_forgotten(rig, tree):
+    first, second = add_rails(tree, 2)
+    virtual = add_vf(tree, "vf", "0000:21:00.2", second)
+    rig.start()
+    first.remove()
+    virtual.remove()
+    assert reasons(rig.after(1)) == {"rail0": "DeviceGone", "vf": "DeviceGone"}
+    assert reasons(rig.after(601)) == {"rail0": "Missing"}
+
+
+def test_nothing_is_missing_while_the_host_is_still_loading_its_drivers(rig, tree):
+    (nic,) = add_rails(tree, 1)
+    rig.start()
+    nic.remove()
+    write(tree.root, {"proc/uptime": "40.2 100.0"})
+    assert not rig.start()
+    write(tree.root, {"proc/uptime": "400.2 100.0"})
+    assert reasons(rig.after(11)) == {"rail0": "Missing"}
+
+
+def test_a_card_at_a_new_address_takes_the_place_of_the_old_one(rig, tree):
+    (nic,) = add_rails(tree, 1)
+    rig.start()
+    nic.remove()
+    tree.add_nic("moved", "0000:80:00.0")
+    assert list(rig.start()) == ["moved"]
+
+
+def test_roles_outlast_a_slow_rail_a_dead_uplink_and_a_restart(rig, tree):
+    rails = add_rails(tree, 2, **ETHERNET)
+    uplink = tree.add_nic("uplink", "0000:1b:00.0", netdev="eth0", **ETHERNET)
+    tree.set_default_route("eth0")
+    rig.start()
+    rails[0].set_rate(100)
+    uplink.set_state("DOWN")
+    tree.set_default_route("rail1")
+    for offers in (rig.after(11), rig.start()):
+        assert frontend(offers) == {"uplink"}
+        assert reasons(offers) == {"rail0": "SlowLink", "uplink": "LinkDown"}
+
+
+def test_a_spare_that_is_cabled_comes_on_offer_and_is_then_no_spare(rig, tree):
+    add_rails(tree, 4)
+    _, spare = add_card(tree, "fe", "40", ("ACTIVE", "DOWN"))
+    assert reasons(rig.start()) == {"fe1": "Spare"}
+    spare.set_state("ACTIVE")
+    assert not reasons(rig.after(1, 6))
+    spare.set_state("DOWN")
+    assert reasons(rig.start()) == {"fe1": "LinkDown"}
+
+
+def test_a_port_that_dies_never_moves_its_card_to_another_group(rig, tree):
+    nic = tree.add_nic("mlx4_0", "0000:82:00.0", ports=2, files={"ports/2/link_layer": "Ethernet"})
+    rig.start()
+    nic.set_state("DOWN")
+    for offers in (rig.after(1, 11), rig.start()):
+        assert (offers["mlx4_0"].group.name, reasons(offers)) == ("ib", {"mlx4_0": "LinkDown"})
+
+
+def test_link_errors_withhold_a_nic_and_its_vfs_across_a_restart(rig, tree):
+    first, second = add_rails(tree, 2)
+    add_vf(tree, "vf", "0000:20:00.2", first)
+    first.set_counter("symbol_error", 9000)
+    assert not reasons(rig.start())
+    first.set_counter("symbol_error", 9200)
+    for counter in ("port_rcv_errors", "port_xmit_discards", "../hw_counters/rnr_nak_retry_err"):
+        second.set_counter(counter, 10**6)
+    expected = {"rail0": "ErrorRate", "vf": "ErrorRate"}
+    assert reasons(rig.after(11)) == reasons(rig.start()) == expected
+    assert not reasons(rig.start({"name": "all", "errorsPerHour": {"symbol_error": 200}}))
+    assert reasons(rig.start({"name": "all"})) == expected
+    assert not reasons(rig.after(3600))
+
+
+def test_the_errors_of_a_link_that_is_training_do_not_count(rig, tree):
+    (nic,) = add_rails(tree, 1)
+    rig.start()
+    nic.set_state("DOWN")
+    rig.after(1)
+    nic.set_counter("symbol_error", 60000)
+    nic.set_state("ACTIVE")
+    assert not reasons(rig.after(1, 11, 11))
+
+
+def test_hourly_drops_add_up_across_restarts(rig, tree):
+    (nic,) = add_rails(tree, 1)
+    seen = []
+    for drops in (1, 2, 3):
+        rig.start()
+        nic.set_counter("link_downed", drops)
+        seen.append(reasons(rig.after(1, 60, 3540)))
+    assert seen == [{}, {}, {"rail0": "Flapping"}]
+    rig.forget("rail0")
+    assert not reasons(rig.after(1))
+
+
+def test_a_device_that_is_not_offered_is_left_alone(rig, tree, monkeypatch):
+    add_rails(tree, 2)
+    write(tree.add_nic("bridge", "0000:05:00.0").parent, {"vpd": "SMDL=SW_MNG"})
+    read = []
+    monkeypatch.setattr(
+        sysfs, "_read", lambda path, real=sysfs._read: read.append(path) or real(path)
+    )
+    rig.start({"name": "ib", "exclude": {"ifName": "rail1"}})
+    assert not [p for p in read if "/counters/" in p and "/rail0/" not in p]
+    read.clear()
+    rig.after(1, 11, 61)
+    assert {path.split("/")[-4] for path in read if path.endswith("/1/state")} == {"rail0"}
+    assert not [p for p in read if p.endswith("/vpd") or ("/ports/" in p and "/rail0/" not in p)]
+
+
+def test_an_idle_node_does_not_rewrite_its_memory_and_a_damaged_one_is_learned_anew(rig, tree):
+    add_rails(tree, 2)
+    rig.start()
+    (path,) = rig.kubelet.rglob("nics.json")
+    before, content = path.stat(), path.read_bytes()
+    rig.after(1, 11, 700)
+    rig.start()
+    assert (path.stat().st_ino, path.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    path.write_text('{"version": 1, "records": {"x": {"drops": 5}}}')
+    assert not reasons(rig.start())
+    assert path.read_bytes() == content
