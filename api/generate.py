@@ -7,8 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import yaml
+
 from dra_driver.config import native, parameters
 from dra_driver.demo import binaries, samples
+from dra_driver.model import DRIVER
 
 ROOT = Path(__file__).resolve().parent.parent
 CHART = ROOT / "deploy/helm/rdma-dra"
@@ -38,6 +41,24 @@ def _with_config(path: Path) -> str:
     return json.dumps(schema, indent=2) + "\n"
 
 
+def definition() -> Iterator[tuple[Path, str]]:
+    schema = json.loads((ROOT / "api/rdma-node.schema.json").read_text())
+    version = {"name": "v1alpha1", "served": True, "storage": True}
+    document = {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"rdmanodes.{DRIVER}"},
+        "spec": {
+            "group": DRIVER,
+            "scope": "Cluster",
+            "names": {"kind": "RdmaNode", "plural": "rdmanodes", "singular": "rdmanode"},
+            "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+    header = "# Made from api/rdma-node.schema.json by `make generate`. Do not edit.\n"
+    yield CHART / "templates/rdmanode-crd.yaml", header + yaml.safe_dump(document, sort_keys=False)
+
+
 def manifest() -> Iterator[tuple[Path, str]]:
     helm = [str(binaries.find("helm")), "template", "rdma-dra", str(CHART)]
     flags = ["--namespace=kube-system", f"--kube-version={binaries.KUBERNETES_VERSION}"]
@@ -49,7 +70,7 @@ def manifest() -> Iterator[tuple[Path, str]]:
 
 def main() -> int:
     stale = []
-    for generator in (stubs, schemas, manifest):
+    for generator in (stubs, schemas, definition, manifest):
         for path, text in generator():
             if path.exists() and path.read_text() == text:
                 continue

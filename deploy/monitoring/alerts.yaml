@@ -48,6 +48,13 @@ spec:
           annotations:
             summary: "The agent on {{ $labels.node }} is not ready"
             description: Its /readyz says what it waits for.
+        - alert: RdmaWritesFailing
+          expr: rdma_dra_writes_current == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "The agent on {{ $labels.node }} cannot write its {{ $labels.resource }}"
+            description: A dead link may still be on offer there, or its holder may not know. The agent's /readyz gives the cause.
         - alert: RdmaConfigInvalid
           expr: rdma_dra_config_valid == 0
           for: 2m

@@ -96,9 +96,12 @@ def missing(device: Device) -> Fault:
 def with_faults(offer: Offer, found: Iterable[Fault]) -> Offer:
     """Withholds the offer for the first fault that its group does not tolerate."""
     tolerate = offer.group.tolerate if offer.group else frozenset()
-    ranked = sorted(found, key=lambda fault: fault.reason in tolerate)
+    ranked = sorted(found, key=lambda f: (f.reason is not Reason.CORDONED, f.reason in tolerate))
     if not ranked:
         return offer
+    if ranked[0].reason is Reason.CORDONED:
+        masked = with_faults(offer, ranked[1:]).fault
+        return dataclasses.replace(offer, fault=ranked[0], masked=masked)
     if ranked[0].reason in tolerate:
         return dataclasses.replace(offer, tolerated=ranked[0])
     return dataclasses.replace(offer, fault=ranked[0])

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
@@ -16,7 +16,7 @@ import urllib3
 from dra_driver import __version__
 from dra_driver.kube import connections, dra_objects, objects
 from dra_driver.kube.credentials import Credentials
-from dra_driver.model import Error
+from dra_driver.model import DRIVER, Error
 from dra_driver.service.logs import Condition
 
 Object = dict[str, Any]  # This is for JSON that we write. What we read has a TypedDict.
@@ -58,6 +58,12 @@ CLAIM_TEMPLATES = Resource[dra_objects.ResourceClaimTemplate](
 )
 DEVICE_CLASSES = Resource[dra_objects.DeviceClass]("resource.k8s.io/v1", "deviceclasses")
 SLICES = Resource[dra_objects.ResourceSlice]("resource.k8s.io/v1", "resourceslices")
+RDMA_NODES = Resource[objects.RdmaNode](f"{DRIVER}/v1alpha1", "rdmanodes")
+# A cluster serves this kind in one of these versions, or in none.
+TAINT_RULES = tuple(
+    Resource[dra_objects.DeviceTaintRule](f"resource.k8s.io/{version}", "devicetaintrules")
+    for version in ("v1", "v1beta2", "v1alpha3")
+)
 
 
 class ApiError(Error):
@@ -114,6 +120,17 @@ class Client:
     def list(self, resource: Resource[T], namespace: str = "", **query: str) -> Iterator[T]:
         for page in self.pages(resource, namespace, **query):
             yield from page["items"] or ()
+
+    def first_served(self, versions: Iterable[Resource[T]], **query: str) -> Resource[T] | None:
+        """Returns the first version of an optional kind that the cluster has and lets us list."""
+        for resource in versions:
+            try:
+                self.request("GET", resource, resource.path(), query={**query, "limit": "1"})
+                return resource
+            except ApiError as error:
+                if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                    raise
+        return None
 
     def create(self, resource: Resource[T], body: Object, **query: str) -> T:
         path = resource.path(body["metadata"].get("namespace", ""))

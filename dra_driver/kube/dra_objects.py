@@ -223,3 +223,26 @@ class ResourceSlice(Stored):
     """ResourceSlice publishes some of a node's devices to the scheduler."""
 
     spec: SliceSpec
+
+
+class TaintSelector(TypedDict, total=False):
+    """TaintSelector picks devices by every field that it has."""
+
+    driver: str
+    pool: str
+    device: str
+    deviceClassName: str
+    selectors: list[Selector]
+
+
+class TaintRuleSpec(TypedDict, total=False):
+    """TaintRuleSpec is a taint and its devices. With no selector, it has no devices."""
+
+    taint: Required[Taint]
+    deviceSelector: TaintSelector
+
+
+class DeviceTaintRule(Stored):
+    """DeviceTaintRule is an administrator's taint on devices of any driver."""
+
+    spec: TaintRuleSpec

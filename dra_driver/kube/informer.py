@@ -4,7 +4,8 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
@@ -41,6 +42,7 @@ class Informer(Generic[T]):
         self.synced = threading.Event()  # set after the first list
         self.current = False  # false while the copy may be behind
         self.condition = Condition(log, f"watching {resource.plural} again")
+        self.on_list: Callable[[], None] = lambda: None
         self._client = client
         self._resource: Resource[Any] = resource
         self._digest: Callable[[Any], T | None] = digest
@@ -92,6 +94,7 @@ class Informer(Generic[T]):
         self.current = True
         self.synced.set()
         self.condition.clear()
+        self.on_list()
 
     def _watch(self, stop: threading.Event) -> None:
         seconds = random.randint(*_WATCH_SECONDS)
@@ -118,3 +121,45 @@ class Informer(Generic[T]):
 
 def _key(item: Stored) -> Key:
     return item["metadata"].get("namespace", ""), item["metadata"]["name"]
+
+
+class OptionalInformer(Generic[T]):
+    """OptionalInformer follows a kind that a cluster may lack, and has no items while it does."""
+
+    def __init__(
+        self,
+        client: Client,
+        versions: Sequence[Resource[S]],
+        digest: Callable[[S], T | None],
+        on_change: Callable[[], None],
+        *,
+        look_every: float,
+        **selectors: str,
+    ) -> None:
+        self.settled = threading.Event()  # It has listed the kind, or has found it absent.
+        self._client = client
+        self._versions: Sequence[Resource[Any]] = versions
+        self._digest: Callable[[Any], T | None] = digest
+        self._on_change = on_change
+        self._look_every = look_every
+        self._selectors = selectors
+        self._informer: Informer[T] | None = None
+
+    def items(self) -> dict[Key, T]:
+        return self._informer.items() if self._informer else {}
+
+    def run(self, stop: threading.Event) -> None:
+        find = partial(self._client.first_served, self._versions, **self._selectors)
+        while not (resource := persist(find, stop, Condition(log))):
+            self._settle()
+            if stop.wait(self._look_every):
+                return
+        self._informer = informer = Informer(
+            self._client, resource, self._digest, lambda *_: self._on_change(), **self._selectors
+        )
+        informer.on_list = self._settle
+        informer.run(stop)
+
+    def _settle(self) -> None:
+        self.settled.set()
+        self._on_change()

@@ -175,6 +175,26 @@ class IPAddress(Stored):
     spec: IPAddressSpec
 
 
+class Cordon(TypedDict, total=False):
+    """Cordon says why a NIC is out of service, who took it out, and when."""
+
+    reason: str
+    by: str
+    at: str
+
+
+class RdmaNodeSpec(TypedDict, total=False):
+    """RdmaNodeSpec is what the cluster tells a node. Its cordons are filed by device name."""
+
+    cordons: dict[str, Cordon]
+
+
+class RdmaNode(Stored, total=False):
+    """RdmaNode is this driver's own object, of which each node can have one of its name."""
+
+    spec: RdmaNodeSpec
+
+
 class ServiceCIDRSpec(TypedDict, total=False):
     """ServiceCIDRSpec lists the ranges that Services get their addresses from."""
 

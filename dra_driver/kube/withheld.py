@@ -22,6 +22,8 @@ _FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {
     Reason.MISSING: Reason.GONE,
     Reason.DRIVER_NOT_READY: Reason.RECOVERING,
     Reason.SPARE: Reason.LINK_DOWN,
+    Reason.CORDONED: Reason.HELD,
+    Reason.REPLACED: Reason.GONE,
     Reason.UNAVAILABLE: Reason.UNRESPONSIVE,
 }
 
@@ -32,6 +34,8 @@ class Holder(TypedDict):
     unit: str
     resourceName: str
     pods: list[str]
+    reason: NotRequired[str]  # With `message`, this is a fault that the entry's own does not show.
+    message: NotRequired[str]
 
 
 class Entry(TypedDict):
@@ -87,17 +91,20 @@ def _entry(item: Entry) -> Entry | None:
             shares=int(item.get("shares", 1)),
             forClaims=bool(item.get("forClaims", item["reason"] != Reason.EXTENDED_RESOURCE_ONLY)),
             attributes=dict(item.get("attributes", {})),
-            holders=[
-                Holder(
-                    unit=str(each.get("unit", "")),
-                    resourceName=str(each["resourceName"]),
-                    pods=[str(pod) for pod in each["pods"]],
-                )
-                for each in item.get("holders", ())
-            ],
+            holders=[_holder(each) for each in item.get("holders", ())],
         )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return None
     if "exactReason" in item:
         entry["exactReason"] = str(item["exactReason"])
     return entry
+
+
+def _holder(item: Holder) -> Holder:
+    pods = [str(pod) for pod in item["pods"]]
+    holder = Holder(
+        unit=str(item.get("unit", "")), resourceName=str(item["resourceName"]), pods=pods
+    )
+    if "reason" in item:
+        holder["reason"], holder["message"] = str(item["reason"]), str(item.get("message", ""))
+    return holder

@@ -86,6 +86,11 @@ class Device(Stored):
         return str(self.attributes.get("pfAddress") or own)
 
     @property
+    def function_name(self) -> str:
+        """Returns the device name of its physical function, which is its own unless it is a VF."""
+        return "pci-" + re.sub("[:.]", "-", self.function) if self.virtual else self.name
+
+    @property
     def virtual(self) -> bool:
         """Returns whether it is a VF or a sub-function, which software makes and removes."""
         return bool(self.attributes.get("isVF") or _SUB_FUNCTION.fullmatch(self.name))
@@ -141,6 +146,8 @@ class Reason(StrEnum):
     MISSING = "Missing"
     DRIVER_NOT_READY = "DriverNotReady"
     SPARE = "Spare"
+    CORDONED = "Cordoned"
+    REPLACED = "Replaced"  # Only a holder has this: its container predates a driver reload.
     UNAVAILABLE = "Unavailable"  # A reader says this of a reason from a later release.
     # The rest are no fault of the link.
     HELD = "Held"
@@ -155,9 +162,13 @@ class Fault:
     message: str
 
     @property
+    def adjective(self) -> str:
+        return "unhealthy" if self.alarming else "out of service"
+
+    @property
     def alarming(self) -> bool:
         """Returns False for a state that withholds a device, but that nobody has to mend."""
-        return self.reason is not Reason.SPARE
+        return self.reason not in (Reason.SPARE, Reason.CORDONED)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -171,6 +182,7 @@ class Offer:
     fault: Fault | None = None
     refusal: str = ""  # This says why it is not offered.
     tolerated: Fault | None = None  # This is reported, but its group does not withhold for it.
+    masked: Fault | None = None  # A cordon hides this from the operator, but not from holders.
     role: str = COMPUTE  # Unlike the attribute, this is never left out or replaced.
 
     @property
@@ -179,7 +191,12 @@ class Offer:
 
     @property
     def gone(self) -> bool:
-        return self.fault is not None and self.fault.reason in (Reason.GONE, Reason.MISSING)
+        return self.trouble is not None and self.trouble.reason in (Reason.GONE, Reason.MISSING)
+
+    @property
+    def trouble(self) -> Fault | None:
+        """Returns what is wrong with the device for a pod that has it, which a cordon is not."""
+        return self.masked if self.fault and self.fault.reason is Reason.CORDONED else self.fault
 
     @property
     def alarm(self) -> Fault | None:

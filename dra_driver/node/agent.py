@@ -37,6 +37,7 @@ from dra_driver.node.device_plugin.pod_watch import PodWatch
 from dra_driver.node.device_plugin.registration import DevicePlugin
 from dra_driver.node.device_plugin.release import UnitReleaser
 from dra_driver.node.device_plugin.service import Backend
+from dra_driver.node.device_plugin.taint_rules import TaintRules
 from dra_driver.node.dra import recovery
 from dra_driver.node.dra.claim_status import ClaimStatus
 from dra_driver.node.dra.prepare import Claims
@@ -45,13 +46,16 @@ from dra_driver.node.dra.slice_publisher import SlicePublisher
 from dra_driver.node.dra.stale_resources import StaleResources
 from dra_driver.node.inventory import shared_pools
 from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.cordons import Cordons
 from dra_driver.node.inventory.driver_gate import DriverGate
 from dra_driver.node.inventory.events import NodeEvents
 from dra_driver.node.inventory.node_watch import NodeWatch
 from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.inventory.verdicts import FaultSource
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.nri.networking import Networking
+from dra_driver.service.logs import Condition
 from dra_driver.service.probes import ProbeServer
 from dra_driver.service.threads import Supervisor
 
@@ -119,8 +123,12 @@ class Agent:
         self._ledger = ledger = Ledger(kubelet.plugin_directory)
         self._active = ActiveLock(kubelet.plugin_directory)
         self._node = NodeWatch(client, name) if client else None
-        sources = [DriverGate(self._node)] if self._node else []
+        self._cordons = Cordons(client, name, kubelet.plugin_directory) if client else None
+        sources: list[FaultSource] = []
+        if self._node and self._cordons:
+            sources += [self._cordons, DriverGate(self._node)]
         self._inventory = inventory = Inventory(self._host, self._config_file, ledger, sources)
+        self._taint_rules = TaintRules(client, name, inventory.changed.send) if client else None
         self._specs = Specs(options.cdi_dir, inventory, ledger)
         self._pods = PodWatch(client, name)
         self._releaser = UnitReleaser(inventory, ledger, kubelet, self._pods)
@@ -152,18 +160,20 @@ class Agent:
         dra_loop = dra and partial(dra.endpoint.run, wanted=self._serves_claims)
         cdi_loop = partial(self._specs.run, with_pools=self._options.use_cdi)
         leftovers = partial(recovery.release_leftovers, self._ledger, self._kubelet)
-        stale = None
+        rules, stale = self._taint_rules, None
         if self._client and node and self._options.mode == "dra":
             stale = StaleResources(self._client, node, self._inventory)
         early, always, standby, first, active = Runs
         rows = (
             ("node-watch", early, "the API server", node and node.run),
-            ("inventory", always, "a uevent, node-watch, or 1 s", self._inventory.run),
+            ("cordons", early, "the API server", self._cordons and self._cordons.run),
+            ("inventory", always, "a uevent, node-watch, cordons, or 1 s", self._inventory.run),
             ("uevents", always, "the kernel", uevent_loop),
             ("ledger", always, "2 s", self._ledger.follow),
             ("dra", always, "2 s", dra_loop),
             ("api-check", standby, "nothing: it asks once", dra and dra.publisher.check_served),
             ("pod-watch", first, "the API server", self._pods.run),
+            ("taint-rules", first, "the API server", plugin and rules and rules.run),
             ("nri", first, "the container runtime", net.connection.run),
             ("sandboxes", first, "2 s", net.sandboxes.run),
             ("addresses", first, "a release, or 2 s", net.ipam.run),
@@ -238,13 +248,21 @@ class Agent:
         )
 
     def _build_device_plugin(self) -> DevicePlugin:
+        refusals = [self._networking.attachments.refusal]
+        refusals += [self._taint_rules.refusal] if self._taint_rules else []
         backend = Backend(
             inventory=self._inventory,
             ledger=self._ledger,
-            units=Units(self._inventory, self._ledger, self._networking.attachments.refusal),
+            units=Units(self._inventory, self._ledger, *refusals),
             pool_specs=self._specs if self._options.use_cdi else None,
         )
         return DevicePlugin(self._kubelet, backend)
+
+    def _writers(self) -> dict[str, Condition]:
+        """Returns how the writes stand on which a dead link's withdrawal and its news depend."""
+        if not (dra := self._dra):
+            return {}
+        return {"resourceslices": dra.publisher.condition, "resourceclaims": dra.status.condition}
 
     def _serves_claims(self) -> bool:
         return bool(self._dra and self._dra.publisher.served and self._dra.publisher.has_work())
@@ -256,8 +274,9 @@ class Agent:
         if self._dra and not alone:
             self._dra.endpoint.name_sockets(secrets.token_hex(4))
         self._spawn(Runs.EARLY)
-        if self._node:
+        if self._node and self._cordons:
             self._node.wait_for_first()
+            self._cordons.wait_for_first()
         self._inventory.read_first()
         if self._options.http_address:
             self._serve_http(self._options.http_address)
@@ -305,6 +324,7 @@ class Agent:
             ledger=self._ledger,
             config_file=self._config_file,
             readiness=self.readiness,
+            writers=self._writers(),
         )
         prometheus_client.REGISTRY.register(collector)
         self._supervisor.spawn("http", server.run)

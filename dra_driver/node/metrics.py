@@ -1,7 +1,7 @@
 """The node agent's Prometheus metrics. Those of devices are worked out at each scrape."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from prometheus_client import Counter, Histogram
@@ -15,6 +15,7 @@ from dra_driver.model import Offer, Ref
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
+from dra_driver.service.logs import Condition
 
 PREPARE_SECONDS = Histogram(
     "rdma_dra_prepare_duration_seconds",
@@ -66,7 +67,9 @@ class NodeCollector(Collector):
         ledger: Ledger,
         config_file: ConfigFile,
         readiness: Callable[[], Sequence[str]],
+        writers: Mapping[str, Condition] = {},
     ) -> None:
+        self._writers = writers
         self._host = host
         self._inventory = inventory
         self._ledger = ledger
@@ -102,6 +105,11 @@ class NodeCollector(Collector):
             ("ledger_damaged_files", "Damaged grants not yet settled", len(self._ledger.doubts())),
         ):
             yield GaugeMetricFamily(f"rdma_dra_{name}", text, value=value)
+        text = "0 while the API server refuses or misses a write that is due"
+        current = GaugeMetricFamily("rdma_dra_writes_current", text, labels=["resource"])
+        for resource, condition in self._writers.items():
+            current.add_metric([resource], not condition.problem)
+        yield current
 
     def _states(self, offers: list[Offer]) -> Iterator[Metric]:
         info = _gauge(

@@ -28,6 +28,7 @@ class Holder(NamedTuple):
 
     resource_name: str
     pods: tuple[Ref, ...]
+    fault: Fault | None = None  # This is the holder's own, beside any of its NIC.
 
     def __str__(self) -> str:
         pods = ", ".join(map(str, self.pods))
@@ -144,13 +145,18 @@ def _detail(fault: Fault | None) -> int:
 def _from_entry(entry: withheld.Entry) -> Nic:
     reason = withheld.reason(entry.get("exactReason", entry["reason"]))
     healthy = reason in (Reason.HELD, Reason.EXTENDED_RESOURCE_ONLY)
-    holders = (Holder(h["resourceName"], tuple(map(_pod, h["pods"]))) for h in entry["holders"])
+    holders = map(_holder, entry["holders"])
     return _nic(entry["name"], entry["attributes"])._replace(
         shares=entry["shares"],
         for_claims=entry["forClaims"],
         fault=None if healthy else Fault(reason, entry["message"]),
         holders=tuple(holders),
     )
+
+
+def _holder(item: withheld.Holder) -> Holder:
+    fault = Fault(withheld.reason(item["reason"]), item["message"]) if "reason" in item else None
+    return Holder(item["resourceName"], tuple(map(_pod, item["pods"])), fault)
 
 
 def _pod(text: str) -> Ref:

@@ -28,6 +28,8 @@ _FAULTS = {
     Reason.MISSING: "missing",
     Reason.DRIVER_NOT_READY: "waiting for the driver",
     Reason.SPARE: "spare",
+    Reason.CORDONED: "cordoned",
+    Reason.REPLACED: "replaced",
     Reason.UNAVAILABLE: "unavailable",
 }
 _NAMED_HOLDERS = 3

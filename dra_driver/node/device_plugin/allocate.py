@@ -61,7 +61,9 @@ class Units:
         inventory: Inventory,
         ledger: Ledger,
         network_refusal: Callable[[Offer], str] = lambda _: "",
+        taint_refusal: Callable[[Offer], str] = lambda _: "",
     ) -> None:
+        self._taint_refusal = taint_refusal
         self._network_refusal = network_refusal
         self._inventory = inventory
         self._ledger = ledger
@@ -142,9 +144,9 @@ class Units:
 
     def _refusal(self, offer: Offer) -> str:
         if offer.fault:
-            return f"{offer.device.label} is unhealthy: {offer.fault.message}"
+            return f"{offer.device.label} is {offer.fault.adjective}: {offer.fault.message}"
         refusal = self._ledger.disk.problem or self._ledger.doubt(offer.device.name)
-        return refusal or self._network_refusal(offer)
+        return refusal or self._taint_refusal(offer) or self._network_refusal(offer)
 
     def _admit(self, offer: Offer, unit: str, resource_name: str, old: Grant | None) -> None:
         repeated = old is not None and old.resource_name == resource_name

@@ -47,7 +47,7 @@ class ClaimStatus:
         self._node_name = node_name
         self._inventory = inventory
         self._ledger = ledger
-        self._condition = Condition(log, "the API server takes claim status again")
+        self.condition = Condition(log, "the API server takes claim status again")
         self._wake = threading.Event()
         self._offers: Mapping[str, Offer] = {}
         self._grants: dict[str, Grant] = {}
@@ -61,7 +61,7 @@ class ClaimStatus:
         self._unknown = {grant.id for grant in self._ledger.grants()}  # an earlier agent's
         for _ in wakeups(self._wake, stop, every=_RECHECK_SECONDS):
             self._wait_for_quiet(stop)
-            persist(partial(self._flush, stop), stop, self._condition)
+            persist(partial(self._flush, stop), stop, self.condition)
 
     def _wait_for_quiet(self, stop: threading.Event) -> None:
         """A change of health does not wait."""
@@ -139,7 +139,7 @@ class ClaimStatus:
 def _describe(
     entry: DeviceStatus, holding: Holding, offer: Offer | None, stored: DeviceStatus | None
 ) -> DeviceStatus:
-    device, fault = (offer.device, offer.fault) if offer else (holding.device, None)
+    device, fault = (offer.device, offer.trouble) if offer else (holding.device, None)
     if fault:
         verdict = Verdict(False, str(fault.reason), f"{device.label}: {fault.message}")
     else:

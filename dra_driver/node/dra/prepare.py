@@ -266,7 +266,7 @@ def _check_fit(offer: Offer, result: Result) -> None:
         )
     if offer.fault and not result.admin and not result.tolerates(offer.fault):
         raise Error(
-            f"{offer.device.label} is unhealthy: {offer.fault.message}. "
+            f"{offer.device.label} is {offer.fault.adjective}: {offer.fault.message}. "
             "The pod starts when it recovers; or delete the pod to get another device"
         )
 

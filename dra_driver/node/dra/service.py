@@ -103,9 +103,9 @@ class Plugin:
         for name in sorted(names):
             yield dra_health_pb2.DeviceHealth(
                 device=dra_health_pb2.DeviceIdentifier(pool_name=self._node_name, device_name=name),
-                health=dra_health_pb2.UNHEALTHY if offer.fault else dra_health_pb2.HEALTHY,
+                health=dra_health_pb2.UNHEALTHY if offer.trouble else dra_health_pb2.HEALTHY,
                 last_updated_time=int(time.time()),
-                message=offer.fault.message if offer.fault else "",
+                message=offer.trouble.message if offer.trouble else "",
             )
 
 

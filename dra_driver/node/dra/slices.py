@@ -66,7 +66,9 @@ def _devices(
     if not offer.for_claims:
         yield None
         return
-    listed = not offer.fault or (features.taints and offer.fault.alarming and not offer.gone)
+    listed = not offer.fault or (
+        features.taints and offer.fault.reason is not Reason.SPARE and not offer.gone
+    )
     attributes = {key: _typed(value) for key, value in offer.device.attributes.items()}
     name = offer.device.name
     whole = SliceDevice(name=name, attributes=attributes)
@@ -125,7 +127,8 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Entry |
         "reason": str(fault.reason),
         "message": fault.message,
         "shares": offer.shares,
-        "forClaims": offer.for_claims,
+        # The first release reads a cordon as Held, and would count a tainted device as free.
+        "forClaims": offer.for_claims and fault.reason is not Reason.CORDONED,
         "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes},
         "holders": [
             {

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from dra_driver.config import cautions, matching
-from dra_driver.host import discovery, health, names, placement
+from dra_driver.host import discovery, health, placement
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.placement import Placed
 from dra_driver.model import (
@@ -129,7 +130,7 @@ class Inventory:
     def _is_calm(self) -> bool:
         """Returns whether the same readings give the same snapshot, which keeps a poll cheap."""
         recovering = any(
-            offer.fault and (offer.fault.alarming or offer.link.active)
+            offer.trouble and (offer.trouble.alarming or offer.link.active)
             for offer in self.snapshot.offers.values()
         )
         return not (recovering or self._scanner.any_blocked)
@@ -215,19 +216,21 @@ class Inventory:
         device, held = offer.device, bool(self._ledger.holds(name))
         outside = [fault for source in self._sources if (fault := source.fault(offer))]
         reloading = any(fault.reason is Reason.DRIVER_NOT_READY for fault in outside)
+        cordons = [fault for fault in outside if fault.reason is Reason.CORDONED]
+        judge = partial(self._verdicts.judge, placed, memory, held=held, in_repair=bool(cordons))
         if name in self._vanished and (held or not reloading):
-            return self._verdicts.judge(placed, memory, held=held, instead=health.GONE)
+            return [*cordons, *judge(instead=health.GONE)]
         if name not in self._present:
             quiet = reloading or placed.norm.never_used or self._host.is_away(device)
-            return [health.missing(device)] if offer.offered and not quiet else None
+            return [*cordons, health.missing(device)] if offer.offered and not quiet else None
         if device.kernel_name in self._scanner.unread:
-            return [health.UNRESPONSIVE]  # A device is not on probation for a slow first reading.
+            # A device is not on probation for a slow first reading.
+            return [*cordons, health.UNRESPONSIVE]
         stuck = health.UNRESPONSIVE if self._scanner.is_stuck(device.kernel_name) else None
-        own = self._verdicts.judge(placed, memory, held=held, instead=stuck)
-        link_owner = names.for_function(device.function) if device.virtual else name
-        worn = verdicts.worn(offer, link_owner, memory)
+        own = judge(instead=stuck)
+        worn = verdicts.worn(offer, device.function_name, memory)
         if own and not own[0].alarming:
-            return own
+            return [*cordons, *own]
         # A link that is down says more than its record does, and a record more than a recovery.
         return [*outside, *worn, *own] if offer.link.active else [*outside, *own, *worn]
 

@@ -53,17 +53,22 @@ class Verdicts:
         return name in self._totals
 
     def judge(
-        self, placed: Placed, memory: Memory, *, held: bool, instead: Fault | None
+        self, placed: Placed, memory: Memory, *, held: bool, in_repair: bool, instead: Fault | None
     ) -> list[Fault]:
-        """Returns every fault of a device. `instead` stands for a reading that cannot be had."""
+        """Returns every fault of a device.
+
+        `instead` stands for a reading that cannot be had. What befalls a device `in_repair` stays
+        off its record.
+        """
         offer, name = placed.offer, placed.offer.device.name
         found = [instead] if instead else health.faults(offer, placed.norm, held=held)
         history = self._histories[name]
         now = health.with_faults(offer, found).fault
         lasting = history.observe(offer.link, now, time.monotonic())
-        if history.dropped or not offer.link.active:
+        if history.dropped or in_repair or not offer.link.active:
             self._totals.pop(name, None)  # A link that trains counts errors, and is none the worse.
-        if history.dropped and (record := memory.records.get(name)) and not offer.link.switched_off:
+        meant = in_repair or offer.link.switched_off
+        if history.dropped and not meant and (record := memory.records.get(name)):
             wear.note_drop(record, time.time())
         if now and now.reason in (Reason.GONE, Reason.MISSING, Reason.SPARE):
             return found

@@ -20,6 +20,13 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]
+  # For its cordons, and for the taints that count for extended resources too.
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
