@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 export GRPC_VERBOSITY ?= ERROR
 
-.PHONY: demo test e2e soak bench lint generate lock
+.PHONY: demo test e2e soak fuzz bench lint generate lock
 
 demo: $(RUNTIME)  ## ARGS=--keep leaves the cluster up
 	@$(BIN)/rdma-dra demo $(ARGS)
@@ -20,7 +20,11 @@ e2e: $(DEV)  ## needs root
 	$(BIN)/pytest --verbose --durations=10 tests/e2e $(ARGS)
 
 soak: $(DEV)
-	RDMA_DRA_SOAK_KILLS=200 $(BIN)/pytest tests/integration/node/test_soak.py -rP --show-capture=stdout
+	RDMA_DRA_SOAK_KILLS=200 RDMA_DRA_SOAK_FAULTS=10000 $(BIN)/pytest -k soak -rP --show-capture=stdout
+
+fuzz: $(DEV)  ## ARGS=SECONDS, for each target
+	$(PIP) atheris
+	for target in ttrpc grant config; do $(BIN)/python -m tests.fuzz $$target $(or $(ARGS),180) || exit; done
 
 bench: $(DEV)  ## ARGS="--peer PATH"
 	$(BIN)/python -m tests.benchmarks $(ARGS)

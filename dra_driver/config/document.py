@@ -10,10 +10,12 @@ from typing import Any
 import yaml
 
 from dra_driver.model import UsageError
+from dra_driver.service.exhaustion import raise_if_ours
 
 MAX_BYTES = 1024 * 1024
 _MAX_DEPTH = 32
 _MAX_VALUES = 20_000  # counted with aliases expanded
+_BYTES_A_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
 _UNSEEN = {
     "\t": ". Replace the tab there with spaces",
@@ -60,6 +62,7 @@ def read(path: Path) -> bytes:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
+        raise_if_ours(error)
         raise ConfigError(
             str(path), [f"{error.strerror}. Give the path of a config file"]
         ) from None
@@ -169,7 +172,8 @@ class _YamlReader:
             value, size = self._anchors[event.anchor]
             self._count(size)
             return value
-        self._count(1)
+        # A long scalar counts as many, or a few aliases of it could stand for gigabytes.
+        self._count(1 + len(getattr(event, "value", "")) // _BYTES_A_VALUE)
         if isinstance(event, yaml.ScalarEvent):
             bare = not event.style and event.tag != "tag:yaml.org,2002:str"
             value = (None if event.value in _NULLS else Bare(event.value)) if bare else event.value

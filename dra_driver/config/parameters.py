@@ -24,6 +24,7 @@ SCHEMA = Record(
         "ncclEnv": Field(Boolean(), "false leaves NCCL_IB_HCA unset"),
     }
 )
+_MAX_PROBLEMS = 4  # Once there are more, a claim's further entries go unread.
 _NAMES = {
     "interfaceName": "interface_name",
     "attachNetwork": "attach_network",
@@ -50,6 +51,8 @@ def resolve(configs: Iterable[Mapping[str, Any]], request: str) -> Parameters:
         opaque = entry.get("opaque") or {}
         if opaque.get("driver") == DRIVER and names.intersection(entry.get("requests") or names):
             merged |= _read(opaque.get("parameters"), place.at(n).at("opaque.parameters"))
+        if len(place.problems) > _MAX_PROBLEMS:
+            break
     if place.problems:
         raise document.ConfigError("invalid RdmaConfig", place.problems)
     return Parameters(**{_NAMES[key]: value for key, value in merged.items() if key in _NAMES})

@@ -12,6 +12,7 @@ from dra_driver.config.document import Bare
 
 JsonSchema = dict[str, Any]
 
+MAX_UNKNOWN_KEYS = 5  # These are named in one mapping, and the rest are counted.
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -32,7 +33,7 @@ class Place:
     warnings: list[str] = field(default_factory=list)
 
     def at(self, step: str | int) -> "Place":
-        path = f"{self.path}[{step}]" if isinstance(step, int) else f"{self.path}.{step[:80]}"
+        path = f"{self.path}[{step}]" if isinstance(step, int) else f"{self.path}.{_visible(step)}"
         return Place(path.removeprefix("."), self.problems, self.warnings)
 
     def fail(self, message: str) -> None:
@@ -53,9 +54,13 @@ class Place:
         self.fail(f"expected {wanted}, found {_show(value)}{hint}")
 
 
+def _visible(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:80])
+
+
 def _show(value: Any) -> str:
     if isinstance(value, str):
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in value[:80])
+        text = _visible(value)
         return text if isinstance(value, Bare) else f'"{text}"'
     return "nothing" if value is None else "a list" if isinstance(value, list) else "a mapping"
 
@@ -203,13 +208,17 @@ class Record(Type):
         for key in getattr(value, "repeated", ()):
             report(place.at(key), "is given twice. Keep one")
         names = {name.lower(): name for name in self.fields} if self.lenient else {}
-        given = {}
+        given, unknown = {}, 0
         for key, item in value.items():
             if (name := names.get(key.lower(), key)) not in self.fields:
+                if (unknown := unknown + 1) > MAX_UNKNOWN_KEYS:
+                    continue
                 hint = did_you_mean(key, self.fields) or f". Known keys: {', '.join(self.fields)}"
                 report(place.at(key), f"unknown key{', ignored' if self.lenient else ''}{hint}")
             elif item is not None or self.fields[name].strict:
                 given[name] = self.fields[name].type.read(item, place.at(name))
+        if unknown > MAX_UNKNOWN_KEYS:
+            report(place, f"has {unknown - MAX_UNKNOWN_KEYS} more unknown keys")
         for name, spec in self.fields.items():
             if spec.required and name not in given:
                 place.at(name).fail(f"is required. {spec.description}")

@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import math
+import random
 import threading
 import time
 from collections import Counter
@@ -16,12 +18,16 @@ from dra_driver.kube.client import CLAIMS, EVENTS, ApiError, Client, Object
 from dra_driver.kube.objects import Event
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import DRIVER, Ref
+from dra_driver.service.logs import one_line
 
 log = logging.getLogger(__name__)
 
 COMPONENT = "rdma-dra-controller"
 _TOPIC_ANNOTATION, _TIME_ANNOTATION = f"{DRIVER}/topic", f"{DRIVER}/told-at"
 _PER_SECOND = 20
+FAILED, RECOVERED = _NEWS_OF_DEVICES = "RdmaDeviceFailed", "RdmaDeviceRecovered"
+# These limit each namespace's other Events.
+_NAMESPACE_BURST, _NAMESPACE_PER_SECOND = 200, 2
 # For each topic: this many at once, and then one in each interval.
 _BURST, _INTERVAL_SECONDS = 6, 300.0
 # The API server drops an Event after an hour, so a warning that still holds is repeated.
@@ -57,18 +63,20 @@ class Notice(NamedTuple):
 class _Told(NamedTuple):
     event_name: str = ""
     warning: bool = False
-    at: float = 0  # Unix time
-    rested_at: float = 0  # when the topic has its whole burst again
+    at: float = -math.inf  # This and the next are by the monotonic clock.
+    rested_at: float = -math.inf  # The topic then has its whole burst again.
+    stamp: float = 0  # This is the Unix time on the Event, which never goes back within a topic.
 
 
 class Notices:
     """Notices writes an Event when a notice is news, and repeats a warning before it expires."""
 
     def __init__(self, client: Client) -> None:
-        self.queue = WorkQueue[Topic]("events")
+        self.queue = WorkQueue[Topic]("events", self._lane)
         self._client = client
         self._lock = threading.Lock()
         self._topics: dict[Hashable, set[Topic]] = {}
+        self._namespaces: dict[str, float] = {}  # Each has its whole burst again at this time.
         self._wanted: dict[Topic, Notice] = {}
         self._told: dict[Topic, _Told] = {}
         self._subjects: Counter[str] = Counter()  # of `_told`, for each `about`
@@ -79,9 +87,10 @@ class Notices:
         for event in self._client.list(EVENTS, fieldSelector=f"source={COMPONENT}"):
             about = event["metadata"].get("annotations", {}).get(_TOPIC_ANNOTATION, "")
             topic = event["involvedObject"].get("uid", ""), about
-            at = _time_of(event)
-            if at >= told.get(topic, _Told()).at:
-                told[topic] = _Told(event["metadata"]["name"], event.get("type") == "Warning", at)
+            if (stamp := _time_of(event)) >= told.get(topic, _Told()).stamp:
+                at = time.monotonic() - max(0, time.time() - stamp)
+                warning = event.get("type") == "Warning"
+                told[topic] = _Told(event["metadata"]["name"], warning, at, stamp=stamp)
         self._told, self._subjects = told, Counter(about for _, about in told)
         for topic in told:
             self.queue.add_after(topic, _MEMORY_SECONDS)
@@ -89,7 +98,8 @@ class Notices:
     def declare(self, owner: Hashable, notices: Iterable[Notice], *, urgent: bool = False) -> None:
         """Replaces all that `owner` has to say. It never blocks."""
         with self._lock:
-            wanted = {each.topic: each for each in notices if self._matters(each)}
+            cut = (each._replace(message=one_line(each.message)) for each in notices)
+            wanted = {each.topic: each for each in cut if self._matters(each)}
             for topic in self._topics.pop(owner, set()) - wanted.keys():
                 self._wanted.pop(topic, None)
             if wanted:
@@ -115,6 +125,21 @@ class Notices:
 
         self.queue.run(stop, tell)
 
+    def _lane(self, topic: Topic) -> tuple[int, str]:
+        """Puts news of devices first, since no tenant can cause that, and namespaces in turn."""
+        if not (notice := self._wanted.get(topic)):
+            return 2, ""
+        return int(notice.reason not in _NEWS_OF_DEVICES), notice.subject.namespace
+
+    def _take_turn(self, namespace: str, now: float) -> float:
+        """Spends one of the namespace's Events and returns 0, or returns when to ask again."""
+        rested_at = max(self._namespaces.get(namespace, now), now)
+        if rested_at - now > _NAMESPACE_BURST / _NAMESPACE_PER_SECOND:
+            return now + random.uniform(1, 30)
+        self._namespaces = {name: at for name, at in self._namespaces.items() if at > now}
+        self._namespaces[namespace] = rested_at + 1 / _NAMESPACE_PER_SECOND
+        return 0
+
     def _matters(self, notice: Notice) -> bool:
         """Spares us from keeping good news for every healthy claim."""
         topic = notice.topic
@@ -122,7 +147,11 @@ class Notices:
 
     def _tell(self, topic: Topic) -> bool:
         """Returns whether it wrote."""
-        notice, told, now = self._wanted.get(topic), self._told.get(topic, _Told()), time.time()
+        notice, told, now = (
+            self._wanted.get(topic),
+            self._told.get(topic, _Told()),
+            time.monotonic(),
+        )
         if notice is None or not (notice.warning or told.warning):
             if now - told.at < _MEMORY_SECONDS:
                 self.queue.add_after(topic, told.at + _MEMORY_SECONDS - now)
@@ -132,15 +161,18 @@ class Notices:
         due = told.rested_at - (_BURST - 1) * _INTERVAL_SECONDS
         if notice.event_name == told.event_name:
             due = max(due, told.at + _REPEAT_SECONDS)
+        if now >= due and notice.reason not in _NEWS_OF_DEVICES:
+            due = self._take_turn(notice.subject.namespace, now)
         if now < due:
             self.queue.add_after(topic, due - now)
             return False
         if topic not in self._told:  # before the write, during which good news may come
             self._told[topic] = told
             self._subjects[notice.about] += 1
-        self._write(notice, now)
+        stamp = max(time.time(), told.stamp + 0.001)
+        self._write(notice, stamp)
         rested_at = max(told.rested_at, now) + _INTERVAL_SECONDS
-        self._told[topic] = _Told(notice.event_name, notice.warning, now, rested_at)
+        self._told[topic] = _Told(notice.event_name, notice.warning, now, rested_at, stamp)
         self.queue.add_after(topic, _REPEAT_SECONDS)
         return True
 

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
+from dra_driver.service import exhaustion
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -30,6 +32,7 @@ class BlockingReads(Generic[T]):
         self._running: dict[str, float] = {}
         self._results: dict[str, T] = {}
         self._workers = 0
+        self._trouble: Exception | None = None  # A job lacked descriptors or memory.
 
     def run(self, jobs: Mapping[str, Callable[[], T]], linger: float = 0) -> dict[str, T]:
         """Returns the results that are in, late ones from earlier calls included.
@@ -47,14 +50,16 @@ class BlockingReads(Generic[T]):
             hands = 1
             while self._queue:
                 while self._workers - len(self._running) < min(hands, len(self._queue)):
-                    self._workers += 1
-                    threading.Thread(target=self._work, name="sysfs", daemon=True).start()
+                    self._hire()
                 self._work_added.notify(hands)
                 hands *= 8  # a wedged PF takes all of its VFs with it
                 while not self._work_done.wait_for(finished, _PATIENCE_SECONDS):
                     if min(map(self.blocked_for, self._running), default=0) >= _PATIENCE_SECONDS:
                         break
             self._work_done.wait_for(finished, linger)
+            if trouble := self._trouble:
+                self._trouble = None
+                raise trouble
             results, self._results = self._results, {}
         return results
 
@@ -67,6 +72,14 @@ class BlockingReads(Generic[T]):
         started = self._running.get(key)
         return 0 if started is None else time.monotonic() - started
 
+    def _hire(self) -> None:
+        try:
+            threading.Thread(target=self._work, name="sysfs", daemon=True).start()
+        except RuntimeError:
+            self._queue.clear()
+            raise
+        self._workers += 1
+
     def _work(self) -> None:
         with self._lock:
             while self._work_added.wait_for(lambda: self._queue, _IDLE_SECONDS):
@@ -75,8 +88,11 @@ class BlockingReads(Generic[T]):
                 self._lock.release()
                 try:
                     result = {key: job()}
-                except Exception:  # one odd device must not hide the others
-                    log.exception("cannot read %s", key)
+                except Exception as error:  # One odd device must not hide the others.
+                    if exhaustion.is_ours(error):
+                        self._trouble = error
+                    else:
+                        log.exception("cannot read %s", key)
                     result = {}
                 finally:
                     self._lock.acquire()

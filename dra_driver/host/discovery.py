@@ -111,6 +111,9 @@ class Host:
         exclusive = rdma_netlink.exclusive(Path(self.root or "/"))
         return bool(exclusive and sysfs.names(f"{directory}/infiniband_verbs"))
 
+    def boot_id(self) -> str:
+        return sysfs.text(f"{self.root}/proc/sys/kernel/random/boot_id")
+
     def identity(self) -> str:
         """Tells one sample host from another, and a captured tree from a real machine."""
         if sample := sysfs.text(f"{self.root}/{SIMULATED_MARKER}"):

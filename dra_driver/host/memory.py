@@ -12,6 +12,7 @@ from pathlib import Path
 from dra_driver.host import pci
 from dra_driver.host.discovery import Reading
 from dra_driver.model import ATTRIBUTES, DRIVER, Device, DeviceNode, Value
+from dra_driver.service.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,8 @@ def load(path: Path, host: str | None = None) -> Memory:
         memory = Memory(str(document["host"]), records, int(document["gpus"]))
     except (FileNotFoundError, PermissionError):
         return Memory(host or "")
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise_if_ours(error)
         log.warning("cannot read %s (%s), so the node's NICs are learned anew", path, error)
         return Memory(host or "")
     return memory if host in (None, memory.host) else Memory(host or "")

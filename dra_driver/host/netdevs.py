@@ -9,6 +9,7 @@ from pathlib import Path
 from dra_driver.host import sysfs
 from dra_driver.host.net import netns
 from dra_driver.host.net.links import IFF_UP
+from dra_driver.service.exhaustion import raise_if_ours
 
 # In switchdev mode a PF's net/ also lists a representor for each of its VFs and sub-functions.
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+.*")
@@ -165,5 +166,5 @@ def _rows(path: str, columns: int) -> list[list[str]]:
         with open(path, errors="replace") as file:
             return [row for row in map(str.split, file) if len(row) >= columns]
     except OSError as error:
-        sysfs.raise_if_ours(error)
+        raise_if_ours(error)
         return []

@@ -10,7 +10,7 @@ from dra_driver.host.discovery import Reading
 from dra_driver.host.memory import Memory, Record
 from dra_driver.model import COMPUTE, FRONTEND, Config, Device, Offer, Value
 
-_QUORUM = 3  # With fewer NICs of a model, a slower one may as well be meant.
+_QUORUM = 3  # With fewer faster NICs of its model, a slower one may as well be meant.
 
 
 class Norm(NamedTuple):
@@ -134,7 +134,11 @@ def _due_rate(nic: roles.Nic, rates: Counter[float]) -> tuple[float, str]:
     if len(rates) == 1 and rates.total() > 1:
         return 0, ""
     fastest = max(rates, default=0)
-    if rates.total() >= _QUORUM and rates[fastest] >= rates.total() / 2 and fastest > nic.rate_gbps:
+    if (
+        rates[fastest] >= _QUORUM
+        and 3 * rates[fastest] >= 2 * rates.total()
+        and fastest > nic.rate_gbps
+    ):
         return fastest, f"the other rails at {fastest:g}"
     return nic.rate_gbps, f"ran at {nic.rate_gbps:g} before"
 

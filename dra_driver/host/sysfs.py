@@ -4,15 +4,15 @@ Only our own lack of descriptors or memory raises, so that it is never taken for
 Paths are plain strings here, because pathlib would double the cost of a poll.
 """
 
-import errno
 import math
 import os
 import re
 import time
 
+from dra_driver.service.exhaustion import raise_if_ours
+
 _PAGE = 4096  # A sysfs file holds no more than this.
 _LEADING_NUMBER = re.compile(r"-?\d{1,20}(?!\d)")
-_OUR_OWN = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _RETRY_SECONDS = 600.0
 
 
@@ -48,11 +48,6 @@ class Counters:
             if path.startswith(f"{directory}/"):
                 self._worked.discard(path)
                 self._refused_until.pop(path, None)
-
-
-def raise_if_ours(error: Exception) -> None:
-    if isinstance(error, OSError) and error.errno in _OUR_OWN:
-        raise error
 
 
 def text(path: str) -> str:

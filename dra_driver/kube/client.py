@@ -14,7 +14,7 @@ import tenacity
 import urllib3
 
 from dra_driver import __version__
-from dra_driver.kube import connections, dra_objects, objects
+from dra_driver.kube import connections, decoding, dra_objects, objects
 from dra_driver.kube.credentials import Credentials
 from dra_driver.model import DRIVER, Error
 from dra_driver.service.logs import Condition
@@ -169,7 +169,7 @@ class Client:
         query["timeoutSeconds"] = str(seconds)
         path = resource.path(namespace)
         with self._send("GET", path, query=query, timeout=seconds + _TIMEOUT_SECONDS) as response:
-            for event in map(json.loads, response):
+            for event in map(decoding.loads, response):
                 if event["type"] == "ERROR":
                     code, message = event["object"].get("code", 500), event["object"].get("message")
                     raise ApiError(code, f"watch {path}: {message}")
@@ -181,7 +181,7 @@ class Client:
         has_slot = self._slots.acquire(timeout=_SLOT_SECONDS)
         try:
             with self._send(method, path, **options) as response:
-                reply: T = json.loads(response.read())
+                reply: T = decoding.loads(response.read())
             status = response.status
             return reply
         except ApiError as error:

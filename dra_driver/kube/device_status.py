@@ -11,6 +11,7 @@ from dra_driver.kube.dra_objects import DeviceKey, DeviceStatus, ResourceClaim
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.objects import Condition
 from dra_driver.model import DRIVER, Ref
+from dra_driver.service.logs import one_line
 
 READY, HEALTHY = "Ready", "Healthy"
 NODE_MANAGER, CONTROLLER_MANAGER = DRIVER, f"{DRIVER}/controller"
@@ -33,7 +34,7 @@ class Verdict(NamedTuple):
             "type": kind,
             "status": str(self.ok),
             "reason": self.reason,
-            "message": self.message,
+            "message": one_line(self.message),
             "lastTransitionTime": since,
         }
 
@@ -81,3 +82,15 @@ def apply(
         ),  # An empty list would be owned too.
     }
     client.apply(CLAIMS, body, manager, "status")
+
+
+def merge(client: Client, claim: ResourceClaim, devices: list[DeviceStatus]) -> None:
+    """Replaces this driver's entries by a merge patch, and only if the claim is unchanged.
+
+    An apply sorts the keys of any driver's opaque parameters, which then counts as a change of the
+    immutable spec. A patch leaves their order alone.
+    """
+    others = [e for e in claim.get("status", {}).get("devices") or () if e["driver"] != DRIVER]
+    metadata = {key: claim["metadata"].get(key) for key in ("namespace", "name", "resourceVersion")}
+    patch = {"metadata": metadata, "status": {"devices": others + devices or None}}
+    client.merge(CLAIMS, patch, "status")

@@ -9,13 +9,13 @@ from collections.abc import Hashable, Mapping
 import tenacity
 
 from dra_driver.kube.client import EVENTS, ApiError, Client, Object, backoff
+from dra_driver.service.logs import one_line
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 2000
 _KEPT_OF_A_TOPIC = 4
 _PER_SECOND = 20
-_MAX_MESSAGE = 1024
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -34,7 +34,7 @@ def manifest(
         },
         "involvedObject": dict(subject),
         "reason": reason,
-        "message": message[:_MAX_MESSAGE],
+        "message": one_line(message),
         "type": "Warning" if warning else "Normal",
         "source": dict(source),
         "firstTimestamp": now,

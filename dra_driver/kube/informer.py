@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from dra_driver.kube.client import ApiError, Client, Resource, persist
 from dra_driver.kube.objects import Stored
+from dra_driver.service.exhaustion import raise_if_ours
 from dra_driver.service.logs import Condition
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ class Informer(Generic[T]):
         for page in self._client.pages(self._resource, self._namespace, **self._selectors):
             for item in page["items"] or ():
                 unseen.discard(_key(item))
-                self._store(_key(item), self._digest(item))
+                self._store(_key(item), self._read(item))
         for key in unseen:
             self._store(key, None)
         self._version = page["metadata"]["resourceVersion"]
@@ -105,8 +106,17 @@ class Informer(Generic[T]):
                 return
             item = event["object"]
             if event["type"] != "BOOKMARK":
-                self._store(_key(item), None if event["type"] == "DELETED" else self._digest(item))
+                self._store(_key(item), None if event["type"] == "DELETED" else self._read(item))
             self._version = item["metadata"]["resourceVersion"]
+
+    def _read(self, item: Stored) -> T | None:
+        """Keeps what we last knew of an object that cannot be read, so that it stops no watch."""
+        try:
+            return self._digest(item)
+        except Exception as error:
+            raise_if_ours(error)
+            log.warning("cannot read %s %s: %r", self._resource.plural, "/".join(_key(item)), error)
+            return self._items.get(_key(item))
 
     def _store(self, key: Key, new: T | None) -> None:
         old = self._items.get(key)

@@ -15,6 +15,9 @@ from dra_driver.model import WITHHELD_ANNOTATION, Reason, Value
 
 log = logging.getLogger(__name__)
 
+MAX_BYTES = 200 * 1024  # The API server refuses an object with 256 KiB of annotations.
+_MAX_UNITS = 1024
+
 # Each later reason maps to the nearest one that the first release knows.
 _FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {
     Reason.DEGRADED: Reason.SLOW_LINK,
@@ -23,6 +26,7 @@ _FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {
     Reason.DRIVER_NOT_READY: Reason.RECOVERING,
     Reason.SPARE: Reason.LINK_DOWN,
     Reason.CORDONED: Reason.HELD,
+    Reason.EXPOSED: Reason.RECOVERING,
     Reason.REPLACED: Reason.GONE,
     Reason.UNAVAILABLE: Reason.UNRESPONSIVE,
 }
@@ -36,6 +40,7 @@ class Holder(TypedDict):
     pods: list[str]
     reason: NotRequired[str]  # With `message`, this is a fault that the entry's own does not show.
     message: NotRequired[str]
+    units: NotRequired[int]  # It has this many, of which only the first is named.
 
 
 class Entry(TypedDict):
@@ -55,6 +60,26 @@ def with_reason(entry: Entry) -> Entry:
     """Returns the entry as it is written, with a later reason moved to `exactReason`."""
     known = _FIRST_RELEASE_REASON.get(Reason(entry["reason"]))
     return {**entry, "reason": str(known), "exactReason": entry["reason"]} if known else entry
+
+
+def fit(entries: list[Entry]) -> list[Entry]:
+    """Keeps the annotation within MAX_BYTES, so that no pod can stop a slice from being written."""
+    if not entries or len(encode(entries)) <= MAX_BYTES:
+        return entries
+    entries = [{**entry, "holders": _by_pod(entry["holders"])} for entry in entries]
+    most = max(len(entry["holders"]) for entry in entries)
+    while most and len(encode(entries)) > MAX_BYTES:
+        most = most * 3 // 4
+        entries = [{**entry, "holders": entry["holders"][:most]} for entry in entries]
+    return entries
+
+
+def _by_pod(holders: list[Holder]) -> list[Holder]:
+    merged: dict[tuple[str, ...], Holder] = {}
+    for holder in holders:
+        first = merged.setdefault((holder["resourceName"], *holder["pods"]), {**holder, "units": 0})
+        first["units"] += 1
+    return list(merged.values())
 
 
 def encode(entries: Iterable[Entry]) -> str:
@@ -91,7 +116,7 @@ def _entry(item: Entry) -> Entry | None:
             shares=int(item.get("shares", 1)),
             forClaims=bool(item.get("forClaims", item["reason"] != Reason.EXTENDED_RESOURCE_ONLY)),
             attributes=dict(item.get("attributes", {})),
-            holders=[_holder(each) for each in item.get("holders", ())],
+            holders=[holder for each in item.get("holders", ()) for holder in _holders(each)],
         )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return None
@@ -100,11 +125,11 @@ def _entry(item: Entry) -> Entry | None:
     return entry
 
 
-def _holder(item: Holder) -> Holder:
+def _holders(item: Holder) -> list[Holder]:
     pods = [str(pod) for pod in item["pods"]]
     holder = Holder(
         unit=str(item.get("unit", "")), resourceName=str(item["resourceName"]), pods=pods
     )
     if "reason" in item:
         holder["reason"], holder["message"] = str(item["reason"]), str(item.get("message", ""))
-    return holder
+    return [holder] * min(int(item.get("units", 1)), _MAX_UNITS)

@@ -147,6 +147,7 @@ class Reason(StrEnum):
     DRIVER_NOT_READY = "DriverNotReady"
     SPARE = "Spare"
     CORDONED = "Cordoned"
+    EXPOSED = "Exposed"
     REPLACED = "Replaced"  # Only a holder has this: its container predates a driver reload.
     UNAVAILABLE = "Unavailable"  # A reader says this of a reason from a later release.
     # The rest are no fault of the link.

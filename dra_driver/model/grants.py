@@ -7,6 +7,8 @@ from dra_driver.model.devices import Device
 from dra_driver.model.network import Netdev, Network
 from dra_driver.model.stored import Stored
 
+_NAMED_PODS = 4
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Ref(Stored):
@@ -39,6 +41,7 @@ class Attachment(Stored):
     sandbox: Sandbox
     saved: Netdev | None = None  # what to restore after a `move`
     ready: bool = False
+    lost: bool = False  # It was ready, and a driver reload has since taken it from the pod.
     interface: str = ""  # this and the rest are known once it is ready
     mac: str = ""
     addresses: tuple[str, ...] = ()
@@ -62,6 +65,9 @@ class Holding(Stored):
     address: str = ""  # reserved as an IPAddress; with its prefix length
     address_holder: Ref | None = None  # the claim or pod that the IPAddress names
     attachment: Attachment | None = None
+    # After a reload, `device` is what the `restarted` containers have. The others may have these.
+    stale_nodes: tuple[str, ...] = ()
+    restarted: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -72,7 +78,8 @@ class Grant(Stored):
     claim: Ref | None = None
     resource_name: str = ""
     pods: tuple[Ref, ...] = ()
-    granted_at: float = 0  # Unix time
+    granted_at: float = 0  # This is a Unix time.
+    boot: str = ""  # Its containers were started during this boot of the node, if that is known.
 
     @property
     def id(self) -> str:
@@ -88,7 +95,9 @@ class Grant(Stored):
     @property
     def holder(self) -> str:
         """Returns who holds it, for messages."""
-        pods = ", ".join(map(str, self.pods))
+        pods = ", ".join(map(str, self.pods[:_NAMED_PODS])) + ", ..." * (
+            len(self.pods) > _NAMED_PODS
+        )
         if self.claim:
             return f"claim {self.claim}" + (f" (pod {pods})" if pods else "")
         return f"{f'pod {pods}' if pods else 'a pod'} through {self.resource_name}"

@@ -61,6 +61,8 @@ from dra_driver.service.threads import Supervisor
 
 log = logging.getLogger(__name__)
 
+_WRITE_SECONDS = 10.0  # A write that has failed for this long makes the agent not ready.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -115,6 +117,7 @@ class Agent:
     def __init__(self, options: Options, supervisor: Supervisor) -> None:
         self._options = options
         self._supervisor = supervisor
+        self._spawned: set[str] = set()
         name = options.node_name
         self._config_file = ConfigFile(options.config, allow_pools=options.mode != "dra")
         self._client = client = self._connect()
@@ -124,10 +127,14 @@ class Agent:
         self._active = ActiveLock(kubelet.plugin_directory)
         self._node = NodeWatch(client, name) if client else None
         self._cordons = Cordons(client, name, kubelet.plugin_directory) if client else None
+        # A boot also empties the CDI directory, which is all there is to go by on a sample host.
+        boot = self._host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
         sources: list[FaultSource] = []
         if self._node and self._cordons:
             sources += [self._cordons, DriverGate(self._node)]
-        self._inventory = inventory = Inventory(self._host, self._config_file, ledger, sources)
+        self._inventory = inventory = Inventory(
+            self._host, self._config_file, ledger, sources, boot
+        )
         self._taint_rules = TaintRules(client, name, inventory.changed.send) if client else None
         self._specs = Specs(options.cdi_dir, inventory, ledger)
         self._pods = PodWatch(client, name)
@@ -206,12 +213,14 @@ class Agent:
 
     def readiness(self) -> list[str]:
         """A standby agent is ready once it serves claims, or a rolling update would never go on."""
-        problems = []
+        problems = self._supervisor.stalls()
         if self._dra and self._serves_claims():
             publisher = self._dra.publisher
             problems.append(self._dra.endpoint.condition.problem)
             if self._active.held and not publisher.published:
                 problems.append(publisher.condition.problem or "no ResourceSlice is published yet")
+            elif self._active.held:
+                problems += [each.lasting(_WRITE_SECONDS) for each in self._writers().values()]
         elif not self._device_plugin:
             problems.append("there is nothing to serve as claims: use --mode both")
         if self._device_plugin and self._active.held:
@@ -239,10 +248,12 @@ class Agent:
             kubelet=self._kubelet,
             attachments=self._networking.attachments,
         )
+        publisher = SlicePublisher(client, name, inventory, ledger)
+        plugin = Plugin(name, claims, inventory, ledger)
         return _Dra(
             claims,
-            Endpoint(self._kubelet, Plugin(name, claims, inventory, ledger)),
-            SlicePublisher(client, name, inventory, ledger),
+            Endpoint(self._kubelet, plugin, on_registered=publisher.look_again),
+            publisher,
             recovery.Recovery(client, ledger, self._specs, claims),
             ClaimStatus(client, name, inventory, ledger),
         )
@@ -312,7 +323,8 @@ class Agent:
 
     def _spawn(self, runs: Runs) -> None:
         for loop in self.loops():
-            if loop.runs is runs and loop.run:
+            if loop.runs is runs and loop.run and loop.name not in self._spawned:
+                self._spawned.add(loop.name)
                 log.debug("starting the loop %s, which is woken by %s", loop.name, loop.woken_by)
                 self._supervisor.loop(loop.name, loop.run)
 

@@ -102,6 +102,16 @@ class Kubelet:
             for container in listed.containers
         }
 
+    def containers_with(self, claim: Ref) -> set[str]:
+        """Returns each container that has the claim, as namespace/pod/name. It can only confirm."""
+        return {
+            f"{pod.namespace}/{pod.name}/{container.name}"
+            for pod in self._list() or ()
+            for container in pod.containers
+            for each in container.dynamic_resources
+            if (each.claim_namespace, each.claim_name) == (claim.namespace, claim.name)
+        }
+
     def _list(self) -> list[pod_resources_pb2.PodResources] | None:
         path = self.pod_resources_socket
         if not path.exists():

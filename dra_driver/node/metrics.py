@@ -11,10 +11,11 @@ from prometheus_client.registry import Collector
 from dra_driver.host import ports
 from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import Host
-from dra_driver.model import Offer, Ref
+from dra_driver.model import Offer, Reason, Ref
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.tracker import Inventory
-from dra_driver.node.ledger.store import Ledger
+from dra_driver.node.ledger.store import Hold, Ledger
 from dra_driver.service.logs import Condition
 
 PREPARE_SECONDS = Histogram(
@@ -93,6 +94,10 @@ class NodeCollector(Collector):
         in_use = offer.offered or self._ledger.holds(offer.device.name)
         return bool(in_use) and not offer.gone and not (offer.fault and not offer.fault.alarming)
 
+    def _is_replaced(self, hold: Hold, offer: Offer) -> bool:
+        fault = holder_health.fault(*hold, offer, self._inventory.snapshot.boot)
+        return bool(fault and fault.reason is Reason.REPLACED)
+
     def _agent(self) -> Iterator[Metric]:
         for name, text, value in (
             ("ready", "1 if /readyz passes", not self._readiness()),
@@ -139,6 +144,8 @@ class NodeCollector(Collector):
             healthy.add_metric([name], not offer.fault)
             if offer.alarm and (offer.offered or self._ledger.holds(name)):
                 fault.add_metric([name, offer.alarm.reason], 1)
+            elif any(self._is_replaced(hold, offer) for hold in self._ledger.holds(name)):
+                fault.add_metric([name, Reason.REPLACED], 1)
             state.add_metric([name], offer.link.state or 0)
             rate.add_metric([name], offer.link.rate_gbps * 1e9)
             shares.add_metric([name], offer.shares)

@@ -6,17 +6,18 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from dra_driver.model import Error
+from dra_driver.service.workers import Workers
 
 MAX_PATH_BYTES = 107
-# Each open stream keeps a worker. Workers start on demand, so the high ceiling costs nothing.
-_WORKERS = 512
+# Each open stream keeps a worker. Calls beyond the workers wait, and those beyond that are refused.
+_WORKERS, _CALLS = 64, 1024
 # Go's gRPC server rejects the authority that grpcio derives from a socket path.
 _CHANNEL_OPTIONS = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
 
@@ -47,7 +48,8 @@ class Server:
 
     def __init__(self, paths: Sequence[Path], handlers: Sequence[grpc.GenericRpcHandler]) -> None:
         self._paths = paths
-        self._server = grpc.server(ThreadPoolExecutor(_WORKERS, "rpc"), list(handlers))
+        workers = cast(ThreadPoolExecutor, Workers("rpc", _WORKERS))  # gRPC only calls `submit`.
+        self._server = grpc.server(workers, list(handlers), maximum_concurrent_rpcs=_CALLS)
         try:
             for path in paths:
                 self._listen(path)

@@ -5,12 +5,20 @@ import logging
 import re
 import time
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# These are the controls, line separators, marks that reorder text, and halves of UTF-16 pairs.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+MAX_MESSAGE = 1024
 
 
 def printable(text: str) -> str:
     """Strips control characters, with which text from outside could drive a terminal."""
     return _CONTROL.sub("", text)
+
+
+def one_line(text: str) -> str:
+    """Makes a message that may quote a tenant fit for an Event, a condition or a gRPC reply."""
+    line = printable(re.sub(r"\s*\n\s*", " ", text[: 2 * MAX_MESSAGE]))
+    return line.encode()[:MAX_MESSAGE].decode(errors="ignore")
 
 
 class _TextFormatter(logging.Formatter):
@@ -61,8 +69,15 @@ class Condition:
         self._log = log
         self._recovery = recovery
         self._logged = False
+        self._since = time.monotonic()
+
+    def lasting(self, seconds: float) -> str:
+        """Returns the problem if there has been one for that long, and otherwise ""."""
+        return self.problem if time.monotonic() - self._since >= seconds else ""
 
     def set(self, problem: str) -> None:
+        if not self.problem:
+            self._since = time.monotonic()
         if problem != self.problem or not self._logged:
             self._log.warning("%s", problem)
         self.problem, self._logged = problem, True

@@ -3,10 +3,16 @@
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from dra_driver.service import exhaustion
+
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+_STALL_SECONDS = 3.0
 
 
 class Supervisor:
@@ -15,19 +21,41 @@ class Supervisor:
     def __init__(self) -> None:
         self.stopping = threading.Event()
         self._deaths: list[str] = []
+        self._stalled: dict[str, tuple[str, float]] = {}
 
     def spawn(self, name: str, target: Callable[[], object]) -> threading.Thread:
+        """Calls `target` again if it runs out of descriptors, memory or threads."""
+
         def run() -> None:
             try:
-                target()
+                self._outlast(name, target)
             except Exception as error:
                 log.exception("thread %s died", name)
                 self._deaths.append(f"thread {name} died: {error!r}")
 
-        # Daemons, because a thread blocked in the kernel or on a watch must not delay the exit.
+        # A thread that is blocked in the kernel or on a watch must not delay the exit.
         thread = threading.Thread(target=run, name=name, daemon=True)
-        thread.start()
+        self._outlast(name, thread.start)
         return thread
+
+    def stalls(self) -> list[str]:
+        """Returns a line for each loop that has lately lacked the means to do its work."""
+        return [text for text, at in self._stalled.copy().values() if _is_recent(at)]
+
+    def _outlast(self, name: str, action: Callable[[], object]) -> None:
+        while True:
+            try:
+                action()
+                return
+            except Exception as error:
+                if not exhaustion.is_ours(error):
+                    raise
+                text = f"{name} is held up by {error!r}: raise this process's limits"
+                if name not in self._stalled or not _is_recent(self._stalled[name][1]):
+                    log.warning("%s", text)
+                self._stalled[name] = text, time.monotonic()
+            if self.stopping.wait(_RETRY_SECONDS):
+                return
 
     def loop(self, name: str, run: Callable[[threading.Event], object]) -> None:
         """Spawns a loop that runs until the event that it is given is set."""
@@ -40,6 +68,10 @@ class Supervisor:
 
     def deaths(self) -> list[str]:
         return list(self._deaths)
+
+
+def _is_recent(at: float) -> bool:
+    return time.monotonic() - at < _STALL_SECONDS
 
 
 class Signal:

@@ -1,6 +1,9 @@
 """A real control plane, with the chart's RBAC, admission policies and DeviceClasses."""
 
+import contextlib
+import http.client
 import json
+import ssl
 
 from dra_driver.demo import objects
 from dra_driver.kube import credentials
@@ -34,6 +37,17 @@ class Cluster:
     def apply(self, documents, *flags):
         manifest = json.dumps({"apiVersion": "v1", "kind": "List", "items": documents})
         return self.plane.kubectl("apply", "--validate=strict", "-f-", *flags, stdin=manifest)
+
+    def post(self, path, text):
+        """Sends JSON exactly as it is written, which neither our client nor kubectl would."""
+        user = json.loads(self.plane.kubeconfig.read_text())["users"][0]["user"]
+        headers = {"Authorization": f"Bearer {user['token']}", "Content-Type": "application/json"}
+        tls = ssl.create_default_context(cafile=self.plane.ca_file)
+        server = self.plane.url.removeprefix("https://")
+        with contextlib.closing(http.client.HTTPSConnection(server, context=tls)) as connection:
+            connection.request("POST", path, text, headers)
+            response = connection.getresponse()
+            assert response.status == 201, response.read()
 
     def token(self, account, node=None):
         """A token of one of the chart's accounts, bound to `node` as its pod's would be."""

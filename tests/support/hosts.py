@@ -77,3 +77,20 @@ def add_planes(tree, parent, states=("ACTIVE",) * 4):
     for port, state in enumerate(states, 1):
         planes.set_state(state, port)
     return planes
+
+
+def reload_driver(tree, numbers, names=None):
+    """Removes the NICs in `numbers`, and adds them again with those uverbs numbers."""
+    old = {name: tree.nics.pop(name) for name in numbers}
+    shapes = {
+        name: {
+            "netdev": next((path.name for path in nic.parent.glob("net/*")), ""),
+            "link_layer": (nic.directory / "ports/1/link_layer").read_text().strip(),
+            "rate": float((nic.directory / "ports/1/rate").read_text().split()[0]),
+        }
+        for name, nic in old.items()
+    }
+    for nic in old.values():
+        nic.remove()
+    for name, number in numbers.items():
+        tree.add_nic((names or {}).get(name, name), old[name].parent, uverbs=number, **shapes[name])

@@ -8,6 +8,10 @@ imagePullSecrets: []
 # Which APIs the nodes serve: both, dra or device-plugin.
 mode: both
 
+# Renders the classes, controller and policies even if Helm does not know resource.k8s.io/v1, as an
+# older `helm template` does not.
+assumeDRA: false
+
 # The kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 # Where the kubelet has its device-plugin socket. This does not move with --root-dir.

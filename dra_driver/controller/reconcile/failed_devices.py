@@ -1,19 +1,21 @@
 """Tells the pods that hold a device when it fails and when it recovers."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from dra_driver.controller.cache.claims import Claim
+from dra_driver.controller import events
+from dra_driver.controller.cache.claims import Claim, Result
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.cache.nodes import Nic, Slice
 from dra_driver.controller.events import Notice, Notices
 from dra_driver.kube import fields
 from dra_driver.kube.client import PODS, Client
+from dra_driver.kube.device_status import Verdict
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
-from dra_driver.model import Ref, device_of
+from dra_driver.model import Fault, Ref, device_of
 
-FAILED, RECOVERED = "RdmaDeviceFailed", "RdmaDeviceRecovered"
+FAILED, RECOVERED = events.FAILED, events.RECOVERED
 
 
 class FailedDevices:
@@ -24,45 +26,72 @@ class FailedDevices:
         self._client = client
         self._cache = cache
         self._notices = notices
+        self._lock = threading.Lock()
         cache.claims.listen(self._on_claim)
         cache.slices.listen(self._on_slice)
 
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._reconcile)
 
-    def _on_claim(self, key: Key, _: Claim | None, new: Claim | None) -> None:
-        self._notices.declare((FAILED, key), _of_claim(new) if new else (), urgent=True)
+    def _on_claim(self, key: Key, old: Claim | None, new: Claim | None) -> None:
+        if new and new.results:
+            self._declare(key, new, self._cache.nics(new.node))
+        elif old and old.results:
+            with self._lock:
+                self._notices.declare((FAILED, key), ())
+
+    def _declare(self, key: Key, claim: Claim, nics: Mapping[str, Nic]) -> None:
+        with self._lock:  # The watch of claims and our own thread must not overtake each other.
+            if self._cache.claims.get(key) is claim:
+                self._notices.declare((FAILED, key), _of_claim(claim, nics), urgent=True)
 
     def _on_slice(self, _: Key, old: Slice | None, new: Slice | None) -> None:
         for each in filter(None, (old, new)):
-            if any(nic.holders for nic in each.nics):
+            if any(nic.holders or nic.fault for nic in each.nics):
                 self.queue.add(each.node)
 
     def _reconcile(self, node: str) -> None:
-        notices: list[Notice] = []
-        for nic in self._cache.nics(node).values():
-            about = f"extended/{node}/{nic.name}"
-            # Finding a pod's UID costs a request, which a NIC that never failed does not need.
-            if nic.holders and (nic.fault or self._notices.has_warned(about)):
-                notices += self._of_nic(node, nic, about)
+        nics, notices = self._cache.nics(node), list[Notice]()
+        for key in self._cache.claims_on(node):
+            if claim := self._cache.claims.get(key):
+                self._declare(key, claim, nics)
+        for nic in nics.values():
+            notices += self._of_nic(node, nic)
         self._notices.declare((FAILED, node), notices, urgent=True)
 
-    def _of_nic(self, node: str, nic: Nic, about: str) -> Iterator[Notice]:
-        words = f"{nic.label}: {nic.fault.message}" if nic.fault else f"{nic.label} is healthy"
-        for holder in nic.holders:
-            for pod in filter(None, (self._find(name, node) for name in holder.pods)):
-                yield _notice(pod, about, f"{words} ({holder.resource_name})", ok=not nic.fault)
+    def _of_nic(self, node: str, nic: Nic) -> Iterator[Notice]:
+        about = f"extended/{node}/{nic.name}"
+        for holder in dict.fromkeys(nic.holders):
+            fault = holder.fault or _failure(nic)
+            # Finding a pod's UID costs a request, which a NIC that never failed does not need.
+            if fault or self._notices.has_warned(about):
+                words = f"{nic.label}: {fault.message}" if fault else f"{nic.label} is healthy"
+                for pod in filter(None, (self._find(name, node) for name in holder.pods)):
+                    yield _notice(pod, about, f"{words} ({holder.resource_name})", ok=not fault)
 
     def _find(self, name: Ref, node: str) -> Ref | None:
         pod = self._client.find(PODS, name.name, name.namespace) if name.name else None
         return fields.ref(pod) if pod and pod["spec"].get("nodeName") == node else None
 
 
-def _of_claim(claim: Claim) -> Iterator[Notice]:
+def _failure(nic: Nic) -> Fault | None:
+    return nic.fault if nic.fault and nic.fault.alarming else None
+
+
+def _verdict(result: Result, nic: Nic | None) -> Verdict | None:
+    """Falls back on the slice, because the API server refuses any status for some claims."""
+    if not nic or (result.ready and not result.ready.ok):
+        return result.ready
+    if fault := _failure(nic):
+        return Verdict(False, fault.reason, f"{nic.label}: {fault.message}")
+    return result.ready or Verdict(True, "DeviceHealthy", f"{nic.label} is healthy")
+
+
+def _of_claim(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[Notice]:
     for result in claim.results:
         # One topic a claim and device: two claims of a pod can hold shares of the same one.
         about = f"claim/{claim.ref.name}/{device_of(result.unit)}"
-        if ready := result.ready:
+        if ready := _verdict(result, nics.get(device_of(result.unit))):
             # The node's messages name the device. The controller's are about all of them.
             words = ready.message
             if not words.startswith(device_of(result.unit)):

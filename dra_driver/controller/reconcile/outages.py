@@ -92,6 +92,9 @@ class Outages:
         try:
             device_status.apply(self._client, claim.ref, entries, manager, version)
         except ApiError as error:
+            if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:  # Asking again cannot help.
+                log.warning("cannot write the status of claim %s: %s", claim.ref, error)
+                return
             if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
                 raise
             self.queue.add_after(key, _RECHECK_SECONDS)

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from dra_driver.service.exhaustion import raise_if_ours
+
 _CLONE_NEWNET = 0x40000000
 _CURRENT = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -84,7 +86,8 @@ def _is_namespace(path: str) -> bool:
     # An unmounted namespace can leave an ordinary file behind.
     try:
         return os.stat(path).st_dev == os.stat(_CURRENT).st_dev
-    except OSError:
+    except OSError as error:
+        raise_if_ours(error)
         return False
 
 

@@ -16,6 +16,7 @@ from dra_driver.model import (
     Grant,
     Holding,
     Offer,
+    Reason,
     device_of,
     unit_grant_id,
 )
@@ -37,7 +38,9 @@ class Unit(NamedTuple):
     numa_node: int | None = None
 
 
-def grant_for(offer: Offer, unit: str, resource_name: str, granted_at: float) -> Grant:
+def grant_for(
+    offer: Offer, unit: str, resource_name: str, granted_at: float, boot: str = ""
+) -> Grant:
     group = offer.group
     holding = Holding(
         unit=unit,
@@ -46,7 +49,7 @@ def grant_for(offer: Offer, unit: str, resource_name: str, granted_at: float) ->
         management=offer.management,
         network=group.network if group else None,
     )
-    return Grant(holdings=(holding,), resource_name=resource_name, granted_at=granted_at)
+    return Grant(holdings=(holding,), resource_name=resource_name, granted_at=granted_at, boot=boot)
 
 
 class Units:
@@ -94,7 +97,8 @@ class Units:
                     if not offer or unit not in offer.units:
                         raise Error(f"{unit[:64]} is not a unit of {resource_name} on this node")
                     self._admit(offer, unit, resource_name, old)
-                    self._ledger.put(_renewed(old, grant_for(offer, unit, resource_name, now)))
+                    new = grant_for(offer, unit, resource_name, now, self._inventory.snapshot.boot)
+                    self._ledger.put(_renewed(old, new))
             except Error:
                 for unit, old in before.items():
                     if not old and self._ledger.get(unit_grant_id(unit)):
@@ -119,6 +123,10 @@ class Units:
                     f"{now.path if now else 'gone'}. The container would get the wrong NIC: "
                     "delete the pod, so that it is allocated afresh"
                 )
+            boot = self._inventory.snapshot.boot
+            with self._ledger.transaction():
+                if self._ledger.get(grant.id) is grant and boot not in ("", grant.boot):
+                    self._ledger.put(dataclasses.replace(grant, boot=boot))
 
     def preferred(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         """Prefers compute NICs, then distinct ones, the least shared, and the closest on PCIe."""
@@ -150,7 +158,8 @@ class Units:
 
     def _admit(self, offer: Offer, unit: str, resource_name: str, old: Grant | None) -> None:
         repeated = old is not None and old.resource_name == resource_name
-        if (refusal := self._refusal(offer)) and (offer.gone or not repeated):
+        exposed = offer.fault and offer.fault.reason is Reason.EXPOSED
+        if (refusal := self._refusal(offer)) and (offer.gone or exposed or not repeated):
             raise Error(refusal)
         holds = self._ledger.holds(offer.device.name)
         others = [hold for hold in holds if not repeated or hold.grant is not old]
@@ -165,7 +174,8 @@ def _renewed(old: Grant | None, new: Grant) -> Grant:
     holding = old.holdings[0]
     if not old.attached and new.holdings[0] != holding:
         holding = dataclasses.replace(new.holdings[0], later_fields=holding.later_fields)
-    return dataclasses.replace(old, holdings=(holding,), granted_at=new.granted_at)
+    holding = dataclasses.replace(holding, device=new.holdings[0].device)
+    return dataclasses.replace(old, holdings=(holding,), granted_at=new.granted_at, boot=new.boot)
 
 
 def _closeness(one: Device | None, other: Device | None) -> int:

@@ -79,6 +79,7 @@ class UnitReleaser:
         self._finished: set[str] = set()
         self._idle_since: dict[str, float] = {}
         self._condition = Condition(log)
+        self._blind = Condition(log)
 
     def run(self, stop: threading.Event) -> None:
         wake = threading.Event()
@@ -100,6 +101,12 @@ class UnitReleaser:
             self._condition.clear()
         except Error as error:
             self._condition.set(str(error))
+        holds_units = any(not grant.claim for grant in self._ledger.grants())
+        if holds_units and self._kubelet.has_pod("any") is None:
+            pods = self._kubelet.root / "pods"
+            self._blind.set(f"cannot read {pods}, so a deleted pod's NIC stays held: mount it")
+        else:
+            self._blind.clear()
 
     def _adopt(self, witnesses: _Witnesses, listed: list[Assignment]) -> None:
         """Records holders that the ledger lacks, because it was lost or damaged."""
@@ -120,6 +127,8 @@ class UnitReleaser:
                 found.setdefault(unit, (name or "an unknown resource", time.time()))
         for unit, (resource_name, granted_at) in found.items():
             offer = snapshot.offers[device_of(unit)]
+            if unit_grant_id(unit) in self._ledger.unread():
+                continue
             with self._ledger.transaction():
                 old = self._ledger.get(unit_grant_id(unit))
                 self._ledger.put(old or allocate.grant_for(offer, unit, resource_name, granted_at))

@@ -13,7 +13,8 @@ from dra_driver.kube import device_status
 from dra_driver.kube.client import CLAIMS, ApiError, Client, Object, persist
 from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Entries, Verdict
 from dra_driver.kube.dra_objects import DeviceStatus
-from dra_driver.model import Grant, Holding, Offer, Ref
+from dra_driver.model import Fault, Grant, Holding, Offer, Ref
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.service.logs import Condition
@@ -105,7 +106,7 @@ class ClaimStatus:
                 self._apply(grant.claim, wanted)
             self._written[grant_id] = _Written(grant.claim, grant.granted_at, wanted)
         elif written := self._written.get(grant_id):
-            self._apply(written.claim, {})
+            self._withdraw(written.claim)
             del self._written[grant_id]
         self._unknown.discard(grant_id)
 
@@ -122,24 +123,52 @@ class ClaimStatus:
         # A device that is also held with adminAccess still has one entry: the real holding's.
         for holding in sorted(grant.holdings, key=lambda each: not each.admin):
             key, offer = (holding.unit, holding.share_id), self._offers.get(holding.device.name)
+            fault = holder_health.fault(grant, holding, offer, self._inventory.snapshot.boot)
             entry = device_status.identity(self._node_name, *key)
-            entries[key] = _describe(entry, holding, offer, stored.get(key))
+            entries[key] = _describe(entry, holding, offer, fault, stored.get(key))
         return entries
 
-    def _apply(self, claim: Ref, entries: Entries) -> None:
+    def _withdraw(self, ref: Ref) -> None:
+        """All nodes write as one manager, so we must not erase those of a claim that has moved."""
+        claim = self._client.find(CLAIMS, ref.name, ref.namespace)
+        entries = device_status.entries(claim) if claim else {}
+        if claim and any(entry["pool"] == self._node_name for entry in entries.values()):
+            self._apply(ref, {}, claim["metadata"]["resourceVersion"])
+
+    def _write(self, ref: Ref, devices: list[DeviceStatus], version: str) -> None:
         try:
-            device_status.apply(self._client, claim, list(entries.values()), NODE_MANAGER)
+            device_status.apply(self._client, ref, devices, NODE_MANAGER, version)
         except ApiError as error:
-            if error.status not in _FINAL:
+            if error.status != HTTPStatus.UNPROCESSABLE_ENTITY or "immutable" not in str(error):
+                raise
+            claim = self._client.get(CLAIMS, ref.name, ref.namespace)
+            if claim["metadata"]["uid"] != ref.uid:
+                raise
+            try:
+                device_status.merge(self._client, claim, devices)
+            except ApiError as again:  # This conflict means only that we have to read it anew.
+                raise (
+                    ApiError(0, str(again)) if again.status == HTTPStatus.CONFLICT else again
+                ) from None
+
+    def _apply(self, claim: Ref, entries: Entries, version: str = "") -> None:
+        try:
+            self._write(claim, list(entries.values()), version)
+        except ApiError as error:
+            if error.status not in _FINAL or (version and error.status == HTTPStatus.CONFLICT):
                 raise
             level = logging.WARNING if entries else logging.DEBUG
             log.log(level, "cannot write the status of claim %s: %s", claim, error)
 
 
 def _describe(
-    entry: DeviceStatus, holding: Holding, offer: Offer | None, stored: DeviceStatus | None
+    entry: DeviceStatus,
+    holding: Holding,
+    offer: Offer | None,
+    fault: Fault | None,
+    stored: DeviceStatus | None,
 ) -> DeviceStatus:
-    device, fault = (offer.device, offer.trouble) if offer else (holding.device, None)
+    device = offer.device if offer else holding.device
     if fault:
         verdict = Verdict(False, str(fault.reason), f"{device.label}: {fault.message}")
     else:

@@ -16,6 +16,7 @@ from dra_driver.model import (
     Grant,
     Holding,
     Offer,
+    Reason,
     Ref,
     claim_grant_id,
     device_of,
@@ -23,10 +24,12 @@ from dra_driver.model import (
 from dra_driver.node.cdi import Specs
 from dra_driver.node.dra import allocation
 from dra_driver.node.dra.allocation import Allocation, Result
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger import endings, limits
 from dra_driver.node.ledger.store import Hold, Ledger
+from dra_driver.node.network import attachments
 from dra_driver.node.network.attachments import Attachments
 
 log = logging.getLogger(__name__)
@@ -75,37 +78,47 @@ class Claims:
         self._kubelet = kubelet
         self._attachments = attachments
         self._api_away_until = 0.0
+        self._acknowledged: dict[str, object] = {}  # Each grant has a token of its latest prepare.
 
     def prepare(self, ref: Ref, still_wanted: Callable[[], bool] = lambda: True) -> Grant:
         """Raises Error to refuse. It is idempotent, because a restarted kubelet asks again.
 
-        `still_wanted` turns false once the kubelet has given up. It may then have unprepared the
-        claim already, and a late grant would never be released.
+        Nothing is ever rolled back: addresses are reserved first, and the grant is then written
+        whole. So a call that fails late cannot undo what another call has acknowledged.
+        `still_wanted` turns false once the kubelet has given up, and may have moved on.
         """
         if not _UID.fullmatch(ref.uid):
             raise Error(f"claim {ref} has the malformed UID {ref.uid[:64]!r}")
         claim = self._fetch(ref)
-        repeated = self._ledger.get(claim_grant_id(ref.uid)) is not None
+        if claim and not claim.results:
+            return Grant(claim=ref, holdings=())
         try:
-            grant = self._commit(ref, claim, still_wanted)
+            return self._grant(ref, claim, still_wanted)
         except HeldError as error:
             if not any(self.release_if_orphaned(holder) for holder in error.holders):
                 raise
-            grant = self._commit(ref, claim, still_wanted)
-        try:
-            self._attachments.reserve(grant.id)
-        except Error:
-            if not repeated:
-                self.unprepare(ref.uid)
-            raise
-        return grant
+            return self._grant(ref, claim, still_wanted)
 
-    def unprepare(self, uid: str) -> None:
-        """Works from the ledger alone: the claim may be gone, and so may the API server."""
+    def unprepare(self, uid: str, still_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Works from the ledger alone, since the claim may be gone, and so may the API server."""
         if not _UID.fullmatch(uid):
             return
-        self._attachments.detach(claim_grant_id(uid))
-        self._release(claim_grant_id(uid))
+        grant_id = claim_grant_id(uid)
+        acknowledged = self._acknowledged.get(grant_id)
+
+        def current() -> bool:
+            """A prepare that was answered after this call began outranks it."""
+            return still_wanted() and self._acknowledged.get(grant_id) in (None, acknowledged)
+
+        while True:
+            self._attachments.detach(grant_id, wanted=current)
+            with self._ledger.transaction():
+                if not current():
+                    raise Error("the kubelet stopped waiting, or has prepared the claim again")
+                grant = self._ledger.get(grant_id)
+                if not (grant and grant.attached):  # Otherwise a sandbox came in between.
+                    self._release(grant_id)
+                    return
 
     def release_if_orphaned(self, grant: Grant) -> bool:
         """Releases a grant whose unprepare never came, once its claim has left this node."""
@@ -141,6 +154,7 @@ class Claims:
             # The spec goes first, so that no container can start with a device that is free.
             self._specs.remove(grant_id)
             self._ledger.remove(grant_id)
+            self._acknowledged.pop(grant_id, None)
         if grant:
             log.info("unprepared %s: released %s", grant.holder, _labels(grant))
 
@@ -170,33 +184,48 @@ class Claims:
             )
         return allocation.read(claim)
 
-    def _commit(
-        self, ref: Ref, claim: Allocation | None, still_wanted: Callable[[], bool]
-    ) -> Grant:
-        if claim and not claim.results:
-            return Grant(claim=ref, holdings=())
+    def _grant(self, ref: Ref, claim: Allocation | None, still_wanted: Callable[[], bool]) -> Grant:
+        if claim and not self._ledger.get(claim_grant_id(ref.uid)):
+            _ = claim.parameters  # A tenant's config is parsed before the lock is taken.
         with self._ledger.transaction():
-            old = self._ledger.get(claim_grant_id(ref.uid))
-            if not still_wanted():
-                raise Error("the kubelet stopped waiting")
-            if old and (claim is None or claim.is_granted_by(old)):
-                grant = dataclasses.replace(old, pods=claim.pods) if claim else old
-            elif claim:
-                grant = self._build(claim)
-                self._admit(grant, claim)
-            else:
-                raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
+            grant = self._plan(ref, claim, still_wanted)
+            if not attachments.lacks_address(grant, ref):
+                return self._commit(grant)
+        with (
+            self._attachments.addresses_for(grant, ref) as with_addresses,
+            self._ledger.transaction(),
+        ):
+            return self._commit(with_addresses(self._plan(ref, claim, still_wanted)))
+
+    def _plan(self, ref: Ref, claim: Allocation | None, still_wanted: Callable[[], bool]) -> Grant:
+        """Returns the grant that the claim is to have now, and changes nothing."""
+        old, snapshot = self._ledger.get(claim_grant_id(ref.uid)), self._inventory.snapshot
+        if not still_wanted():
+            raise Error("the kubelet stopped waiting")
+        if old and (claim is None or claim.is_granted_by(old)):
+            grant = dataclasses.replace(old, pods=claim.pods) if claim and claim.pods else old
             self._attachments.check(grant, old)
-            # The spec goes first here too: nothing uses it before our reply, and if the grant
-            # then fails there is only a derived file to take back.
-            self._specs.write(grant)
-            try:
-                if grant != old:
-                    self._ledger.put(grant)
-            except Error:
-                if not old:
-                    self._specs.remove(grant.id)
-                raise
+            return holder_health.in_boot(grant, snapshot.boot, snapshot.devices())
+        if not claim:
+            raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
+        grant = self._build(claim)
+        self._admit(grant, claim)
+        self._attachments.check(grant, old)
+        return grant
+
+    def _commit(self, grant: Grant) -> Grant:
+        old = self._ledger.get(grant.id)
+        # The spec goes first here too: nothing uses it before our reply, and if the grant then
+        # fails there is only a derived file to take back.
+        self._specs.write(grant)
+        try:
+            if grant != old:
+                self._ledger.put(grant)
+        except Error:
+            if not old and grant.id not in self._ledger.doubts():
+                self._specs.remove(grant.id)
+            raise
+        self._acknowledged[grant.id] = object()
         log.info("prepared %s: %s", grant.holder, _labels(grant))
         return grant
 
@@ -219,7 +248,11 @@ class Claims:
                 )
             )
         return Grant(
-            claim=claim.claim, holdings=tuple(holdings), pods=claim.pods, granted_at=time.time()
+            claim=claim.claim,
+            holdings=tuple(holdings),
+            pods=claim.pods,
+            granted_at=time.time(),
+            boot=self._inventory.snapshot.boot,
         )
 
     def _offer(self, result: Result) -> Offer:
@@ -264,7 +297,8 @@ def _check_fit(offer: Offer, result: Result) -> None:
             f"{offer.refusal or 'the config keeps it for an extended resource'}. "
             "Delete the pod to get another device"
         )
-    if offer.fault and not result.admin and not result.tolerates(offer.fault):
+    exposed = offer.fault and offer.fault.reason is Reason.EXPOSED
+    if offer.fault and not result.admin and (exposed or not result.tolerates(offer.fault)):
         raise Error(
             f"{offer.device.label} is {offer.fault.adjective}: {offer.fault.message}. "
             "The pod starts when it recovers; or delete the pod to get another device"

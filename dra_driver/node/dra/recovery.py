@@ -1,9 +1,11 @@
 """Repairs what the kubelet will not: damaged grants of claims, and grants never unprepared."""
 
+import contextlib
 import logging
 import threading
 import time
 
+from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, Client, persist
 from dra_driver.model import Error, claim_grant_id, unit_grant_id
 from dra_driver.node.cdi import Specs
@@ -37,7 +39,8 @@ def release_leftovers(ledger: Ledger, kubelet: Kubelet, stop: threading.Event) -
     condition = Condition(log)
     while grants := [grant for grant in ledger.grants() if grant.claim]:
         for grant in grants:
-            if endings.may_release(grant, kubelet):
+            listed = grant.claim and kubelet.containers_with(grant.claim)
+            if not listed and endings.may_release(grant, kubelet):
                 try:
                     ledger.remove(grant.id)
                     log.info("released the devices of %s, which has left the node", grant.holder)
@@ -62,7 +65,7 @@ class Recovery:
         swept_at = time.monotonic()
         while not stop.is_set():
             due = time.monotonic() - swept_at >= _SWEEP_SECONDS
-            doubts = _claims_in_doubt(self._ledger)
+            doubts = _claims_in_doubt(self._ledger) - self._ledger.unread()
             try:
                 if due:
                     swept_at = time.monotonic()
@@ -76,7 +79,7 @@ class Recovery:
             stop.wait(_PASS_SECONDS)
 
     def _settle(self) -> None:
-        doubts = _claims_in_doubt(self._ledger)
+        doubts = _claims_in_doubt(self._ledger) - self._ledger.unread()
         # The file's name gives only a UID, and claims cannot be selected by one.
         claims = {
             grant_id: claim
@@ -89,12 +92,16 @@ class Recovery:
         for grant_id, claim in claims.items():
             self._ledger.narrow(grant_id, self._claims.devices_of(claim))
         for claim in claims.values():
-            self._claims.restore(claim)
+            try:
+                self._claims.restore(claim)
+            except Error as error:  # Its devices stay in doubt, and the next sweep tries again.
+                log.warning("cannot restore claim %s yet: %s", fields.ref(claim), error)
 
     def _sweep(self) -> None:
         for grant in self._ledger.grants():
             if abs(time.time() - grant.granted_at) > _SWEEP_SECONDS:
-                self._claims.release_if_orphaned(grant)
+                with contextlib.suppress(Error):  # The ledger has logged why.
+                    self._claims.release_if_orphaned(grant)
 
 
 def _claims_in_doubt(ledger: Ledger) -> set[str]:

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from dra_driver.model import DRIVER, Error, Grant, Offer, Ref
+from dra_driver.model import DRIVER, Error, Fault, Grant, Offer, Ref
 from dra_driver.node import cdi, metrics
 from dra_driver.node.dra.prepare import Claims
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.rpc import dra_health_pb2, dra_pb2, registration_pb2, sockets
-from dra_driver.service.logs import Condition
+from dra_driver.service.logs import Condition, one_line
 from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class Plugin:
         for claim in request.claims:
             result = response.claims[claim.uid]  # the kubelet needs an entry for a success too
             try:
-                self._claims.unprepare(claim.uid)
+                self._claims.unprepare(claim.uid, context.is_active)
             except Exception as error:
                 ref = Ref(uid=claim.uid, namespace=claim.namespace, name=claim.name)
                 result.error = _refusal("unprepare", ref, error)
@@ -97,30 +98,40 @@ class Plugin:
 
     def _health(self, offer: Offer) -> Iterator[dra_health_pb2.DeviceHealth]:
         """Returns one report for each name that a claim may know the device by."""
-        names = {h.holding.unit for h in self._ledger.holds(offer.device.name) if h.grant.claim}
-        if offer.for_claims:
-            names.update([offer.device.name, *offer.units])
-        for name in sorted(names):
+        names = [offer.device.name, *offer.units] if offer.for_claims else []
+        faults: dict[str, Fault | None] = dict.fromkeys(names, offer.trouble)
+        for grant, holding in self._ledger.holds(offer.device.name):
+            if grant.claim:  # The kubelet cannot tell apart the holders of one name.
+                own = holder_health.fault(grant, holding, offer, self._inventory.snapshot.boot)
+                faults[holding.unit] = own or faults.get(holding.unit)
+        for name, fault in sorted(faults.items()):
             yield dra_health_pb2.DeviceHealth(
                 device=dra_health_pb2.DeviceIdentifier(pool_name=self._node_name, device_name=name),
-                health=dra_health_pb2.UNHEALTHY if offer.trouble else dra_health_pb2.HEALTHY,
+                health=dra_health_pb2.UNHEALTHY if fault else dra_health_pb2.HEALTHY,
                 last_updated_time=int(time.time()),
-                message=offer.trouble.message if offer.trouble else "",
+                message=one_line(fault.message) if fault else "",
             )
 
 
 def _refusal(action: str, ref: Ref, error: Exception) -> str:
     if isinstance(error, Error):
-        log.warning("cannot %s claim %s: %s", action, ref, error)
-        return str(error)
+        log.warning("cannot %s claim %s: %s", action, ref, one_line(str(error)))
+        return one_line(str(error))
     log.exception("cannot %s claim %s", action, ref)
-    return f"internal error {error!r}: see the rdma-dra agent's log on this node"
+    return one_line(f"internal error {error!r}: see the rdma-dra agent's log on this node")
 
 
 class Endpoint:
     """Endpoint keeps the service and registration sockets in place until the kubelet takes them."""
 
-    def __init__(self, kubelet: Kubelet, plugin: Plugin, instance: str = "") -> None:
+    def __init__(
+        self,
+        kubelet: Kubelet,
+        plugin: Plugin,
+        instance: str = "",
+        on_registered: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_registered = on_registered
         self._kubelet = kubelet
         self.condition = Condition(log)
         self.name_sockets(instance)
@@ -209,6 +220,7 @@ class Endpoint:
     ) -> registration_pb2.RegistrationStatusResponse:
         if request.plugin_registered:
             self.condition.clear()
+            self._on_registered()
             log.info("registered with the kubelet as the DRA driver %s", DRIVER)
         else:
             self.condition.set(f"the kubelet refused {self._registration_path}: {request.error}")

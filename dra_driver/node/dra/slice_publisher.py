@@ -47,6 +47,8 @@ class SlicePublisher:
             client, SLICES, _version, lambda *_: self._wake.set(), fieldSelector=self._selector
         )
         self._features: Features | None = None
+        self._probing = Condition(log)
+        self._doubted = threading.Event()
         self._owner: Object = {}
         self._generation = 0
         self._stored: dict[str, ResourceSlice] | None = (
@@ -70,6 +72,11 @@ class SlicePublisher:
         self._watchable.wait()
         self._informer.run(stop)
 
+    def look_again(self) -> None:
+        """Lists the slices anew. A kubelet wipes them before it registers us, watch or no watch."""
+        self._doubted.set()
+        self._wake.set()
+
     def has_work(self) -> bool:
         """A shared-plugin config offers nothing to claims, but earlier ones may still be held."""
         only_pools = bool(self._inventory.snapshot.config.pools)
@@ -84,10 +91,13 @@ class SlicePublisher:
         if existing is None:
             return
         self._stored = None  # a failed write leaves the state unknown
-        self._stored = self._write(existing, self._wanted())
+        self._stored = self._write(existing, self._wanted(existing))
         self.published = True
 
     def _existing(self) -> dict[str, ResourceSlice] | None:
+        if self._doubted.is_set():
+            self._doubted.clear()
+            self._stored = None
         if self._stored is not None and self._informer.current:
             ours = {("", name): _version(item) for name, item in self._stored.items()}
             if ours == self._informer.items():
@@ -107,11 +117,17 @@ class SlicePublisher:
         self.served = True
         return {item["metadata"]["name"]: item for item in items}
 
-    def _wanted(self) -> dict[str, Content]:
+    def _wanted(self, existing: dict[str, ResourceSlice]) -> dict[str, Content]:
         snapshot = self._inventory.snapshot
         if self._features is None and slices.needs_features(snapshot):
-            self._features = self._probe()
-        contents = slices.contents(snapshot, self._ledger.held(), self._features or Features())
+            try:
+                self._features = self._probe()
+                self._probing.clear()
+            except ApiError as error:  # Withdrawing a device needs no feature, and must not wait.
+                self._probing.set(f"cannot learn whether this cluster keeps taints: {error}")
+        devices = (each for item in existing.values() for each in item["spec"].get("devices") or ())
+        known = Features(consumable_capacity=any("capacity" in device for device in devices))
+        contents = slices.contents(snapshot, self._ledger.held(), self._features or known)
         return {self._name(n): content for n, content in enumerate(contents)}
 
     def _probe(self) -> Features:

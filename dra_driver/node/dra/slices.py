@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
-from dra_driver.kube.withheld import Entry, with_reason
+from dra_driver.kube.withheld import Entry, Holder, fit, with_reason
 from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, Fault, Offer, Reason, Value
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.tracker import Snapshot
 from dra_driver.node.ledger import limits
 from dra_driver.node.ledger.store import Hold
+from dra_driver.service.logs import one_line
 
 DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
+_WITHDRAWN = (Reason.SPARE, Reason.EXPOSED)  # No toleration may get such a device.
 _SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "role", "rail", "simulated")
 
 
@@ -44,9 +47,9 @@ def contents(
     result, places = [Content()], 0
     # The scheduler takes the first devices that fit, so front-end ports come last.
     for name, offer in sorted(snapshot.offers.items(), key=lambda each: each[1].role == FRONTEND):
-        if not offer.offered or not offer.group:
-            continue
         holds = held.get(name, ())
+        if not (holds or (offer.offered and offer.group)):
+            continue
         devices = list(_devices(offer, holds, features))
         for n, device in enumerate(devices):
             if places and not places % DEVICES_PER_SLICE:
@@ -54,8 +57,10 @@ def contents(
             places += 1
             if device:
                 result[-1].devices.append(device)
-            if not n and (note := _withheld(offer, holds, complete=all(devices))):
+            if not n and (note := _withheld(offer, holds, snapshot.boot, complete=all(devices))):
                 result[-1].withheld.append(note)
+    for content in result:
+        content.withheld = fit(content.withheld)
     return result
 
 
@@ -67,7 +72,7 @@ def _devices(
         yield None
         return
     listed = not offer.fault or (
-        features.taints and offer.fault.reason is not Reason.SPARE and not offer.gone
+        features.taints and offer.fault.reason not in _WITHDRAWN and not offer.gone
     )
     attributes = {key: _typed(value) for key, value in offer.device.attributes.items()}
     name = offer.device.name
@@ -110,11 +115,13 @@ def _typed(value: Value) -> dict[str, Value]:
     return {kind: value}
 
 
-def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Entry | None:
+def _withheld(offer: Offer, holds: Sequence[Hold], boot: str, *, complete: bool) -> Entry | None:
     """Returns what the slice alone would hide from `rdma-dra status` and from the controller."""
     outside = [hold for hold in holds if not hold.grant.claim]
     if offer.fault:
         fault = offer.fault
+    elif not (offer.offered and offer.group):
+        fault = Fault(Reason.HELD, f"{limits.describe(offer, holds)}, and is no longer offered")
     elif not offer.for_claims:
         fault = Fault(Reason.EXTENDED_RESOURCE_ONLY, "its group has dra: false")
     elif outside or not complete:
@@ -125,18 +132,23 @@ def _withheld(offer: Offer, holds: Sequence[Hold], *, complete: bool) -> Entry |
     entry: Entry = {
         "name": offer.device.name,
         "reason": str(fault.reason),
-        "message": fault.message,
-        "shares": offer.shares,
+        "message": one_line(fault.message),
+        "shares": max(offer.shares, len(holds)),
         # The first release reads a cordon as Held, and would count a tainted device as free.
         "forClaims": offer.for_claims and fault.reason is not Reason.CORDONED,
         "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes},
-        "holders": [
-            {
-                "unit": hold.holding.unit,
-                "resourceName": hold.grant.resource_name,
-                "pods": [str(pod) for pod in hold.grant.pods],
-            }
-            for hold in sorted(outside, key=lambda hold: hold.holding.unit)
-        ],
+        "holders": [_holder(each, offer, boot) for each in sorted(outside, key=_unit)],
     }
     return with_reason(entry)
+
+
+def _unit(hold: Hold) -> str:
+    return hold.holding.unit
+
+
+def _holder(hold: Hold, offer: Offer, boot: str) -> Holder:
+    pods = [str(pod) for pod in hold.grant.pods]
+    holder = Holder(unit=hold.holding.unit, resourceName=hold.grant.resource_name, pods=pods)
+    if (fault := holder_health.fault(*hold, offer, boot)) and fault != offer.fault:
+        holder["reason"], holder["message"] = str(fault.reason), fault.message
+    return holder

@@ -27,13 +27,14 @@ class ConfigFile:
         # The identity is that of the link's target, so it shows a ConfigMap's symlink swap.
         if not self._path or (identity := files.identity(self._path)) == self._identity:
             return
-        self._identity = identity
         try:
             config = self._load()
         except ConfigError as error:
+            self._identity = identity
             problems = "; ".join(error.problems)
             self.condition.set(f"keeping the last good config, as {self._path} is bad: {problems}")
             return
+        self._identity = identity
         if config != self.config or self.condition.problem:
             log.info("applied the new config in %s", self._path)
             self.config = config

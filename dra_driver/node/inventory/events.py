@@ -62,7 +62,7 @@ class NodeEvents:
             ("LedgerUnwritable", self._ledger.disk.problem),
             *(
                 ("LedgerDamaged", f"the ledger file of {grant_id} is damaged, and was set aside")
-                for grant_id in self._ledger.doubts()
+                for grant_id in self._ledger.doubts().keys() - self._ledger.unread()
             ),
         }
         for reason, message in problems - self._problems:

@@ -1,6 +1,7 @@
 """Keeps the latest reading of each device, and asks no driver more than it has to."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
@@ -30,6 +31,7 @@ class Scanner:
         self._overdue: set[str] = set()  # The latest scan of these has not returned.
         self._fingerprint: object = None
         self._rescan_at = 0.0
+        self._missed: Counter[str] = Counter()  # This counts the polls in a row with no answer.
 
     def rescan_soon(self) -> None:
         self._fingerprint = None
@@ -60,6 +62,9 @@ class Scanner:
         devices = {name: before[name].device for name in kernel_names if name in before}
         jobs = {name: partial(self._host.read_link, device) for name, device in devices.items()}
         links = {name: link for name, link in self._polls.run(jobs).items() if name in jobs}
+        self._missed = Counter(
+            {name: self._missed[name] + 1 for name in jobs.keys() - links.keys()}
+        )
         links = {name: link for name, link in links.items() if link != before[name].link}
         if links:
             self.readings = {**before, **{n: Reading(devices[n], links[n]) for n in links}}
@@ -67,7 +72,8 @@ class Scanner:
 
     def is_stuck(self, kernel_name: str) -> bool:
         blocked = self._polls.blocked_for(kernel_name) > health.UNRESPONSIVE_SECONDS
-        return blocked or kernel_name in self.unread
+        # A read also takes long if this process was frozen, but it then returns by the next poll.
+        return (blocked and self._missed[kernel_name] > 2) or kernel_name in self.unread
 
     @property
     def any_blocked(self) -> bool:

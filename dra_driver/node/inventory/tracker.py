@@ -17,6 +17,7 @@ from dra_driver.model import (
     FRONTEND,
     STANDARD_ATTRIBUTES,
     Config,
+    Device,
     Fault,
     Holding,
     Link,
@@ -24,7 +25,7 @@ from dra_driver.model import (
     PortState,
     Reason,
 )
-from dra_driver.node.inventory import scanner, verdicts
+from dra_driver.node.inventory import holder_health, scanner, verdicts
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.memory_file import MemoryFile
 from dra_driver.node.inventory.verdicts import FaultSource
@@ -48,6 +49,10 @@ class Snapshot:
 
     config: Config = field(default_factory=Config)
     offers: Mapping[str, Offer] = field(default_factory=dict)  # These are sorted by device name.
+    boot: str = ""  # This changes at each boot of the node, and is empty if it is not known.
+
+    def devices(self) -> dict[str, Device]:
+        return {name: offer.device for name, offer in self.offers.items() if not offer.gone}
 
 
 class Inventory:
@@ -59,6 +64,7 @@ class Inventory:
         config_file: ConfigFile,
         ledger: Ledger,
         sources: Sequence[FaultSource] = (),
+        boot: str = "",
     ) -> None:
         self.changed = Signal()
         self.snapshot = Snapshot()
@@ -66,6 +72,7 @@ class Inventory:
         self._config_file = config_file
         self._ledger = ledger
         self._sources = sources
+        self._boot = boot
         self._wake = threading.Event()
         self._scanner = scanner.Scanner(host)
         self._memory = MemoryFile(ledger)
@@ -109,6 +116,7 @@ class Inventory:
         changed = situation != self._placed_for or self._news.is_set() or (due and self._vanished)
         if changed:
             self._news.clear()
+            self._placed_for = None  # A pass that is cut short must be made again.
             self._place(config, moved)
             self._placed_for = self._scanner.readings, *situation[1:]
         if changed or due or not self._is_calm():
@@ -200,11 +208,15 @@ class Inventory:
         self._verdicts.count_errors(offers, self._memory.memory)
 
     def _publish(self, config: Config) -> None:
-        offers = {}
+        offers, openers = {}, holder_health.openers(self._ledger.grants(), self._boot)
         for name, placed in sorted(self._placed.items()):
             if (found := self._faults(name, placed)) is not None:
+                if name in self._present and (
+                    leak := holder_health.exposure(placed.offer.device, openers)
+                ):
+                    found = [leak, *found]
                 offers[name] = health.with_faults(placed.offer, found)
-        snapshot = Snapshot(config, offers)
+        snapshot = Snapshot(config, offers, self._boot)
         before, self.snapshot = self.snapshot, snapshot
         if snapshot != before:
             _log_changes(before, snapshot)

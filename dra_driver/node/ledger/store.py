@@ -13,12 +13,14 @@ from typing import NamedTuple
 from dra_driver.model import Error, Grant, Holding, claim_grant_id, device_of, unit_grant_id
 from dra_driver.node import files
 from dra_driver.node.ledger import format as grant_format
+from dra_driver.service import exhaustion
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import Signal
 
 log = logging.getLogger(__name__)
 
 _STAMP_BYTES = 16
+UNREADABLE_SECONDS = 60.0  # A file that fails to read for this long counts as damaged.
 _FOLLOW_SECONDS = 2.0  # Neither the disk nor the other agent of a rolling update sends a signal.
 
 
@@ -44,6 +46,7 @@ class Ledger:
         self._grants: dict[str, Grant] = {}
         self._holds: dict[str, tuple[Hold, ...]] = {}
         self._doubts: dict[str, frozenset[str] | None] = {}
+        self._unread_since: dict[str, float] = {}
         self._mutex = threading.RLock()
         self._depth = 0
         self._owner = 0
@@ -79,6 +82,10 @@ class Ledger:
     def doubts(self) -> Mapping[str, frozenset[str] | None]:
         """Returns each damaged grant's id, and the devices that it may hold. None means any."""
         return self._doubts.copy()
+
+    def unread(self) -> set[str]:
+        """Returns the doubts whose file may be whole, and is still being tried. None is settled."""
+        return set(self._unread_since)
 
     def doubt(self, device: str, *, besides: str = "") -> str:
         """Returns why it is unsafe to hand out `device`, or ""."""
@@ -124,7 +131,7 @@ class Ledger:
 
     def put(self, grant: Grant) -> None:
         """Returns once the grant would survive a power cut. It is for callers to check limits."""
-        with self._writing():
+        with self._writing(grant.id):
             files.replace(self._path(grant.id), grant_format.encode(grant), durable=True)
             files.sync_directory(self._folder)
             self._index(grant.id, grant)
@@ -134,7 +141,7 @@ class Ledger:
         with self.transaction():
             if grant_id not in self._grants and grant_id not in self._doubts:
                 return
-            with self._writing():
+            with self._writing(grant_id):
                 files.remove(self._path(grant_id))
                 self._settle(grant_id)
                 files.sync_directory(self._folder)
@@ -143,6 +150,8 @@ class Ledger:
     def refresh(self) -> None:
         """Takes in another agent's changes, and notices the disk fail or recover."""
         with self.transaction():
+            if self._unread_since:
+                self._load()
             if self.disk.problem or not _looks_writable(self._folder):
                 self._try_disk()
 
@@ -158,6 +167,7 @@ class Ledger:
             files.remove(probe)
             self.disk.clear()
         except OSError as error:
+            exhaustion.raise_if_ours(error)
             self.disk.set(self._cannot_write(error))
         if self.disk.problem != before:
             self.changed.send()
@@ -169,14 +179,20 @@ class Ledger:
         )
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, grant_id: str) -> Iterator[None]:
         with self.transaction():
+            if grant_id in self._unread_since:
+                raise Error(
+                    f"the ledger file of {grant_id} cannot be read just now: check the disk"
+                )
             try:
                 self._stamp = os.urandom(_STAMP_BYTES)
                 os.pwrite(self._lock, self._stamp, 0)
                 yield
             except OSError as error:
                 self._stamp = None  # the change may be half made, so read the truth next time
+                if exhaustion.is_ours(error):
+                    raise Error(f"the agent has run short ({error.strerror}): try again") from error
                 self.disk.set(self._cannot_write(error))
                 raise Error(self.disk.problem) from error
             finally:
@@ -217,6 +233,7 @@ class Ledger:
             for hold in _holds_of(grant):
                 holds.setdefault(hold.holding.device.name, []).append(hold)
         self._grants, self._doubts = grants, doubts
+        self._unread_since = {i: at for i, at in self._unread_since.items() if i in doubts}
         self._holds = {device: tuple(each) for device, each in holds.items()}
         self.changed.send()
 
@@ -226,12 +243,22 @@ class Ledger:
             if grant.id != path.stem:
                 raise ValueError(f"it holds the grant {grant.id}")
         except (OSError, ValueError) as error:
+            exhaustion.raise_if_ours(error)
+            if isinstance(error, OSError) and self._may_yet_be_read(path, error):
+                return None
+            self._unread_since.pop(path.stem, None)
             log.error("the ledger file %s is damaged, and is set aside: %s", path, error)
             with contextlib.suppress(OSError):  # on a read-only disk it stays, and stays in doubt
                 self._archive(path.with_suffix(".damaged"))
                 path.rename(path.with_suffix(".damaged"))
             return None
         return grant
+
+    def _may_yet_be_read(self, path: Path, error: OSError) -> bool:
+        if path.stem not in self._unread_since:
+            log.warning("cannot read %s (%s), so it is tried again", path, error.strerror)
+        since = self._unread_since.setdefault(path.stem, time.monotonic())
+        return time.monotonic() - since < UNREADABLE_SECONDS
 
     def _settle(self, grant_id: str) -> None:
         if grant_id in self._doubts:

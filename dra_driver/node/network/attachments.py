@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from dra_driver.model import Attachment, Error, Grant, Holding, Network, Offer, Ref, Sandbox
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.network import interfaces
@@ -58,7 +59,7 @@ class Attachments:
         self._awaited_since: dict[str, float] = {}
 
     def needed(self, holding: Holding) -> bool:
-        return bool(holding.network) or (self._kernel.exclusive and not holding.admin)
+        return bool(holding.network) or (not holding.admin and self._kernel.exclusive)
 
     def refusal(self, offer: Offer) -> str:
         """Returns why a pod that got this device now would start without its network, or ""."""
@@ -74,6 +75,31 @@ class Attachments:
                 raise Error(several_pods(grant, grant.pods))
             if refusal := self._refusal(holding, 1 if holding.exclusive else 2):
                 raise Error(refusal)
+
+    @contextlib.contextmanager
+    def addresses_for(self, planned: Grant, holder: Ref) -> Iterator[Callable[[Grant], Grant]]:
+        """Reserves what `planned` lacks, and yields a function that fills it into a later plan.
+
+        An address that is not in the ledger by the end of the block is released.
+        """
+        with self._addresses.reserving(planned, holder) as reserve:
+            lacking = [
+                (n, net) for n, h in enumerate(planned.holdings) if (net := _lacks(h, holder))
+            ]
+            reserved = [(n, network, reserve(network)) for n, network in lacking]
+
+            def fill(grant: Grant) -> Grant:
+                holdings = list(grant.holdings)
+                for n, network, address in reserved:
+                    if n < len(holdings) and _lacks(holdings[n], holder) == network:
+                        holdings[n] = replace(holdings[n], address=address, address_holder=holder)
+                if lacks_address(grant := replace(grant, holdings=tuple(holdings)), holder):
+                    raise Error(
+                        "its group's `network` changed meanwhile. The kubelet will try again"
+                    )
+                return grant
+
+            yield fill
 
     def reserve(self, grant_id: str, pod: Ref | None = None) -> None:
         """Gives each holding the address that it lacks. A unit's belongs to `pod`."""
@@ -107,7 +133,22 @@ class Attachments:
                     with _explained(f"cannot give {holding.device.label} to pod {sandbox.pod}"):
                         self._attach(grant_id, n, holding, sandbox)
 
-    def detach(self, grant_id: str, sandbox_id: str | None = None) -> None:
+    def mend(self, grant_id: str, live: Callable[[Sandbox], bool]) -> None:
+        """Puts back what a driver reload took from a running pod. Raises Error until it has."""
+        for n, holding in self._holdings(grant_id):
+            had, tag = holding.attachment, _tag(grant_id, n)
+            if had and (had.lost or (had.ready and self._kernel.may_have_lost(holding, had))):
+                what = f"cannot give {holding.device.label} back to pod {had.sandbox.pod}"
+                with self._changing_kernel(), _explained(what):
+                    if self._holding(grant_id, n) == holding and live(had.sandbox):
+                        self._mend(grant_id, n, holding, had, tag)
+
+    def detach(
+        self,
+        grant_id: str,
+        sandbox_id: str | None = None,
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
         """Takes the grant out of that sandbox, or any. Raises Error until all is back."""
         with self._ledger.transaction():  # the other agent of a rolling update may have attached it
             holdings = self._holdings(grant_id)
@@ -118,7 +159,8 @@ class Attachments:
         failures = []
         with self._changing_kernel():
             for n, holding in self._holdings(grant_id):
-                if holding.attachment and sandbox_id in (None, holding.attachment.sandbox.id):
+                had = holding.attachment
+                if had and sandbox_id in (None, had.sandbox.id) and wanted():
                     try:
                         self._detach(grant_id, n)
                     except Error as error:
@@ -153,7 +195,8 @@ class Attachments:
             raise Error(
                 f"pod {begun.sandbox.pod} still has it. This one starts when that has ended"
             )
-        if begun and begun.ready and not self._kernel.lost_interface(holding, begun, tag):
+        if begun and (begun.ready or begun.lost):
+            self._mend(grant_id, n, holding, begun, tag)
             return
         if not begun:
             holding = self._begin(grant_id, n, holding, sandbox)
@@ -164,17 +207,44 @@ class Attachments:
             with contextlib.suppress(Error):  # the record stays, and so it is tried again
                 self._detach(grant_id, n)
             raise
-        self._put(grant_id, n, replace(holding, attachment=done))
+        self._note(grant_id, n, done)
         what = " ".join([done.interface, *done.addresses]).strip() or "its RDMA device"
         log.info("gave pod %s %s, on %s", sandbox.pod, what, holding.device.label)
+
+    def _mend(self, grant_id: str, n: int, holding: Holding, had: Attachment, tag: str) -> None:
+        if not had.lost:
+            lost = self._kernel.lost_interface(holding, had, tag)
+            if not (lost or self._kernel.lost_device(holding, had)):
+                return
+            self._note(grant_id, n, had := replace(had, ready=False, lost=True))
+        offer = self._inventory.snapshot.offers.get(holding.device.name)
+        if not offer or offer.gone:
+            raise Error("the device has not returned")
+        # The pod keeps the interface's name, whatever the host now calls the netdev.
+        wishes = replace(holding.parameters, interface_name=had.interface)
+        done = self._kernel.enter(
+            replace(holding, device=offer.device, parameters=wishes), had, tag
+        )
+        self._note(grant_id, n, replace(done, lost=False))
+        log.info("gave pod %s its part of %s again", had.sandbox.pod, offer.device.label)
+
+    def _note(self, grant_id: str, n: int, attachment: Attachment) -> None:
+        """Changes the attachment alone, since a container may have restarted in the meantime."""
+        with self._ledger.transaction():
+            if holding := self._holding(grant_id, n):
+                self._put(grant_id, n, replace(holding, attachment=attachment))
 
     def _begin(self, grant_id: str, n: int, holding: Holding, sandbox: Sandbox) -> Holding:
         network, device = holding.network, holding.device
         # Names and numbers can change between a grant and a sandbox, as across a reboot. The
         # kubelet keeps giving a unit's pod the node that it was allocated with.
-        offer, grant = self._inventory.snapshot.offers.get(device.name), self._ledger.get(grant_id)
+        snapshot = self._inventory.snapshot
+        offer, grant = snapshot.offers.get(device.name), self._ledger.get(grant_id)
         if offer and grant and (grant.claim or offer.device.uverbs == device.uverbs):
             device = offer.device
+        if offer and grant and holder_health.is_replaced(grant, holding, device, snapshot.boot):
+            # Whether or not the pod has started, this must not hide what it may still open.
+            holding = holder_health.brought_up_to_date(holding, device)
         if network and (reason := interfaces.unfit(device, network, shared=not holding.exclusive)):
             raise Error(reason)
         if _lacks(holding, (grant and grant.claim) or sandbox.pod):
@@ -245,6 +315,10 @@ def several_pods(grant: Grant, pods: tuple[Ref, ...]) -> str:
         "interface can be in only one: give each pod its own claim through a "
         "ResourceClaimTemplate, or set `attachNetwork: false`"
     )
+
+
+def lacks_address(grant: Grant, holder: Ref) -> bool:
+    return any(_lacks(holding, holder) for holding in grant.holdings)
 
 
 def _lacks(holding: Holding, holder: Ref) -> Network | None:

@@ -6,6 +6,7 @@ The imports inside functions keep pyroute2 out of an agent that has no `network`
 import dataclasses
 import importlib
 import ipaddress
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,9 +45,9 @@ class Interfaces:
 
     @property
     def exclusive(self) -> bool:
-        """Returns the RDMA netns mode, which cannot change while any pod exists."""
-        if self._exclusive is None:
-            self._exclusive = rdma_netlink.exclusive(self._root)
+        """Reads the RDMA netns mode each time, since a reload of ib_core can change it."""
+        if (mode := rdma_netlink.exclusive(self._root)) is not None:
+            self._exclusive = mode
         return bool(self._exclusive)
 
     def namespace(self, sandbox: Sandbox) -> str | None:
@@ -78,6 +79,24 @@ class Interfaces:
         """A macvlan dies with its parent, as when the NIC's driver is reloaded."""
         path = self.namespace(attachment.sandbox)
         return bool(holding.network and path and not self._link(path, tag).exists())
+
+    def may_have_lost(self, holding: Holding, attachment: Attachment) -> bool:
+        """Looks only for the interface's name, which is cheap enough to do all the time."""
+        if not (path := self.namespace(attachment.sandbox)):
+            return False
+        try:
+            with netns.entered(path):
+                if attachment.interface:
+                    socket.if_nametoindex(attachment.interface)
+            return self.lost_device(holding, attachment)
+        except OSError:
+            return True
+
+    def lost_device(self, holding: Holding, attachment: Attachment) -> bool:
+        if not holding.device_moved or not (path := self.namespace(attachment.sandbox)):
+            return False
+        with netns.entered(path):
+            return holding.device.kernel_name not in rdma_netlink.devices()
 
     def leave(self, holding: Holding, attachment: Attachment, tag: str) -> bool:
         """Returns False if something is still on its way back from a namespace that has died."""

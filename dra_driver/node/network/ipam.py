@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from http import HTTPStatus
 
 from dra_driver.kube import reservations
@@ -33,7 +32,8 @@ log = logging.getLogger(__name__)
 _SERVICE_RANGE_SECONDS = 300  # how long a subnet's check against them stands
 # A random address is usually free. Only after this many conflicts is the subnet worth listing.
 _GUESSES = 3
-_PASS_SECONDS = 2.0  # a pass asks nothing of the API server unless an address was released
+_PASS_SECONDS = 2.0
+_LATE_SECONDS = 70.0  # The API server gives up on a request after a minute.
 
 
 class Range:
@@ -77,8 +77,10 @@ class Ipam:
         self._unrecorded: Counter[str] = Counter()
         self._checked: dict[str, float] = {}
         self._known: set[str] = set()  # addresses that may have an object
+        self._touched: set[str] = set()  # A reservation has tried these during the present pass.
         self._spared: list[Reservation] = []
         self._audit = False
+        self._unanswered: dict[str, float] = {}
 
     def audit(self) -> None:
         """Has `run` look for objects that an earlier process left."""
@@ -95,6 +97,7 @@ class Ipam:
             for address in self._candidates(network):
                 with self._lock:
                     self._unrecorded[address] += 1
+                    self._touched.add(address)
                 tried.append(address)
                 text = f"{address}/{network.subnet.partition('/')[2]}"
                 if self._create(self._manifest(grant, holder, text)):
@@ -107,6 +110,10 @@ class Ipam:
 
         try:
             yield reserve
+        except ApiError:
+            with self._lock:  # A request that got no answer can still land, long after.
+                self._unanswered |= dict.fromkeys(tried, time.monotonic() + _LATE_SECONDS)
+            raise
         finally:
             with self._lock:
                 self._unrecorded -= Counter(tried)
@@ -116,12 +123,22 @@ class Ipam:
     def run(self, stop: threading.Event) -> None:
         condition = Condition(log, "releasing addresses again")
         for _ in wakeups(self.wake, stop, every=_PASS_SECONDS, settle=0.05):
-            with self._lock:
-                held = set(self._held())
-                released, self._known = self._known - held, held
-                audit, self._audit = self._audit, False
-            if self._client and (audit or released or not all(map(self._present, self._spared))):
-                persist(partial(self._reconcile, released), stop, condition)
+            persist(self.release_unused, stop, condition)
+
+    def release_unused(self) -> None:
+        """Asks nothing of the API server unless an address was released. Raises ApiError."""
+        with self._lock:
+            held, now = set(self._held()), time.monotonic()
+            late = {address for address, due in self._unanswered.items() if due <= now}
+            self._known |= held | late
+            self._touched = set(self._unrecorded)
+            released, audit = self._known - held, self._audit
+        if self._client and (audit or released or not all(map(self._present, self._spared))):
+            self._reconcile(released)
+        with self._lock:
+            self._known -= released - self._touched
+            self._unanswered = {a: due for a, due in self._unanswered.items() if a not in late}
+            self._audit &= not audit
 
     def _reconcile(self, released: set[str]) -> None:
         """Deletes the objects that the ledger lacks, and makes again those that it has."""

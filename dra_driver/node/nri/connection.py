@@ -15,7 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from dra_driver.model import Error
 from dra_driver.node.nri import ttrpc
 from dra_driver.rpc import nri_pb2, ttrpc_pb2
-from dra_driver.service.logs import Condition
+from dra_driver.service.logs import Condition, one_line
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ _DEFAULT_TIMEOUT_SECONDS = 2.0
 # A late answer is worse than an error: the runtime drops the plugin and starts the pod without it.
 _SHARE_OF_TIMEOUT = 0.5
 _HANDSHAKE_SECONDS = 30
+MAX_JOBS = 64
 _RETRY_SECONDS = 0.5
 # Many nodes have no NRI at all, so a socket that stays away is looked for less often.
 _RESTART_SECONDS = 30.0
@@ -43,11 +44,17 @@ class OverdueError(Error):
 class Deadline:
     """Deadline is how long one call of the runtime may still take."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, jobs: dict[object, threading.Thread] | None = None) -> None:
+        """`jobs` is shared by all calls, and has the work that has outlasted earlier ones."""
         self._end = time.monotonic() + seconds
+        self._jobs = {} if jobs is None else jobs
 
-    def run(self, what: str, work: Callable[[], T]) -> T:
-        """Does `work` in another thread, and waits for it only as long as the runtime will."""
+    def run(self, what: str, work: Callable[[], T], subject: str = "") -> T:
+        """Does `work` in another thread, and waits for it only as long as the runtime will.
+
+        A retry waits for the same work on the same `subject`, so a stuck kernel call gathers no
+        threads.
+        """
         future: Future[T] = Future()
 
         def settle() -> None:
@@ -58,12 +65,21 @@ class Deadline:
                     log.warning("%s failed: %s", what, error)
                 future.set_exception(error)
 
-        thread = threading.Thread(target=settle, name="nri-call", daemon=True)
-        thread.start()
-        thread.join(max(0, self._end - time.monotonic()))
+        if earlier := self._jobs.get((what, subject)):
+            self._wait_for(earlier)
+        for key in [key for key, thread in self._jobs.items() if not thread.is_alive()]:
+            del self._jobs[key]
+        if (what, subject) not in self._jobs and len(self._jobs) < MAX_JOBS:
+            thread = threading.Thread(target=settle, name="nri-call", daemon=True)
+            thread.start()
+            self._jobs[what, subject] = thread
+            self._wait_for(thread)
         if not future.done():
             raise OverdueError(f"{what} is taking a while; the kubelet will try again")
         return future.result()
+
+    def _wait_for(self, thread: threading.Thread) -> None:
+        thread.join(max(0, self._end - time.monotonic()))
 
 
 class Status(Condition):
@@ -88,6 +104,7 @@ class Connection:
     ) -> None:
         self.tried = threading.Event()  # set once the first attempt has an outcome
         self._path = path
+        self._jobs: dict[object, threading.Thread] = {}
         self._servicer = servicer
         self._on_change = on_change
         self._condition = status or Status()
@@ -143,13 +160,15 @@ class Connection:
     def _answer(self, peer: ttrpc.Connection, message: ttrpc.Message) -> None:
         call = message.request()
         if call.service != _PLUGIN.full_name or call.method not in _PLUGIN.methods_by_name:
-            peer.refuse(message, ttrpc.Code.UNIMPLEMENTED, f"{call.service}.{call.method}")
+            peer.refuse(
+                message, ttrpc.Code.UNIMPLEMENTED, one_line(f"{call.service}.{call.method}")
+            )
             return
         try:
             response = self._dispatch(call)
         except Exception as error:  # whatever went wrong, the pod must not start without its NIC
             log.warning("%s: %s", call.method, error, exc_info=not isinstance(error, Error))
-            peer.refuse(message, ttrpc.Code.FAILED, f"{NAME}: {error}")
+            peer.refuse(message, ttrpc.Code.FAILED, one_line(f"{NAME}: {error}"))
             return
         if isinstance(response, nri_pb2.SynchronizeResponse) and not response.more:
             self._report("")
@@ -157,7 +176,7 @@ class Connection:
 
     def _dispatch(self, call: ttrpc_pb2.Request) -> Message:
         deadline = Deadline(
-            _SHARE_OF_TIMEOUT * (call.timeout_nano / 1e9 or _DEFAULT_TIMEOUT_SECONDS)
+            _SHARE_OF_TIMEOUT * (call.timeout_nano / 1e9 or _DEFAULT_TIMEOUT_SECONDS), self._jobs
         )
         request = GetMessageClass(_PLUGIN.methods_by_name[call.method].input_type)
         response: Message = getattr(self._servicer, call.method)(

@@ -4,15 +4,21 @@ The witnesses are the ledger, the kubelet, and the device nodes that the kubelet
 give the container. A pod can set none of them.
 """
 
+import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dra_driver.host import sysfs
-from dra_driver.model import Device, Error, Holding, Ref, unit_grant_id
+from dra_driver.model import Device, Error, Grant, Holding, Ref, unit_grant_id
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
+from dra_driver.node.ledger import endings
 from dra_driver.node.ledger.store import Hold, Ledger
 from dra_driver.rpc import nri_pb2
+
+log = logging.getLogger(__name__)
 
 _UVERBS = "/dev/infiniband/uverbs"
 _MEMLOCK = "RLIMIT_MEMLOCK"
@@ -45,6 +51,52 @@ class Containers:
         self._kubelet = kubelet
         self._memlock = memlock
 
+    def starting(self, pod: Ref, container: nri_pb2.Container) -> Possessions:
+        """Finds what the container holds, and notes in each claim's grant that it has started."""
+        owned = self.possessions(pod, container)
+        for grant in {
+            hold.grant.id: hold.grant for hold in owned.holds if hold.grant.claim
+        }.values():
+            self._note_start(grant, pod, container)
+        if owned.holds and not owned.complete and not owned.pooled:
+            log.warning(
+                "container %s of pod %s has RDMA devices that it did not ask for, so they are not "
+                "exclusive: if NVIDIA's GPU plugin gave them, set its mofedEnabled=false",
+                container.name,
+                pod,
+            )
+        return owned
+
+    def _note_start(self, grant: Grant, pod: Ref, container: nri_pb2.Container) -> None:
+        snapshot, nodes = self._inventory.snapshot, uverbs_nodes(container)
+        devices = snapshot.devices()
+
+        def is_renewed(holding: Holding) -> bool:
+            now = devices.get(holding.device.name)
+            if not (now and now.uverbs and now.uverbs.path in nodes):
+                return False
+            return holder_health.is_replaced(grant, holding, now, snapshot.boot)
+
+        renewed = {holding.unit for holding in grant.holdings if is_renewed(holding)}
+        is_new = all(each.uid != pod.uid for each in grant.pods)
+        if not renewed and not is_new:
+            return
+        every = self._kubelet.containers_with(grant.claim) if renewed and grant.claim else set()
+        name = f"{pod}/{container.name}"
+        with self._ledger.transaction():
+            if not (stored := self._ledger.get(grant.id)):
+                return
+            holdings = tuple(
+                holder_health.after_restart(each, devices[each.device.name], name, every)
+                if each.unit in renewed
+                else each
+                for each in stored.holdings
+            )
+            # A claim is prepared only for its first pod, and one of a PodGroup names no pod.
+            pods = [each for each in stored.pods if not endings.has_ended(self._kubelet, each.uid)]
+            named = (*pods, pod) if is_new else stored.pods
+            self._ledger.put(dataclasses.replace(stored, holdings=holdings, pods=named))
+
     def possessions(self, pod: Ref, container: nri_pb2.Container) -> Possessions:
         nodes = uverbs_nodes(container)
         # The runtime lists the host's every device for a privileged container, and only for that.
@@ -59,9 +111,14 @@ class Containers:
     ) -> nri_pb2.ContainerAdjustment:
         adjustment = nri_pb2.ContainerAdjustment()
         # The runtime refuses a container for which two plugins set one limit.
-        limited = any(limit.type == _MEMLOCK for limit in container.rlimits)
-        if self._memlock and (owned.holds or owned.pooled) and not limited:
-            adjustment.rlimits.add(type=_MEMLOCK, hard=_UNLIMITED, soft=_UNLIMITED)
+        limits = [limit.soft for limit in container.rlimits if limit.type == _MEMLOCK]
+        if self._memlock and (owned.holds or owned.pooled):
+            if not limits:
+                adjustment.rlimits.add(type=_MEMLOCK, hard=_UNLIMITED, soft=_UNLIMITED)
+            elif limits[-1] != _UNLIMITED:
+                log.warning(
+                    "%s keeps the runtime's memlock limit of %d", container.name, limits[-1]
+                )
         own_value = any(entry.partition("=")[0] == _NCCL_IB_HCA for entry in container.env)
         if not own_value and (value := self._hca_list(owned)):
             adjustment.env.add(key=_NCCL_IB_HCA, value=value)

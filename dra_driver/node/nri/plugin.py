@@ -3,7 +3,7 @@
 import contextlib
 import logging
 
-from dra_driver.model import Ref, Sandbox
+from dra_driver.model import Error, Ref, Sandbox
 from dra_driver.node.nri import containers
 from dra_driver.node.nri.connection import Deadline, OverdueError
 from dra_driver.node.nri.sandboxes import Sandboxes
@@ -71,27 +71,49 @@ class Plugin:
         if containers.uverbs_nodes(container):
             owned = deadline.run(
                 "asking the kubelet what the container holds",
-                lambda: self._containers.possessions(sandbox.pod, container),
+                lambda: self._containers.starting(sandbox.pod, container),
+                sandbox.pod.uid,
             )
         grants = [*self._sandboxes.grants_of(sandbox), *(hold.grant for hold in owned.holds)]
         if lacking := self._sandboxes.lacking(sandbox, grants):
-            deadline.run("reserving an address", lambda: self._sandboxes.reserve(sandbox, lacking))
-            deadline.run("attaching the NIC", lambda: self._sandboxes.attach(sandbox, lacking))
+            deadline.run(
+                "reserving an address",
+                lambda: self._sandboxes.reserve(sandbox, lacking),
+                sandbox.pod.uid,
+            )
+            deadline.run(
+                "attaching the NIC",
+                lambda: self._sandboxes.attach(sandbox, lacking),
+                sandbox.pod.uid,
+            )
         return pb.CreateContainerResponse(adjust=self._containers.adjustment(container, owned))
 
     def _start(self, sandbox: Sandbox, deadline: Deadline) -> None:
         self._sandboxes.started(sandbox)
         if grants := self._sandboxes.grants_of(sandbox):
-            deadline.run("reserving an address", lambda: self._sandboxes.reserve(sandbox, grants))
+            deadline.run(
+                "reserving an address",
+                lambda: self._sandboxes.reserve(sandbox, grants),
+                sandbox.pod.uid,
+            )
             # An error would have the sandbox destroyed, so a pod with many slow NICs would start
             # from nothing each time. Let the work go on: CreateContainer waits for it.
             with contextlib.suppress(OverdueError):
-                deadline.run("attaching the NIC", lambda: self._sandboxes.attach(sandbox, grants))
+                deadline.run(
+                    "attaching the NIC",
+                    lambda: self._sandboxes.attach(sandbox, grants),
+                    sandbox.pod.uid,
+                )
 
     def _stop(self, sandbox: Sandbox, deadline: Deadline) -> None:
+        # CRI-O would fail the stop on an error, and the repair loop finishes the work anyway.
         if grants := self._sandboxes.stopped(sandbox):
-            with contextlib.suppress(OverdueError):
-                deadline.run("detaching the NIC", lambda: self._sandboxes.detach(sandbox, grants))
+            with contextlib.suppress(Error):
+                deadline.run(
+                    "detaching the NIC",
+                    lambda: self._sandboxes.detach(sandbox, grants),
+                    sandbox.pod.uid,
+                )
 
 
 def _sandbox(pod: pb.PodSandbox) -> Sandbox:

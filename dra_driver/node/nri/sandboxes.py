@@ -63,9 +63,8 @@ class Sandboxes:
 
     def grants_of(self, sandbox: Sandbox) -> list[Grant]:
         """Returns the pod's grants that have something to attach, reading no file if none has."""
-        grants = [
-            g for g in self._ledger.grants() if any(map(self._attachments.needed, g.holdings))
-        ]
+        every = self._kernel.exclusive
+        grants = [g for g in self._ledger.grants() if every or any(h.network for h in g.holdings)]
         uid = sandbox.pod.uid
         claims = [g for g in grants if g.claim and any(pod.uid == uid for pod in g.pods)]
         units = {grant.id: grant for grant in grants if not grant.claim}
@@ -124,7 +123,7 @@ class Sandboxes:
 
     def repair(self) -> None:
         with self._repairing:
-            problems = [*self._take_back(), *self._catch_up()]
+            problems = [*self._take_back(), *self._catch_up(), *self._mend()]
             if problems:
                 self._condition.set(problems[0])
             else:
@@ -137,6 +136,14 @@ class Sandboxes:
                     self._attachments.detach(grant.id, sandbox.id)
                 except Error as error:
                     yield str(error)
+
+    def _mend(self) -> Iterable[str]:
+        for grant in self._ledger.grants():
+            try:
+                if grant.attached:
+                    self._attachments.mend(grant.id, lambda each: not self._has_ended(each))
+            except Error as error:
+                yield str(error)
 
     def _catch_up(self) -> Iterable[str]:
         unchecked = self._unchecked

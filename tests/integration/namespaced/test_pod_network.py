@@ -186,3 +186,22 @@ def test_a_shared_plugin_pool_sets_its_own_links_up_at_start(node, host_netns):
     node.configure({"configList": [{"resourceName": "a", "rdmaHcaMax": 9, "devices": ["rdma0"]}]})
     node.start().wait_for_log("set rdma0 up")
     assert ["UP" in host_netns.link(name)["flags"] for name in NICS] == [True, False]
+
+
+def test_an_interface_that_a_reload_took_returns_and_is_not_ready_meanwhile(
+    node, host_netns, new_netns, switch
+):
+    node.configure(roce_network(subnet=f"{new_prefix()}.0/24"))
+    runtime, netns = networking.start(node), new_netns()
+    claim, _ = run_claimed(node, runtime, netns, RDMA0)
+    before = netns.addresses("rdma0")
+    host_netns.ip("link del rdma0")
+    becomes(lambda: node.ready(claim), [("False", "Replaced")])
+    assert "interfaceName" not in node.device_status(claim)[0]["networkData"]
+    host_netns.ip(f"link add name rdma0 up type veth peer name again netns {switch.path}")
+    becomes(lambda: node.ready(claim), [("True", "DeviceHealthy")])
+    assert netns.addresses("rdma0") == before
+    assert (
+        node.device_status(claim)[0]["networkData"]["hardwareAddress"]
+        == netns.link("rdma0")["address"]
+    )

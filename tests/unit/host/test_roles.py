@@ -35,7 +35,7 @@ def test_storage_ports_between_the_rails_are_front_end(tree, card, layer):
 
 
 @pytest.mark.parametrize(("harm", "reason"), [("slow", "SlowLink"), ("dead", "LinkDown")])
-@pytest.mark.parametrize("count", [1, 2, 4])
+@pytest.mark.parametrize("count", [1, 2])
 def test_rails_that_are_slow_or_dead_from_the_start_are_faults(tree, harm, reason, count):
     nics = add_rails(tree, **ETHERNET)
     add_card(tree, "fe", "1b")

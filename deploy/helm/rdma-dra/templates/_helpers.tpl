@@ -20,7 +20,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 
 {{/* Not empty where claims are served. On an older cluster the device plugin runs alone. */}}
 {{- define "rdma-dra.servesClaims" -}}
-{{- if and (ne .Values.mode "device-plugin") (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}true{{ end -}}
+{{- if and (ne .Values.mode "device-plugin") (or .Values.assumeDRA (.Capabilities.APIVersions.Has "resource.k8s.io/v1")) }}true{{ end -}}
 {{- end -}}
 
 {{/* Scheduling settings, given a workload's values. */}}

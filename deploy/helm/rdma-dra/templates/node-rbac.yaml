@@ -12,6 +12,12 @@ metadata:
   name: {{ $name }}
   labels: {{- include "rdma-dra.labels" . | nindent 4 }}
 rules:
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
+  {{- end }}
   # To see the holder of an extended resource end.
   - apiGroups: [""]
     resources: [pods]

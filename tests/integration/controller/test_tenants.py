@@ -1,0 +1,78 @@
+"""What one tenant's objects can cost the controller, and the other tenants."""
+
+import json
+
+import pytest
+
+from dra_driver.cli.main import main
+from dra_driver.demo import objects
+from dra_driver.kube import fields
+from dra_driver.kube.client import CLAIMS, EVENTS
+from dra_driver.model import DRIVER
+from tests.support.controller import wait_told
+from tests.support.networking import rdma_config
+from tests.support.node import IB0
+from tests.support.waiting import eventually
+
+
+def manifest(namespace, name, parameters, driver=DRIVER, copies=1):
+    spec = objects.devices()
+    spec["devices"]["config"] = [{"opaque": {"driver": driver, "parameters": parameters}}] * copies
+    return {"metadata": {"namespace": namespace, "name": name}, "spec": spec}
+
+
+def wrong(**keys):
+    return rdma_config(**keys)[0]["opaque"]["parameters"]
+
+
+def test_a_holder_hears_although_no_status_can_be_written(cluster, node, controller):
+    node.proxy.fault = lambda request: (
+        422 if request.path.split("?")[0].endswith("/status") else None
+    )
+    node.start()
+    pod = node.running_pod()
+    node.prepare(claim := node.claim(IB0, pods=[pod]))
+    node.host.nics["mlx5_0"].set_state("DOWN")
+    assert "link down" in wait_told(cluster, pod, "RdmaDeviceFailed")
+    node.host.nics["mlx5_0"].set_state("ACTIVE")
+    wait_told(cluster, pod, "RdmaDeviceRecovered")
+    assert not node.ready(claim)
+
+
+@pytest.mark.parametrize(
+    "value", ["[" * 5000 + "]" * 5000, "0." + "9" * 5000], ids=["deep", "long"]
+)
+def test_one_odd_claim_hides_no_other(cluster, node, make_controller, value):
+    text = json.dumps(manifest(node.namespace, "odd", {"a": "VALUE"}, "other.io"))
+    cluster.post(CLAIMS.path(node.namespace), text.replace('"VALUE"', value))
+    controller = make_controller().wait_leading()
+    typo = cluster.client.create(CLAIMS, manifest(node.namespace, "typo", wrong(ncclenv=True)))
+    wait_told(cluster, fields.ref(typo), "InvalidRdmaConfig", "ResourceClaim")
+    assert controller.http("/healthz")[0] == 200
+    assert main(["status", f"--kubeconfig={cluster.plane.kubeconfig}"]) == 0
+
+
+def test_many_unknown_keys_get_a_few_errors_and_a_count_as_plain_text(cluster, node, controller):
+    keys = {"\x1b[2J\nforged": 1, **{f"{n:x}": 1 for n in range(1000)}}
+    claim = cluster.client.create(CLAIMS, manifest(node.namespace, "big", wrong(**keys), copies=32))
+    message = wait_told(cluster, fields.ref(claim), "InvalidRdmaConfig", "ResourceClaim")
+    assert "has 996 more unknown keys" in message
+    assert message.isprintable()
+    assert len(controller.output()) < 10_000
+
+
+def test_a_flood_of_typos_does_not_come_before_another_namespaces_failure(
+    cluster, node, make_controller
+):
+    cluster.add_namespace(noisy := f"{node.namespace}-noisy")
+    for n in range(400):
+        cluster.client.create(CLAIMS, manifest(noisy, f"typo-{n}", wrong(ncclenv=True)))
+    node.start()
+    pod = node.running_pod()
+    node.prepare(node.claim(IB0, pods=[pod]))
+    node.host.nics["mlx5_0"].set_state("DOWN")
+    eventually(lambda: IB0 not in node.schedulable())
+    controller = make_controller()
+    wait_told(cluster, pod, "RdmaDeviceFailed")
+    written = [request.path for request in controller.proxy.writes("events")]
+    assert written.index(EVENTS.path(node.namespace)) < 50

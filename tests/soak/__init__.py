@@ -1,0 +1,1 @@
+"""Seeded faults against the real agent, under load through both APIs."""
