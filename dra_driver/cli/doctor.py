@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import json
 import os
+import sys
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from dra_driver import phrases
@@ -12,6 +14,8 @@ from dra_driver.cli import flags, terminal
 from dra_driver.config import loader
 from dra_driver.doctor import pod
 from dra_driver.doctor.findings import Finding, Report, Status
+from dra_driver.model import Error, UsageError
+from dra_driver.service.logs import printable
 
 _COLOURS = {
     Status.PROBLEM: "red",
@@ -24,6 +28,8 @@ _MAX_SUBJECTS = 8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_switch(parser, "--in-pod", help="check this container, and not a node")
+    text = "save this node's devices and findings for a bug report; - is standard output"
+    flags.add(parser, "--bundle", metavar="FILE", help=text)
     flags.add_output(parser)
     flags.add_host(parser)
     flags.add_runtime(parser)
@@ -32,6 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.bundle:
+        return _bundle(options)
     report = pod.examine(options.host_root, os.environ) if options.in_pod else _examine(options)
     counts = Counter(finding.status for findings in report.values() for finding in findings)
     print(_json(report, counts) if options.output == "json" else _text(report, counts))
@@ -42,6 +50,35 @@ def _examine(options: argparse.Namespace) -> Report:
     from dra_driver.doctor import node  # it loads gRPC, which a pod's checks can do without
 
     return node.examine(flags.collect(options, node.Settings), loader.load(options.config))
+
+
+def _bundle(options: argparse.Namespace) -> int:
+    from dra_driver.doctor import bundle
+
+    if options.in_pod:
+        raise UsageError("--bundle saves a node: leave out --in-pod, and run it in the agent's pod")
+    if options.bundle == "-" and sys.stdout.isatty():
+        raise UsageError(
+            "--bundle - writes an archive: redirect it, and run kubectl exec without -t"
+        )
+    report = _examine(options)
+    counts = Counter(finding.status for findings in report.values() for finding in findings)
+    saved = bundle.pack(options.host_root, options.kubelet_dir, _json(report, counts))
+    if options.bundle == "-":
+        sys.stdout.buffer.write(saved.archive)
+    else:
+        try:
+            Path(options.bundle).write_bytes(saved.archive)
+        except OSError as error:
+            cure = "name a writable file, or use `--bundle - > FILE`"
+            raise Error(f"cannot write {options.bundle} ({error.strerror}): {cure}") from error
+    notes = [f"{name} does not answer, so it is saved only in part" for name in saved.stuck]
+    notes.append(
+        f"Saved {phrases.count(saved.devices, 'device')}, with addresses and names replaced. "
+        "`rdma-dra devices --host-root FILE` reads it."
+    )
+    print(*map(printable, notes), sep="\n", file=sys.stderr)
+    return 0
 
 
 def _json(report: Report, counts: Counter[Status]) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -17,6 +18,7 @@ from dra_driver.model import UsageError
 T = TypeVar("T")
 
 _NODE_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
+_BOOLEANS = ("true", "t", "1", "false", "f", "0")
 _COMMON = (
     "host-root",
     "config",
@@ -39,11 +41,28 @@ class Parser(argparse.ArgumentParser):
         )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        options, unknown = self.parse_known_intermixed_args(arguments)
+        # A switch must not take the NODE of `--wait NODE` for its value.
+        words = [
+            f"{word}=true" if self._is_switch(word) and not is_boolean(after) else word
+            for word, after in pairwise([*arguments, ""])
+        ]
+        options, unknown = self.parse_known_intermixed_args(words)
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
             self.error(f"unknown argument {unknown[0]}{hint}")
         return options
+
+    def flags(self) -> dict[str, argparse.Action]:
+        """Returns each flag that --help shows, under each of its names."""
+        actions = self._option_string_actions.items()
+        return {name: action for name, action in actions if action.help != argparse.SUPPRESS}
+
+    def operands(self) -> list[argparse.Action]:
+        return self._get_positional_actions()
+
+    def _is_switch(self, word: str) -> bool:
+        action = self._option_string_actions.get(word)
+        return action is not None and action.const is True and action.nargs == "?"
 
 
 def add(
@@ -107,7 +126,7 @@ def add_host_root(parser: argparse.ArgumentParser) -> None:
         type=_directory,
         default="/",
         metavar="DIR",
-        help="where the host's sys/, dev/ and proc/ are",
+        help="where the host's sys/, dev/ and proc/ are, or a file from `doctor --bundle`",
     )
 
 
@@ -187,13 +206,21 @@ def _absolute(text: str) -> Path:
 
 
 def _directory(text: str) -> Path:
+    if Path(text).is_file():
+        from dra_driver.doctor import bundle  # The agent starts faster without it.
+
+        return bundle.unpack(Path(text))
     if not Path(text).is_dir():
         raise ValueError("is not a directory")
     return _absolute(text)
 
 
+def is_boolean(text: str) -> bool:
+    return text.lower() in _BOOLEANS
+
+
 def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "t", "1", "false", "f", "0"):
+    if not is_boolean(text):
         raise ValueError("is neither true nor false")
     return text.lower() in ("true", "t", "1")
 

@@ -1,0 +1,81 @@
+"""A node's bundle for a bug report: a gzipped tar of the tree that --host-root reads."""
+
+import atexit
+import io
+import os
+import posixpath
+import shutil
+import tarfile
+import tempfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_driver import __version__
+from dra_driver.doctor.aliases import Aliases
+from dra_driver.doctor.capture import Capture
+from dra_driver.host import memory
+from dra_driver.host.discovery import Host
+
+_TOP = "rdma-dra-bundle"
+
+
+class Bundle(NamedTuple):
+    """Bundle is the archive, with how many devices it has and which of them did not answer."""
+
+    archive: bytes
+    devices: int
+    stuck: list[str]
+
+
+def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
+    host, aliases = Host(root), Aliases()
+    known = memory.load(memory.path_in(kubelet_dir), host.identity())
+    readings = host.discover(known.used_ports())
+    capture = Capture(host, aliases)
+    stuck = capture.take(readings)
+    for name, record in known.records.items():  # A NIC that is missing has no names in the tree.
+        kernel_name = str(record.attributes.get("rdmaDevice", ""))
+        for each in (*record.netdevs, kernel_name, "" if record.pci_path else name):
+            aliases.name(each)
+    known.host = known.host.replace("real", "tree")
+    notes = {
+        "doctor.json": aliases.prose(findings),
+        "versions": f"rdma-dra {__version__}\nLinux {os.uname().release} {os.uname().machine}",
+        str(memory.path_in(Path("kubelet"))): aliases.prose(known.encode().decode()),
+    }
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        # These are copies, because a read that was stuck can still come back and add to them.
+        for path in sorted(capture.directories.copy()):
+            archive.addfile(_entry(path, tarfile.DIRTYPE, 0o755))
+        for path, text in sorted((capture.files | notes).items()):
+            entry, data = _entry(path, tarfile.REGTYPE, 0o644), f"{text}\n".encode(errors="replace")
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+        for path, target in sorted(capture.links.copy().items()):
+            entry = _entry(path, tarfile.SYMTYPE, 0o777)
+            above = posixpath.relpath(posixpath.dirname(target), posixpath.dirname(path))
+            entry.linkname = f"{above}/{posixpath.basename(target)}"  # Its last part is read.
+            archive.addfile(entry)
+    return Bundle(buffer.getvalue(), len(readings), stuck)
+
+
+def unpack(file: Path) -> Path:
+    """Returns the root of its tree, which lasts as long as this process. Raises ValueError."""
+    directory = Path(tempfile.mkdtemp(prefix="rdma-dra-"))
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
+    try:
+        with tarfile.open(file) as archive:
+            archive.extractall(directory, filter="data")  # A stranger may have made it.
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        raise ValueError("is not a directory, or a whole file from `doctor --bundle`") from error
+    if not (directory / _TOP).is_dir():
+        raise ValueError("is not a directory, and `doctor --bundle` did not make it")
+    return directory / _TOP
+
+
+def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(f"{_TOP}/{path}")
+    entry.type, entry.mode = kind, mode
+    return entry
