@@ -45,6 +45,8 @@ existingConfigMap:
 deviceClasses:
   # Makes the classes `rdma` and `rdma-compute`, and `rdma-<group>` for each group in `config`.
   create: true
+  # false leaves out `rdma` and `rdma-compute`, so that each NIC has one class for a quota to name.
+  catchAll: true
   # With mode: dra, serves each group's resourceName through its class, so that pods which ask in
   # resources.limits need no change. It needs the gate DRAExtendedResource (on from 1.36).
   extendedResourceNames: false

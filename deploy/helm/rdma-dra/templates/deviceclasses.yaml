@@ -2,6 +2,7 @@
 {{- fail "deviceClasses.extendedResourceNames needs mode: dra, because a device plugin that serves the same name wins over the class" }}
 {{- end }}
 {{- if and .Values.deviceClasses.create (include "rdma-dra.servesClaims" .) }}
+{{- if ne (toString .Values.deviceClasses.catchAll) "false" }}
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
@@ -26,6 +27,7 @@ spec:
   selectors:
     - cel:
         expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].?role.orValue("") == "compute"
+{{- end }}
 {{- end }}
 {{- $names := dict }}
 {{- range .Values.config.groups }}

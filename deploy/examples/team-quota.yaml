@@ -1,0 +1,16 @@
+# A team may hold 8 InfiniBand NICs, and nothing else. Apply it in the team's namespace, and install
+# the chart with deviceClasses.catchAll=false.
+#
+# Kubernetes counts each class and each extended resource apart, so every other way to a NIC is 0.
+# These are the chart's default groups: give each group and resourceName of your config a line.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: rdma
+spec:
+  hard:
+    rdma-ib.deviceclass.resource.k8s.io/devices: 8
+    rdma-roce.deviceclass.resource.k8s.io/devices: 0
+    rdma-other.deviceclass.resource.k8s.io/devices: 0
+    requests.nvidia.com/ib0: 0
+    requests.nvidia.com/rdma0: 0

@@ -1,0 +1,68 @@
+"""The example quota, against the real API server, quota controller and scheduler."""
+
+import pytest
+
+from dra_driver.demo import objects
+from dra_driver.demo.control_plane import ControlPlane
+from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, PODS, SLICES, ApiError, Resource
+from dra_driver.node.dra.slices import Features
+from tests.support import chart, scenarios
+from tests.support.cluster import ALPHA_GATES, Cluster
+from tests.support.node import IB_RESOURCE, ROCE_RESOURCE
+from tests.support.waiting import eventually
+
+QUOTAS = Resource("v1", "resourcequotas")
+
+
+class StrictCluster(Cluster):
+    def install(self, values=None):
+        super().install({"deviceClasses": {"catchAll": False}})
+
+
+@pytest.fixture
+def client(tmp_path):
+    # Only a control plane that expects kubelets runs the quota controller.
+    with ControlPlane(tmp_path, feature_gates=ALPHA_GATES, kubelets=True) as plane:
+        client = StrictCluster(plane).client
+        plane.kubectl("apply", "-f", str(chart.ROOT / "deploy/examples/team-quota.yaml"))
+
+        def counted():
+            status = client.get(QUOTAS, "rdma", "default")["status"]
+            return status and status.get("used", {}).keys() == status["hard"].keys()
+
+        eventually(counted, "the quota controller to count")
+        yield client
+
+
+def claim(client, spec):
+    metadata = {"namespace": "default", "generateName": "claim-"}
+    return client.create(CLAIMS, {"metadata": metadata, "spec": spec})
+
+
+def ask_for(client, resource):
+    pod = objects.pod("default", "legacy", tolerations=[{"operator": "Exists"}])
+    pod["spec"]["containers"][0]["resources"] = {"limits": {resource: 1}}
+    return client.create(PODS, pod)
+
+
+def test_no_class_mode_or_resource_gets_a_ninth_nic(client):
+    classes = [item["metadata"]["name"] for item in client.list(DEVICE_CLASSES)]
+    assert classes == ["rdma-ib", "rdma-other", "rdma-roce"]
+    claim(client, objects.devices("rdma-ib", count=8))
+    for name in classes:
+        for request in (
+            {"exactly": {"deviceClassName": name}},
+            {"exactly": {"deviceClassName": name, "allocationMode": "All"}},
+            {"firstAvailable": [{"name": "only", "deviceClassName": name}]},
+        ):
+            with pytest.raises(ApiError, match="exceeded quota"):
+                claim(client, {"devices": {"requests": [{"name": "nic", **request}]}})
+    for resource in (IB_RESOURCE, ROCE_RESOURCE):
+        with pytest.raises(ApiError, match="exceeded quota"):
+            ask_for(client, resource)
+
+    # With DRAExtendedResource, each class has a resource name for which the scheduler makes a claim.
+    objects.add_node(client, "n1")
+    client.create(SLICES, *scenarios.nic_slices("n1", [scenarios.offer(0)], Features()))
+    ask_for(client, "deviceclass.resource.kubernetes.io/rdma-ib")
+    eventually(lambda: "exceeded quota" in str(client.get(PODS, "legacy", "default")["status"]))
