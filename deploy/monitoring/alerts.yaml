@@ -1,5 +1,6 @@
 # For the Prometheus Operator. Without it, put `spec.groups` in a rule file, and give each target a
-# `node` label as the chart's PodMonitor does.
+# `node` label as the chart's PodMonitor does. Each `runbook_url` is a path in this repository: put
+# the address of your copy before it.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -15,6 +16,7 @@ spec:
           annotations:
             summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds {{ $labels.device }} on {{ $labels.node }}, which is {{ $labels.reason }}"
             description: NCCL skips a dead NIC in silence, so the job is probably running slowly.
+            runbook_url: docs/troubleshooting.md#rdmahelddeviceunhealthy
         - alert: RdmaDeviceUnhealthy
           expr: rdma_dra_device_fault{reason!="DriverNotReady"} and on (instance, device) rdma_dra_device_offered == 1
           for: 5m
@@ -22,6 +24,7 @@ spec:
           annotations:
             summary: "{{ $labels.device }} on {{ $labels.node }} is {{ $labels.reason }}"
             description: Unless its group tolerates that, no new pod gets it. Run `rdma-dra doctor` on the node.
+            runbook_url: docs/troubleshooting.md#rdmadeviceunhealthy
         - alert: RdmaDriverNotReady
           expr: count by (node) (rdma_dra_device_fault{reason="DriverNotReady"})
           for: 30m
@@ -29,18 +32,26 @@ spec:
           annotations:
             summary: "The Network Operator's driver on {{ $labels.node }} is still not ready"
             description: No new pod gets a NIC there. Look at the operator's driver pod.
+            runbook_url: docs/troubleshooting.md#rdmadrivernotready
         - alert: RdmaLinkErrors
-          expr: increase(rdma_dra_device_errors_total{counter=~"link_error_recovery|link_downed"}[15m]) > 2 or increase(rdma_dra_device_errors_total{counter="symbol_error"}[15m]) > 30
+          # A NIC that is withheld with no fault is cordoned. What its counters gained then is no news.
+          expr: >-
+            (increase(rdma_dra_device_errors_total{counter=~"link_error_recovery|link_downed"}[15m]) > 2
+            or increase(rdma_dra_device_errors_total{counter="symbol_error"}[15m]) > 30)
+            unless on (instance, device)
+            count_over_time((rdma_dra_device_healthy == 0 unless on (instance, device) rdma_dra_device_fault)[16m:30s])
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.counter }} is rising for {{ $labels.device }} on {{ $labels.node }}"
             description: The cable or a transceiver is probably failing.
+            runbook_url: docs/troubleshooting.md#rdmalinkerrors
         - alert: RdmaPodsRefused
           expr: increase(rdma_dra_prepare_errors_total[10m]) > 3 or increase(rdma_dra_allocate_errors_total[10m]) > 0
           labels: {severity: warning}
           annotations:
             summary: "The agent on {{ $labels.node }} is refusing pods their NICs"
             description: The pods' Events and the agent's log give the cause.
+            runbook_url: docs/troubleshooting.md#rdmapodsrefused
         - alert: RdmaAgentNotReady
           expr: rdma_dra_ready == 0
           for: 5m
@@ -48,6 +59,7 @@ spec:
           annotations:
             summary: "The agent on {{ $labels.node }} is not ready"
             description: Its /readyz says what it waits for.
+            runbook_url: docs/troubleshooting.md#rdmaagentnotready
         - alert: RdmaWritesFailing
           expr: rdma_dra_writes_current == 0
           for: 2m
@@ -55,6 +67,7 @@ spec:
           annotations:
             summary: "The agent on {{ $labels.node }} cannot write its {{ $labels.resource }}"
             description: A dead link may still be on offer there, or its holder may not know. The agent's /readyz gives the cause.
+            runbook_url: docs/troubleshooting.md#rdmawritesfailing
         - alert: RdmaConfigInvalid
           expr: rdma_dra_config_valid == 0
           for: 2m
@@ -62,6 +75,7 @@ spec:
           annotations:
             summary: "The agent on {{ $labels.node }} rejected a config edit"
             description: It runs on the last good config, but would not start with this one. Run `rdma-dra config check`.
+            runbook_url: docs/troubleshooting.md#rdmaconfiginvalid
         - alert: RdmaLedgerTrouble
           expr: rdma_dra_ledger_writable == 0 or rdma_dra_ledger_damaged_files > 0
           for: 2m
@@ -69,3 +83,12 @@ spec:
           annotations:
             summary: "The ledger on {{ $labels.node }} is unwritable or damaged"
             description: New pods there cannot get some or all NICs. The Node's Events say which.
+            runbook_url: docs/troubleshooting.md#rdmaledgertrouble
+        - alert: RdmaControllerNotWorking
+          expr: max(rdma_dra_controller_synced) == 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: No controller leads with a current copy of the cluster
+            description: Pods still start, but get no Events about their NICs. The controller's /readyz gives the cause.
+            runbook_url: docs/troubleshooting.md#rdmacontrollernotworking

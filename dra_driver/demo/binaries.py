@@ -1,4 +1,4 @@
-"""Finds Kubernetes, etcd and Helm, and installs them from conda-forge when they are missing."""
+"""Finds Kubernetes, etcd, Helm and Prometheus, and installs the missing from conda-forge."""
 
 import asyncio
 import fcntl
@@ -21,6 +21,7 @@ class _Package(NamedTuple):
 
 
 _SERVER = _Package("kubernetes-server", KUBERNETES_VERSION)
+_PROMETHEUS = _Package("prometheus", "2.34.0")
 _PACKAGES = {
     "etcd": _Package("etcd", "3.4.16"),
     "helm": _Package("kubernetes-helm", "3.19.0"),
@@ -29,6 +30,8 @@ _PACKAGES = {
     "kube-scheduler": _SERVER,
     "kubectl": _Package("kubernetes-client", KUBERNETES_VERSION),
     "kubelet": _Package("kubernetes-node", KUBERNETES_VERSION),
+    "prometheus": _PROMETHEUS,
+    "promtool": _PROMETHEUS,
 }
 
 
