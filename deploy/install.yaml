@@ -118,7 +118,7 @@ rules:
     resources: [ipaddresses]
     verbs: [list, delete]
   - apiGroups: [resource.k8s.io]
-    resources: [deviceclasses, resourceclaimtemplates, resourceslices]
+    resources: [deviceclasses, devicetaintrules, resourceclaimtemplates, resourceslices]
     verbs: [list, watch]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]

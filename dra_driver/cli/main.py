@@ -4,7 +4,9 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from types import ModuleType
 
 from dra_driver import __version__
 from dra_driver.cli import flags
@@ -13,11 +15,18 @@ from dra_driver.config.schema import did_you_mean
 from dra_driver.model import Error, UsageError
 from dra_driver.service import logs
 
-# Each is a module here, with configure(parser) and run(options) -> exit status.
+# Each is a module here, with configure(parser) and run(options) -> exit status. Those of the first
+# table are also commands of `kubectl rdma`, and take the flags of `cluster.configure`.
+CLUSTER_COMMANDS = {
+    "status": "Show the cluster's RDMA devices, their health and their holders",
+    "explain": "Say why a pod waits, or what it holds and how that is doing",
+    "cordon": "Take one NIC out of service, and leave its holders running",
+    "uncordon": "Put a cordoned NIC back in service",
+}
 COMMANDS = {
     "node": "Run the node agent",
     "controller": "Run the controller, which explains stuck pods and failed devices",
-    "status": "Show the cluster's RDMA devices, their health and their holders",
+    **CLUSTER_COMMANDS,
     "devices": "List this host's RDMA devices, and why any is not offered",
     "doctor": "Check this node, or a pod from the inside, and name the cure",
     "config": "Write a config for this host, check one, or convert a shared-plugin one",
@@ -25,15 +34,46 @@ COMMANDS = {
     "demo": "Claim a NIC on this machine, with no cluster, hardware or root",
 }
 _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")
+PLUGIN = "kubectl rdma"
+_SWITCHES = ("--unhealthy", "--summary", "--watch", "-w", "--wait", "--help", "-h")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return _guard(_run, sys.argv[1:] if arguments is None else arguments)
+
+
+def kubectl_plugin() -> int:
+    """Runs `kubectl rdma`, which is `status` unless it names another command."""
+    return _guard(_run_plugin, sys.argv[1:])
+
+
+def split_command(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """Takes out the first word that is no flag or flag's value, since kubectl allows any order."""
+    for n, (before, word) in enumerate(pairwise(["", *arguments])):
+        is_value = before.startswith("-") and "=" not in before and before not in _SWITCHES
+        attached = not before.startswith("--") and len(before) > len("-o")
+        if not word.startswith("-") and (attached or not is_value) and not flags.is_boolean(word):
+            return word, [*arguments[:n], *arguments[n + 1 :]]
+    return "", list(arguments)
+
+
+def load(program: str, name: str) -> tuple[ModuleType, flags.Parser]:
+    """Returns a command's module and its parser."""
+    command = importlib.import_module(f"dra_driver.cli.{name}")
+    parser = flags.Parser(prog=f"{program} {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.configure(parser)
+    flags.add_logging(parser)
+    flags.tolerate_common(parser)
+    return command, parser
+
+
+def _guard(run: Callable[[list[str]], int], arguments: Sequence[str]) -> int:
     # gRPC's core would log each closed connection, in a format of its own.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if isinstance(sys.stdout, io.TextIOWrapper):  # sysfs can hold what the locale cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _run(list(sys.argv[1:] if arguments is None else arguments))
+        status = run(list(arguments))
         sys.stdout.flush()
         return status
     except Error as error:
@@ -47,10 +87,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
 
 
-def kubectl_plugin() -> int:
-    """Runs `kubectl rdma`, with or without the word `status`."""
-    arguments = sys.argv[1:]
-    return main(arguments if arguments[:1] == ["status"] else ["status", *arguments])
+def _run_plugin(arguments: list[str]) -> int:
+    if {"--version", "-version"}.intersection(arguments):
+        return _run(arguments)
+    name, rest = split_command(arguments)
+    if name == "help" or (not name and {"-h", "--help"}.intersection(rest)):
+        print(_usage(PLUGIN, CLUSTER_COMMANDS), "With no command, it runs status.", sep="\n")
+        return 0
+    if name and name not in CLUSTER_COMMANDS:
+        local = f". Run `rdma-dra {name}` on a node" if name in COMMANDS else ""
+        hint = local or did_you_mean(name, CLUSTER_COMMANDS)
+        raise UsageError(f"unknown command {name}{hint or '. Use ' + ', '.join(CLUSTER_COMMANDS)}")
+    return _call(PLUGIN, name or "status", rest)
 
 
 def _run(arguments: list[str]) -> int:
@@ -60,7 +108,7 @@ def _run(arguments: list[str]) -> int:
     if _stands_in_for_shared_plugin(arguments):
         arguments.insert(0, "node")
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        print(_usage(), file=sys.stdout if arguments else sys.stderr)
+        print(_usage("rdma-dra", COMMANDS), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 2
     name, *rest = arguments
     if name not in COMMANDS:
@@ -68,12 +116,12 @@ def _run(arguments: list[str]) -> int:
             ". Flags follow the command" if name.startswith("-") else did_you_mean(name, COMMANDS)
         )
         raise UsageError(f"unknown command {name}{hint or f'. Use {_names()}'}")
-    command = importlib.import_module(f"dra_driver.cli.{name}")
-    parser = flags.Parser(prog=f"rdma-dra {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.configure(parser)
-    flags.add_logging(parser)
-    flags.tolerate_common(parser)
-    options = parser.parse(rest)
+    return _call("rdma-dra", name, rest)
+
+
+def _call(program: str, name: str, arguments: list[str]) -> int:
+    command, parser = load(program, name)
+    options = parser.parse(arguments)
     logs.configure(options.log_level, options.log_format)
     status: int = command.run(options)
     return status
@@ -91,10 +139,10 @@ def _names() -> str:
     return ", ".join(COMMANDS)
 
 
-def _usage() -> str:
-    rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+def _usage(program: str, commands: Mapping[str, str]) -> str:
+    rows = "\n".join(f"  {name:<12}{summary}" for name, summary in commands.items())
     return (
-        "usage: rdma-dra COMMAND [FLAGS]\n\nGives Kubernetes pods RDMA NICs.\n\n"
-        f"{rows}\n\n`rdma-dra COMMAND --help` lists its flags. "
-        "Each is also a variable: --host-root is RDMA_DRA_HOST_ROOT."
+        f"usage: {program} COMMAND [FLAGS]\n\nGives Kubernetes pods RDMA NICs.\n\n"
+        f"{rows}\n\n`{program} COMMAND --help` lists its flags. "
+        "Each is also a variable: --log-level is RDMA_DRA_LOG_LEVEL."
     )

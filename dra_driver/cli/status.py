@@ -2,122 +2,117 @@
 
 import argparse
 import json
-from http import HTTPStatus
+import sys
+from collections import Counter
 
 from dra_driver import phrases
-from dra_driver.cli import flags, terminal
+from dra_driver.cli import cells, cluster, flags, summary, terminal
 from dra_driver.cli.terminal import Cell
-from dra_driver.config.schema import did_you_mean
 from dra_driver.controller import overview
 from dra_driver.controller.explain import supply
-from dra_driver.kube import credentials
-from dra_driver.kube.client import NODES, ApiError, Client, Object
-from dra_driver.model import Error, Reason, UsageError
+from dra_driver.kube.client import Object
+from dra_driver.model import Reason
 
-_CURES: dict[int, str] = {
-    0: "check the kubeconfig with `kubectl get nodes`",
-    HTTPStatus.UNAUTHORIZED: "log in to the cluster again",
-    HTTPStatus.FORBIDDEN: "status needs to list nodes, resourceslices and resourceclaims",
-    HTTPStatus.NOT_FOUND: "status needs resource.k8s.io/v1, which came with Kubernetes 1.34",
-}
+_NEEDS = "status needs to list nodes, resourceslices and resourceclaims"
 _NO_NODES = (
     "No node publishes RDMA devices. Check that the rdma-dra agent's pods are ready. With "
     "--mode device-plugin or a shared-plugin config they publish none: use `kubectl describe node`."
 )
+_COLUMNS = {
+    "DEVICE": "name",
+    "RDMA": "rdmaDevice",
+    "NETDEV": "ifName",
+    "GROUP": "group",
+    "LINK": "linkLayer",
+    "GBPS": "rateGbps",
+}
+_WIDE_COLUMNS = {"ROLE": "role", "RAIL": "rail", "LEAF": "leafSwitch"}
+_MOST_ROWS = 200  # With more devices, a terminal gets the summary.
+_MOST_NOTES = 10  # The summary has no more.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_kubeconfig(parser)
-    flags.add_output(parser)
+    cluster.configure(parser, ("table", "wide", "json"))
+    cluster.add_watch(parser)
     flags.add(parser, "--node", type=flags.node_name, metavar="NAME", help="only this node")
     flags.add_switch(parser, "--unhealthy", help="only the devices that are not healthy")
+    flags.add_switch(parser, "--summary", help="one row for the nodes that are in the same state")
 
 
 def run(options: argparse.Namespace) -> int:
-    nodes = _fetch(Client(credentials.load(options.kubeconfig)), options.node)
-    shown = _unhealthy(nodes) if options.unhealthy else nodes
-    if options.output == "json":
-        print(json.dumps({"nodes": shown}, indent=2))
-    else:
-        parts = [_table(shown), _notes(shown), _summary(nodes)] if nodes else [_NO_NODES]
-        print("\n\n".join(filter(None, parts)))
+    with cluster.connect(options, _NEEDS) as client:
+        nodes = [cluster.node(client, options.node)] if options.node else overview.fetch(client)
+        if options.watch:
+            states = overview.follow(client, options.node)
+            cluster.show_changes(_screen(each, options) for each in states)
+        print(_screen(nodes, options))
     return 0
 
 
-def _fetch(client: Client, only: str | None) -> list[Object]:
-    try:
-        nodes = overview.fetch(client, only)
-        if only and not nodes:
-            hint = did_you_mean(only, (item["metadata"]["name"] for item in client.list(NODES)))
-            raise UsageError(f"there is no node {only}{hint or ': see `kubectl get nodes`'}")
-    except ApiError as error:
-        raise Error(f"{error}: {_CURES.get(error.status, 'try again')}") from error
-    return nodes
+def _screen(nodes: list[Object], options: argparse.Namespace) -> str:
+    shown = _held_in(nodes, options.namespace) if options.namespace else nodes
+    shown = _unhealthy(shown) if options.unhealthy else shown
+    if options.output == "json":
+        return json.dumps({"nodes": shown}, indent=2)
+    if not nodes:
+        return _NO_NODES
+    notes = [terminal.paint(line) for node in shown for line in _notes(node)]
+    rows = sum(len(node["devices"]) for node in shown)
+    crowded = rows > _MOST_ROWS and len(shown) > 1 and sys.stdout.isatty()
+    if options.summary or (crowded and options.output != "wide"):
+        table = summary.table(shown)
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more: use --node or -o wide"]
+    else:
+        table = _table(shown, _COLUMNS | _WIDE_COLUMNS if options.output == "wide" else _COLUMNS)
+    return "\n\n".join(filter(None, [table, "\n".join(notes), _totals(nodes)]))
 
 
-def _has_failed(device: Object) -> bool:
-    return not device["healthy"] and device["reason"] != Reason.SPARE
+def _held_in(nodes: list[Object], namespace: str) -> list[Object]:
+    def is_held(device: Object) -> bool:
+        names = (n for each in device["holders"] for n in (each.get("claim", ""), *each["pods"]))
+        return any(name.startswith(f"{namespace}/") for name in names)
+
+    kept = (n | {"devices": list(filter(is_held, n["devices"])), "cordons": {}} for n in nodes)
+    return [node for node in kept if node["devices"]]
 
 
 def _unhealthy(nodes: list[Object]) -> list[Object]:
-    kept = (n | {"devices": [d for d in n["devices"] if _has_failed(d)]} for n in nodes)
+    kept = (n | {"devices": list(filter(cells.has_failed, n["devices"]))} for n in nodes)
     return [node for node in kept if node["devices"] or not node["healthy"]]
 
 
-def _table(nodes: list[Object]) -> str:
-    header = ("NODE", "DEVICE", "RDMA", "NETDEV", "GROUP", "LINK", "GBPS", "HEALTH", "HELD", "BY")
-    keys = ("name", "rdmaDevice", "ifName", "group", "linkLayer", "rateGbps")
+def _table(nodes: list[Object], columns: dict[str, str]) -> str:
     rows: list[list[str | Cell]] = []
     for node in nodes:
         for device in node["devices"]:
-            held = sum(not holder.get("adminAccess") for holder in device["holders"])
-            holders = supply.name_holders([_holder(holder) for holder in device["holders"]])
-            facts = [str(device[key] or "") for key in keys]
-            rows.append(
-                [
-                    node["name"],
-                    *facts,
-                    _health(device),
-                    f"{held}/{device['shares'] or '?'}",
-                    holders,
-                ]
-            )
-    return terminal.table(header, rows) if rows else ""
+            facts = [str(device[key] or "") for key in columns.values()]
+            held = f"{cells.held(device)}/{device['shares'] or '?'}"
+            holders = supply.name_holders(map(cells.holder, device["holders"]))
+            rows.append([node["name"], *facts, cells.health(device), held, holders])
+    return terminal.table(("NODE", *columns, "HEALTH", "HELD", "BY"), rows) if rows else ""
 
 
-def _health(device: Object) -> Cell:
-    text, colour = (
-        ("healthy", "green")
-        if device["healthy"]
-        else (device["reason"], "red" if _has_failed(device) else "dim")
-    )
-    return Cell(f"{text} (simulated)" if device["simulated"] else text, colour)
+def _notes(node: Object) -> list[str]:
+    name, devices = node["name"], node["devices"] if node["healthy"] else []
+    told = {d["name"]: d["message"] for d in devices if d["reason"] not in ("", Reason.SPARE)}
+    # The agent's own message has the same facts, but it may be away or not list this NIC.
+    for device, cordon in node["cordons"].items():
+        who, why = cordon.get("by", "someone"), cordon.get("reason") or "no reason was given"
+        told.setdefault(device, f"cordoned by {who}: {why}")
+    lines = [f"{name} {device}: {message}" for device, message in told.items()]
+    if not node["healthy"]:
+        return [node["message"], *lines]
+    return lines if devices else [f"{name} offers no device: run `rdma-dra devices` there", *lines]
 
 
-def _holder(holder: Object) -> str:
-    through = holder.get("resourceName") or f"claim {holder['claim'].partition('/')[2]}"
-    through += ", admin" if holder.get("adminAccess") else ""
-    if holder["pods"]:
-        return f"{supply.name_holders(holder['pods'])} ({through})"
-    return f"claim {holder['claim']}" if "claim" in holder else f"a pod ({through})"
-
-
-def _notes(nodes: list[Object]) -> str:
-    lines = []
-    for node in nodes:
-        if not node["healthy"]:
-            lines.append(node["message"])
-        elif not node["devices"]:
-            lines.append(f"{node['name']} offers no device: run `rdma-dra devices` there")
-        else:
-            failed = (device for device in node["devices"] if _has_failed(device))
-            lines += [f"{node['name']} {device['name']}: {device['message']}" for device in failed]
-    return "\n".join(map(terminal.paint, lines))
-
-
-def _summary(nodes: list[Object]) -> str:
+def _totals(nodes: list[Object]) -> str:
     devices = [device for node in nodes for device in node["devices"]]
-    failed = sum(map(_has_failed, devices))
-    held = sum(any(not h.get("adminAccess") for h in device["holders"]) for device in devices)
+    reasons = Counter(device["reason"] for device in devices)
     counts = [phrases.count(len(nodes), "node"), phrases.count(len(devices), "device")]
-    return f"{', '.join(counts)}: {failed} unhealthy, {held} held"
+    states = [
+        f"{sum(map(cells.has_failed, devices))} unhealthy",
+        *(f"{reasons[r]} {r.lower()}" for r in (Reason.CORDONED, overview.TAINTED) if reasons[r]),
+        f"{sum(bool(cells.held(device)) for device in devices)} held",
+    ]
+    return f"{', '.join(counts)}: {', '.join(states)}"

@@ -69,6 +69,7 @@ class Leader:
             while not kind.synced.wait(1):
                 if self.ended.is_set():
                     return
+        self._loop("devicetaintrules", self.cache.taint_rules.run)
         for reconciler in self._reconcilers:
             self._loop(reconciler.queue.name, reconciler.run)
         self._loop("addresses", self._sweeper.run)

@@ -1,51 +1,97 @@
 """The cluster's devices, their health and their holders, as `rdma-dra status` shows them."""
 
+import math
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from dra_driver.controller.cache import claims, nodes
+from dra_driver.controller.cache import nodes
 from dra_driver.controller.cache.claims import Claim, Result
-from dra_driver.controller.cache.informers import OUR_SLICES
-from dra_driver.controller.cache.nodes import Nic, Node, Slice
-from dra_driver.kube.client import CLAIMS, NODES, SLICES, Client, Object
-from dra_driver.model import Fault, Reason, device_of
+from dra_driver.controller.cache.nodes import Nic
+from dra_driver.controller.cache.placement import Taint
+from dra_driver.controller.explain.budget import Budget
+from dra_driver.controller.explain.view import View
+from dra_driver.controller.reader import Cordons, Reader
+from dra_driver.kube.client import Client, Object
+from dra_driver.kube.objects import Cordon
+from dra_driver.model import DRIVER, Fault, Reason, device_of
+
+TAINTED = "Tainted"
+# These withhold a device, but nobody has to mend it.
+OUT_OF_SERVICE = (Reason.SPARE, Reason.CORDONED, TAINTED)
 
 _Holds = Sequence[tuple[Claim, Result]]
 _UNLISTED = Fault(Reason.GONE, "a claim holds it, but the node no longer publishes it")
+_SETTLE_SECONDS = 0.5
+
+
+class _Marks(NamedTuple):
+    absence: tuple[str, str] | None
+    taints: Mapping[str, Taint]
 
 
 def fetch(client: Client, only: str | None = None) -> list[Object]:
     """Returns each node that publishes a slice or has a claim allocated. It needs no controller."""
-    selector = f"{OUR_SLICES},spec.nodeName={only}" if only else OUR_SLICES
-    slices: dict[str, list[Slice]] = defaultdict(list)
-    for each in map(nodes.read_slice, client.list(SLICES, fieldSelector=selector)):
-        slices[each.node].append(each)
+    reader = Reader(client, only)
+    return describe(reader.view(), reader.cordons(), only)
+
+
+def follow(client: Client, only: str | None = None) -> Iterator[list[Object]]:
+    """Yields what `fetch` would return, now and after each burst of changes."""
+    reader, changed = Reader(client, only), threading.Event()
+    reader.watch(changed.set)
+    while True:
+        changed.clear()
+        yield describe(reader.view(), reader.cordons(), only)
+        changed.wait()
+        time.sleep(_SETTLE_SECONDS)
+
+
+def describe(view: View, cordons: Cordons, only: str | None = None) -> list[Object]:
     holds: dict[str, list[tuple[Claim, Result]]] = defaultdict(list)
-    for claim in filter(None, map(claims.read_claim, client.list(CLAIMS))):
+    for claim in view.claims:
         for result in claim.results:
             holds[result.node].append((claim, result))
-    items = client.list(NODES, fieldSelector=f"metadata.name={only}" if only else "")
-    known = {item["metadata"]["name"]: nodes.read_node(item) for item in items}
-    names = slices.keys() | holds.keys()
+    names = view.nics.keys() | holds.keys() | {name for name, each in cordons.items() if each}
     if only:
-        names = {only} & (names | known.keys())
-    return [_node(name, known.get(name), slices[name], holds[name]) for name in sorted(names)]
+        names = {only} & (names | view.nodes.keys())
+    return [_node(view, name, holds[name], cordons.get(name, {})) for name in sorted(names)]
 
 
-def _node(name: str, node: Node | None, slices: Sequence[Slice], holds: _Holds) -> Object:
-    absence = nodes.absence(name, node, published=bool(slices))
-    nics = nodes.nics_of(slices)
+def _node(view: View, name: str, holds: _Holds, cordons: Mapping[str, Cordon]) -> Object:
+    absence = nodes.absence(name, view.nodes.get(name), published=name in view.nics)
+    nics = dict(view.nics.get(name, {}))
     by_device: dict[str, list[tuple[Claim, Result]]] = defaultdict(list)
     for claim, result in holds:
         device = device_of(result.unit)
         by_device[device].append((claim, result))
         nics.setdefault(device, Nic(device, fault=_UNLISTED))
-    devices = [_device(nics[each], by_device[each], absence) for each in sorted(nics)]
-    return {"name": name, **_health(absence), "devices": devices}
+    marks = _Marks(absence, _taints(view, name, nics))
+    devices = [_device(nics[each], by_device[each], marks) for each in sorted(nics)]
+    return {"name": name, **_health(absence), "devices": devices, "cordons": cordons}
 
 
-def _device(nic: Nic, holds: _Holds, absence: tuple[str, str] | None) -> Object:
+def _taints(view: View, node: str, names: Iterable[str]) -> dict[str, Taint]:
+    """Returns the taint of a DeviceTaintRule for each NIC that one selects."""
+    rules = [rule for rule in view.taint_rules if rule.pool in ("", node)]
+    found = {
+        name: rule.taint
+        for rule in rules
+        for name in names
+        if not rule.class_name and not rule.expressions and rule.names(DRIVER, node, name)
+    }
+    for device in view.devices(node) if rules else ():
+        for taint in view.taints(device, Budget(math.inf)):
+            if taint.rule and device.driver == DRIVER:
+                found[device_of(device.name)] = taint
+    return found
+
+
+def _device(nic: Nic, holds: _Holds, marks: _Marks) -> Object:
     fault = (str(nic.fault.reason), nic.fault.message) if nic.fault else None
+    taint = marks.taints.get(nic.name)
     return {
         "name": nic.name,
         "rdmaDevice": nic.rdma_device,
@@ -55,8 +101,10 @@ def _device(nic: Nic, holds: _Holds, absence: tuple[str, str] | None) -> Object:
         "rateGbps": nic.rate_gbps,
         "role": nic.role,
         "rail": nic.rail,
+        "leafSwitch": nic.leaf_switch,
+        "pfAddress": nic.pf_address,
         "simulated": nic.simulated,
-        **_health(absence or fault),
+        **_health(marks.absence or fault or ((TAINTED, f"tainted {taint}") if taint else None)),
         "shares": nic.shares if nic.fault is not _UNLISTED else None,
         "holders": list(_holders(nic, holds)),
     }

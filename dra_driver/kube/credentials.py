@@ -38,10 +38,10 @@ class Credentials:
     proxy: str | None = None
 
 
-def load(kubeconfig: str | None = None) -> Credentials:
+def load(kubeconfig: str | None = None, context: str | None = None) -> Credentials:
     """Tries `kubeconfig`, $KUBECONFIG, the pod's service account and ~/.kube/config in turn."""
     path = kubeconfig or os.environ.get("KUBECONFIG", "")
-    if not path and os.environ.get("KUBERNETES_SERVICE_HOST"):
+    if not path and not context and os.environ.get("KUBERNETES_SERVICE_HOST"):
         try:
             return _read(_in_cluster, (SERVICE_ACCOUNT / "namespace").read_text().strip())
         except (OSError, config.ConfigException) as error:
@@ -58,13 +58,24 @@ def load(kubeconfig: str | None = None) -> Credentials:
             f"the kubeconfig {path} does not exist: correct --kubeconfig or KUBECONFIG"
         )
     try:
-        _, current = config.list_kube_config_contexts(path)
-        return _read(partial(_from_file, path), current["context"].get("namespace", "default"))
+        merged = config.kube_config.KubeConfigMerger(path).config
+        chosen = config.kube_config.KubeConfigLoader(merged, context).current_context
+        namespace = chosen["context"].get("namespace", "default")
+        return _read(partial(_from_file, path, context), namespace)
     except Exception as error:  # The loader lets YAML, key, type and TLS errors through.
         cause = " ".join(str(error).split())
+        command = "get-contexts" if context else "view"
         raise UsageError(
-            f"cannot use the kubeconfig {path} ({cause}): check it with `kubectl config view`"
+            f"cannot use the kubeconfig {path} ({cause}): check it with `kubectl config {command}`"
         ) from error
+
+
+def contexts(kubeconfig: str | None = None) -> list[str]:
+    """Returns the names of the kubeconfig's contexts, and none if it cannot be read."""
+    try:
+        return [each["name"] for each in config.list_kube_config_contexts(kubeconfig)[0]]
+    except Exception:  # The loader lets YAML, key and type errors through.
+        return []
 
 
 def _in_cluster() -> Configuration:
@@ -75,9 +86,9 @@ def _in_cluster() -> Configuration:
     return settings
 
 
-def _from_file(path: str) -> Configuration:
+def _from_file(path: str, context: str | None) -> Configuration:
     settings = Configuration()
-    config.load_kube_config(path, client_configuration=settings, persist_config=False)
+    config.load_kube_config(path, context, client_configuration=settings, persist_config=False)
     return settings
 
 

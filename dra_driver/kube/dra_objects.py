@@ -3,6 +3,7 @@
 from typing import Any, Required, TypedDict
 
 from dra_driver.kube.objects import Condition, Stored
+from dra_driver.kube.scheduling_objects import NodeSelector
 
 
 class Cel(TypedDict, total=False):
@@ -36,6 +37,7 @@ class RequestTerms(TypedDict, total=False):
     count: int
     adminAccess: bool
     tolerations: list[Toleration]
+    capacity: dict[str, Any]
 
 
 class Request(TypedDict, total=False):
@@ -112,6 +114,7 @@ class Allocation(TypedDict, total=False):
     """Allocation is present from when the scheduler allocates a claim until it is deallocated."""
 
     devices: AllocatedDevices
+    nodeSelector: NodeSelector
 
 
 class Consumer(TypedDict):
@@ -200,6 +203,8 @@ class SliceDevice(Sharing, total=False):
     name: Required[str]
     attributes: dict[str, dict[str, str | int | bool]]
     taints: list[Taint]
+    consumesCounters: list[dict[str, Any]]
+    bindingConditions: list[str]
 
 
 class SlicePool(TypedDict):

@@ -2,6 +2,8 @@
 
 from sys import intern
 
+from kubernetes.utils import parse_quantity
+
 from dra_driver.kube.dra_objects import AllocationResult, ResourceClaim, SliceDevice
 from dra_driver.kube.objects import Node, Pod, Stored
 from dra_driver.model import DRIVER, Ref, Value
@@ -45,6 +47,11 @@ def amounts(node: Node) -> dict[str, str]:
     """Returns the capacity of each resource, or else the amount that is allocatable."""
     status = node.get("status", {})
     return {**status.get("allocatable", {}), **status.get("capacity", {})}
+
+
+def quantity(text: str) -> float:
+    """Returns the number that text such as "80Gi" stands for, or raises ValueError."""
+    return float(parse_quantity(text))
 
 
 def attributes(device: SliceDevice) -> dict[str, Value]:

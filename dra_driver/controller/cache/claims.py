@@ -5,7 +5,8 @@ from sys import intern
 from typing import NamedTuple
 
 from dra_driver.config import parameters
-from dra_driver.controller.cache import selectors
+from dra_driver.controller.cache import placement, selectors
+from dra_driver.controller.cache.placement import Terms, Toleration
 from dra_driver.controller.cache.selectors import Scope
 from dra_driver.kube import device_status, fields
 from dra_driver.kube import dra_objects as api
@@ -22,6 +23,22 @@ class Ask(NamedTuple):
     every: bool = False  # allocationMode All
     admin: bool = False
     tolerant: bool = False  # it may be given a tainted device
+    name: str = ""  # An alternative's is "request/alternative".
+    expressions: tuple[str, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    sized: bool = False  # It asks for an amount of a device's capacity.
+
+
+class Constraint(NamedTuple):
+    """Constraint makes the devices of some requests, or of all, agree or differ in an attribute."""
+
+    attribute: str
+    distinct: bool
+    requests: tuple[str, ...]
+
+    def covers(self, ask: Ask) -> bool:
+        names = {ask.name, ask.name.partition("/")[0]}
+        return not self.requests or not names.isdisjoint(self.requests)
 
 
 class Result(NamedTuple):
@@ -46,6 +63,10 @@ class Claim(NamedTuple):
     configured: bool = False  # it has opaque config for this driver
     problems: tuple[str, ...] = ()  # with that config
     marked: bool = False  # the controller owns a field of its status
+    constraints: tuple[Constraint, ...] = ()
+    allocated: bool = False
+    taken: tuple[tuple[str, str, str], ...] = ()  # Each is a driver, a pool and a device.
+    nodes: Terms | None = None  # Its pods must run there, once it is allocated.
 
     @property
     def node(self) -> str:
@@ -66,6 +87,7 @@ class DeviceClass(NamedTuple):
     scope: Scope
     resource_name: str = ""
     problems: tuple[str, ...] = ()
+    expressions: tuple[str, ...] = ()
 
 
 def read_claim(item: api.ResourceClaim) -> Claim | None:
@@ -73,6 +95,12 @@ def read_claim(item: api.ResourceClaim) -> Claim | None:
 
     Whose a pending claim is depends on the classes.
     """
+    claim = read_any_claim(item)
+    return claim if claim and (not claim.allocated or claim.results or claim.problems) else None
+
+
+def read_any_claim(item: api.ResourceClaim) -> Claim | None:
+    """Keeps other drivers' allocations too, since a pod can wait for a GPU beside its NIC."""
     devices = item.get("spec", {}).get("devices", {})
     allocation = item.get("status", {}).get("allocation")
     configs = list(_configs(devices, "spec.devices"))
@@ -81,12 +109,21 @@ def read_claim(item: api.ResourceClaim) -> Claim | None:
         if "deletionTimestamp" in item["metadata"]:
             return None
         requests = tuple(map(_alternatives, devices.get("requests") or ()))
-        return claim._replace(requests=requests, constrained=bool(devices.get("constraints")))
+        rules = tuple(map(_constraint, devices.get("constraints") or ()))
+        return claim._replace(requests=requests, constrained=bool(rules), constraints=rules)
     managers = (each.get("manager") for each in item["metadata"].get("managedFields", ()))
-    claim = claim._replace(
-        results=_results(item), pods=fields.consumers(item), marked=CONTROLLER_MANAGER in managers
+    return claim._replace(
+        results=_results(item),
+        pods=fields.consumers(item),
+        marked=CONTROLLER_MANAGER in managers,
+        allocated=True,
+        taken=tuple(
+            (intern(each["driver"]), intern(each["pool"]), intern(each["device"]))
+            for each in allocation.get("devices", {}).get("results") or ()
+            if not each.get("adminAccess")
+        ),
+        nodes=placement.terms(allocation.get("nodeSelector")),
     )
-    return claim if claim.results or claim.problems else None
 
 
 def read_template(item: api.ResourceClaimTemplate) -> Template | None:
@@ -103,7 +140,13 @@ def read_class(item: api.DeviceClass) -> DeviceClass:
         selectors.scope(spec.get("selectors")),
         spec.get("extendedResourceName", ""),
         _problems(list(_configs(spec, "spec"))),
+        selectors.expressions(spec.get("selectors")),
     )
+
+
+def _constraint(item: api.Constraint) -> Constraint:
+    attribute = item.get("matchAttribute") or item.get("distinctAttribute", "")
+    return Constraint(attribute, "distinctAttribute" in item, tuple(item.get("requests") or ()))
 
 
 def _configs(parent: api.DeviceClaim | api.ClassSpec, path: str) -> Iterator[tuple[object, str]]:
@@ -129,6 +172,10 @@ def _alternatives(request: api.Request) -> tuple[Ask, ...]:
             every=each.get("allocationMode") == "All",
             admin=bool(each.get("adminAccess")),
             tolerant=bool(each.get("tolerations")),
+            name=intern("/".join(filter(None, (request.get("name"), each.get("name"))))),
+            expressions=selectors.expressions(each.get("selectors")),
+            tolerations=tuple(map(placement.toleration, each.get("tolerations") or ())),
+            sized=bool(each.get("capacity")),
         )
         for each in options
     )

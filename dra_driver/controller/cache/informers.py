@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from dra_driver.controller.cache import claims, nodes, pods
+from dra_driver.controller.cache import claims, devices, nodes, pods
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.nodes import Nic, Slice
 from dra_driver.kube import client as api
 from dra_driver.kube.client import Client, Resource
-from dra_driver.kube.informer import Informer, Key
+from dra_driver.kube.informer import Informer, Key, OptionalInformer
 from dra_driver.kube.objects import Stored
 from dra_driver.model import DRIVER
 
@@ -16,6 +16,8 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Stored)
 
 OUR_SLICES = f"spec.driver={DRIVER}"  # a field selector
+OTHER_SLICES = f"spec.driver!={DRIVER}"
+_LOOK_SECONDS = 300.0
 
 
 class Kind(Informer[T], Generic[T]):
@@ -66,15 +68,25 @@ class Cache:
     """Cache holds every object that the controller follows. It may lag unless it is `current`."""
 
     def __init__(self, client: Client) -> None:
-        self.claims = Kind(client, api.CLAIMS, claims.read_claim)
+        self.claims = Kind(client, api.CLAIMS, claims.read_any_claim)
         self.templates = Kind(client, api.CLAIM_TEMPLATES, claims.read_template)
         self.classes = Kind(client, api.DEVICE_CLASSES, claims.read_class)
         self.slices = Kind(client, api.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
         self.nodes = Kind(client, api.NODES, nodes.read_node)
         self.pods = Kind(client, api.PODS, pods.read_pod, fieldSelector=pods.UNSCHEDULED)
+        self.others = Kind(client, api.SLICES, devices.read_listing, fieldSelector=OTHER_SLICES)
+        self.others.name = "otherresourceslices"
+        self.on_taint_rule: Callable[[], None] = lambda: None
+        self.taint_rules = OptionalInformer(
+            client,
+            api.TAINT_RULES,
+            devices.read_taint_rule,
+            lambda: self.on_taint_rule(),
+            look_every=_LOOK_SECONDS,
+        )
         self.kinds: tuple[Kind[Any], ...] = (
             *(self.claims, self.templates, self.classes),
-            *(self.slices, self.nodes, self.pods),
+            *(self.slices, self.nodes, self.pods, self.others),
         )
         self._claims, self._slices = _ByNode(), _ByNode()
         self.claims.listen(self._claims.update)

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from sys import intern
 from typing import NamedTuple
 
+from dra_driver.controller.cache import devices, placement
+from dra_driver.controller.cache.devices import Listing
+from dra_driver.controller.cache.placement import Taint
 from dra_driver.kube import fields, objects, withheld
 from dra_driver.kube.dra_objects import ResourceSlice, SliceDevice
 from dra_driver.model import UNHEALTHY_TAINT, Fault, Reason, Ref, Value, device_of
@@ -21,6 +24,7 @@ class Node(NamedTuple):
     reachable: bool  # false once its kubelet has stopped reporting
     labels: Mapping[str, str]
     resource_names: frozenset[str]  # the extended resources that it has
+    taints: tuple[Taint, ...] = ()
 
 
 class Holder(NamedTuple):
@@ -52,6 +56,8 @@ class Nic(NamedTuple):
     holders: tuple[Holder, ...] = ()
     role: str = ""
     rail: str = ""
+    leaf_switch: str = ""
+    pf_address: str = ""
 
     @property
     def label(self) -> str:
@@ -64,6 +70,7 @@ class Slice(NamedTuple):
     node: str
     generation: int
     nics: tuple[Nic, ...]
+    listing: Listing | None = None
 
 
 def read_node(item: objects.Node) -> Node:
@@ -76,6 +83,7 @@ def read_node(item: objects.Node) -> Node:
         reachable=conditions.get("Ready") != "Unknown",
         labels={intern(key): intern(value) for key, value in labels.items()},
         resource_names=frozenset(intern(n) for n in amounts if "/" in n and amounts[n] != "0"),
+        taints=placement.node_taints(item),
     )
 
 
@@ -86,7 +94,8 @@ def read_slice(item: ResourceSlice) -> Slice:
         nic = _nic(device_of(device["name"]), fields.attributes(device))
         nics.append(nic._replace(shares=units[0][1], units=units, fault=_tainted(device)))
     nics += map(_from_entry, withheld.decode(item["metadata"]))
-    return Slice(intern(spec["pool"]["name"]), spec["pool"]["generation"], _merge(nics))
+    node, generation = intern(spec["pool"]["name"]), spec["pool"]["generation"]
+    return Slice(node, generation, _merge(nics), devices.read_listing(item))
 
 
 def nics_of(slices: Iterable[Slice]) -> dict[str, Nic]:
@@ -121,6 +130,8 @@ def _nic(name: str, attributes: Mapping[str, Value]) -> Nic:
         role=intern(str(attributes.get("role", ""))),
         rail=intern(str(attributes.get("rail", ""))),
         simulated=bool(attributes.get("simulated")),
+        leaf_switch=intern(str(attributes.get("leafSwitch", ""))),
+        pf_address=intern(str(attributes.get("pfAddress", ""))),
     )
 
 
@@ -176,6 +187,8 @@ def _merge(parts: Iterable[Nic]) -> tuple[Nic, ...]:
                 for_claims=other.for_claims and part.for_claims,
                 fault=max(other.fault, part.fault, key=_detail),
                 holders=other.holders + part.holders,
+                leaf_switch=other.leaf_switch or part.leaf_switch,
+                pf_address=other.pf_address or part.pf_address,
             )
         merged[part.name] = part
     return tuple(merged.values())

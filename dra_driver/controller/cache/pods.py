@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
+from dra_driver.controller.cache import placement
+from dra_driver.controller.cache.placement import Placement
 from dra_driver.kube import fields, objects
 from dra_driver.model import Ref
 
 UNSCHEDULED = "spec.nodeName=,status.phase=Pending"  # a field selector
+_REFUSALS = ("cannot allocate all claims", "DynamicResources", "trying to allocate devices")
+_FAILURES = ("Unschedulable", "SchedulerError")
 
 Labels = frozenset[tuple[str, str]]
 
@@ -18,6 +22,8 @@ class Pod(NamedTuple):
     resource_names: frozenset[str]  # the extended resources that it asks for
     node_selector: Labels
     refused: bool  # the scheduler says that it cannot allocate the claims
+    placement: Placement = Placement()
+    tried: bool = False  # The scheduler has failed to place it, for whatever cause.
 
 
 def read_pod(item: objects.Pod) -> Pod | None:
@@ -34,5 +40,7 @@ def read_pod(item: objects.Pod) -> Pod | None:
         claim_names=tuple(names),
         resource_names=resources,
         node_selector=frozenset(spec.get("nodeSelector", {}).items()),
-        refused=any("cannot allocate all claims" in message for message in messages),
+        refused=any(words in message for message in messages for words in _REFUSALS),
+        placement=placement.of_pod(item),
+        tried=any(each.get("reason") in _FAILURES for each in status.get("conditions", ())),
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from sys import intern
 from typing import NamedTuple
 
 from dra_driver.kube.dra_objects import Selector
@@ -33,6 +34,10 @@ class Scope(NamedTuple):
         clash = bool(self.group and other.group and self.group != other.group)
         narrowed = self.narrowed or other.narrowed or clash
         return Scope(self.ours or other.ours, self.group or other.group, narrowed)
+
+
+def expressions(selectors: Iterable[Selector] | None) -> tuple[str, ...]:
+    return tuple(intern(each.get("cel", {}).get("expression", "")) for each in selectors or ())
 
 
 def scope(selectors: Iterable[Selector] | None) -> Scope:

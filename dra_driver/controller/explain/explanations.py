@@ -1,8 +1,9 @@
 """Why a claim or a pod waits: pure functions of one view of the cluster, which never guess."""
 
 import difflib
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from dra_driver.controller.cache.nodes import Nic, Node
 from dra_driver.controller.cache.pods import Labels
 from dra_driver.controller.cache.selectors import COMPUTE_NICS
 from dra_driver.controller.explain import supply
+from dra_driver.controller.explain.budget import Budget
 from dra_driver.controller.explain.supply import Need, Stock
 from dra_driver.model import DRIVER, device_of
 
@@ -19,6 +21,7 @@ MISSING_CLASS = "DeviceClassNotFound"
 NO_DRIVER = "NoRdmaNodes"
 SHORTAGE = "InsufficientRdmaDevices"
 UNDECIDED = "RdmaSelectionUnsatisfied"
+NODES_EXCLUDED = "RdmaNodesExcluded"
 UNKNOWN_RESOURCE = "UnknownRdmaResource"
 HELD_OUTSIDE = "RdmaDeviceHeld"
 
@@ -54,7 +57,12 @@ class Explainer:
         self._selected: dict[Labels, list[Stock]] = {}
 
     def pending(
-        self, claims: Sequence[Claim], selector: Labels = frozenset(), *, refused: bool = False
+        self,
+        claims: Sequence[Claim],
+        selector: Labels = frozenset(),
+        *,
+        refused: bool = False,
+        budget: Budget | None = None,
     ) -> Explanation | None:
         """Says why these cannot be allocated together. `refused` means that the scheduler tried."""
         requests = tuple(request for claim in claims for request in claim.requests)
@@ -64,10 +72,27 @@ class Explainer:
         if key not in self._answers:
             self._answers[key] = (
                 self._missing_class(requests, configured)
-                or self._shortage(requests, selector)
+                or self._shortage(requests, selector, budget or Budget(math.inf))
                 or (self._undecided(requests, selector, constrained) if refused else None)
             )
         return self._answers[key]
+
+    def is_ours(self, claims: Sequence[Claim]) -> bool:
+        """Returns whether any request of these can be met only by this driver."""
+        return bool(self._ours([request for claim in claims for request in claim.requests]))
+
+    def bound(self, claims: Sequence[Claim], selector: Labels) -> str:
+        """Gives the counts for claims that are not short, or "" if there is nothing to count."""
+        requests = [request for claim in claims for request in claim.requests]
+        asks = [request[0] for request in self._ours(requests) if len(request) == 1]
+        if not asks or not (stocks := self._select(selector)):
+            return ""
+        wanted = supply.needs(asks)
+        stock = supply.best(stocks, wanted)
+        if any(need.lack(stock) for need in wanted):
+            return ""
+        has = _holdings(stock, wanted)
+        return f"needs {_join(wanted)}; node {stock.node} has {has}, which is enough by count"
 
     def blocked(self, claim: Claim) -> Explanation | None:
         """Says why the node refuses an allocated claim that lost a race to an extended resource."""
@@ -109,7 +134,9 @@ class Explainer:
                     result.append(tuple(ask._replace(scope=scope) for ask, scope in pairs))
         return result
 
-    def _shortage(self, requests: Sequence[Request], selector: Labels) -> Explanation | None:
+    def _shortage(
+        self, requests: Sequence[Request], selector: Labels, budget: Budget
+    ) -> Explanation | None:
         if not (ours := self._ours(requests)):
             return None
         if not (stocks := self._select(selector)):
@@ -118,6 +145,7 @@ class Explainer:
         if message := _short(stocks, fixed, selector):
             return Explanation(SHORTAGE, message)
         for request in (request for request in ours if len(request) > 1):
+            budget.check()
             messages = [_short(stocks, [*fixed, ask], selector) for ask in request]
             if all(messages):
                 return Explanation(SHORTAGE, f"no alternative fits: {'. Or it '.join(messages)}")
@@ -157,12 +185,13 @@ class Explainer:
         )
 
     def _select(self, selector: Labels) -> list[Stock]:
+        """Returns the first by name of each set of nodes that have the same counts."""
         if selector not in self._selected:
-            self._selected[selector] = [
-                stock
-                for stock in self._stocks
-                if self._nodes[stock.node].labels.items() >= selector
-            ]
+            alike: dict[Hashable, Stock] = {}
+            for stock in self._stocks:
+                if self._nodes[stock.node].labels.items() >= selector:
+                    alike.setdefault(stock.counts, stock)
+            self._selected[selector] = list(alike.values())
         return self._selected[selector]
 
     @cached_property
@@ -178,7 +207,7 @@ class Explainer:
     def _stocks(self) -> list[Stock]:
         return [
             Stock(name, nics.values(), self._taken[name], reachable=self._nodes[name].reachable)
-            for name, nics in self._nics.items()
+            for name, nics in sorted(self._nics.items())
             if name in self._nodes
         ]
 

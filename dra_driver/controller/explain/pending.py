@@ -4,15 +4,21 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from dra_driver.config import loader
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.informers import Cache
+from dra_driver.controller.cache.placement import Placement
 from dra_driver.controller.cache.pods import Pod
 from dra_driver.controller.events import Notice, Notices, Topic
-from dra_driver.controller.explain import explanations
+from dra_driver.controller.explain import answers, explanations
+from dra_driver.controller.explain.answers import Question
 from dra_driver.controller.explain.explanations import Explainer, Explanation
+from dra_driver.controller.explain.turns import Answers
+from dra_driver.controller.explain.view import View
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import Error, Ref
@@ -22,7 +28,16 @@ log = logging.getLogger(__name__)
 
 _PASS = "all"
 _SETTLE_SECONDS = 0.25
-_REST = 10  # times the length of a pass, which so takes under a tenth of a core at any size
+_REST = 10  # A rest is this many times as long as the pass before it, up to the limit below.
+_LONGEST_REST_SECONDS = 2.0
+_ANSWER_SECONDS = 1.0
+
+
+class _Waiting(NamedTuple):
+    kind: str
+    subject: Ref
+    question: Question
+    refused: bool
 
 
 class Pending:
@@ -44,11 +59,19 @@ class Pending:
         self._configured: set[str] = set()
         self._since: dict[tuple[Topic, str], float] = {}
         self._delay = _SETTLE_SECONDS
-        for kind in (cache.claims, cache.classes, cache.slices, cache.nodes, cache.pods):
-            kind.listen(lambda *_: self.queue.add_after(_PASS, self._delay))
+        self._version = 0
+        self._answers = Answers()
+        for kind in (cache.claims, cache.classes, cache.slices, cache.others, cache.nodes):
+            kind.listen(self._on_supply)
+        cache.on_taint_rule = self._on_supply
+        cache.pods.listen(lambda *_: self.queue.add_after(_PASS, self._delay))
 
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._reconcile)
+
+    def _on_supply(self, *_: object) -> None:
+        self._version += 1
+        self.queue.add_after(_PASS, self._delay)
 
     def _reconcile(self, _: str) -> None:
         if not self._cache.current:
@@ -62,20 +85,37 @@ class Pending:
                 due.append(notice)
         self._since = since
         self._notices.declare(_PASS, due)
-        self._delay = max(_SETTLE_SECONDS, _REST * (time.monotonic() - started))
+        rest = _REST * (time.monotonic() - started)
+        self._delay = min(max(_SETTLE_SECONDS, rest), _LONGEST_REST_SECONDS)
         if waits := [left for at in since.values() if (left := at + self._patience - started) > 0]:
             self.queue.add_after(_PASS, max(min(waits), self._delay))
+        if self._answers.behind:
+            self.queue.add_after(_PASS, _LONGEST_REST_SECONDS)
 
     def _causes(self) -> Iterator[Notice]:
-        cache = self._cache
+        cache, version = self._cache, self._version
         claims, pods = cache.claims.items(), list(cache.pods.items().values())
-        explainer = Explainer(
+        view = View(
             classes={name: each for (_, name), each in cache.classes.items().items()},
             nodes={name: each for (_, name), each in cache.nodes.items().items()},
-            nics={node: cache.nics(node) for node in cache.publishers()},
+            slices=cache.slices.items().values(),
+            others=cache.others.items().values(),
             claims=claims.values(),
+            taint_rules=cache.taint_rules.items().values(),
         )
-        yield from _of_claims(explainer, claims, pods)
+        waiting = list(_waiting(view.explainer, claims, pods))
+        asked: dict[str, dict[Question, None]] = {}
+        for each in waiting:
+            asked.setdefault(each.subject.namespace, {})[each.question] = None
+        self._answers.renew(asked, version, partial(answers.answer, view, seconds=_ANSWER_SECONDS))
+        for kind, subject, question, refused in waiting:
+            found = self._answers.get(question)
+            # A doubt is worth an Event only once the scheduler has blamed the claims.
+            if found and found.reason and (found.placeable is False or refused):
+                yield Notice(kind, subject, "pending", found.reason, found.message)
+        for claim in claims.values():
+            if cause := view.explainer.blocked(claim):
+                yield from _notices("Pod", list(claim.pods), f"held/{claim.ref.name}", cause)
         yield from self._near_misses([pod for pod in pods if pod.resource_names])
 
     def _near_misses(self, pods: list[Pod]) -> Iterator[Notice]:
@@ -105,30 +145,29 @@ class Pending:
         return self._configured
 
 
-def _of_claims(
+def _waiting(
     explainer: Explainer, claims: Mapping[Key, Claim], pods: list[Pod]
-) -> Iterator[Notice]:
+) -> Iterator[_Waiting]:
+    def ask(kind: str, subject: Ref, together: list[Claim], users: list[Pod]) -> _Waiting:
+        placements = {pod.placement for pod in users}
+        agreed = len(placements) == 1
+        thorough = agreed and any(pod.tried for pod in users) and explainer.is_ours(together)
+        selectors = [pod.node_selector for pod in users] or [frozenset()]
+        where = placements.pop() if agreed else Placement(frozenset.intersection(*selectors))
+        question = answers.question(together, where, thorough=thorough)
+        return _Waiting(kind, subject, question, thorough and any(pod.refused for pod in users))
+
     users: dict[Key, list[Pod]] = {}
     for pod in pods:
         keys = [(pod.ref.namespace, name) for name in pod.claim_names]
         for key in keys:
             users.setdefault(key, []).append(pod)
         # A pod's claims must fit on one node, so they can be too much together.
-        together = [claims[key] for key in keys if key in claims]
-        cause = explainer.pending(together, pod.node_selector, refused=pod.refused)
-        yield from _notices("Pod", [pod.ref], "pending", cause)
+        if together := [claims[key] for key in keys if key in claims]:
+            yield ask("Pod", pod.ref, together, [pod])
     for key, claim in claims.items():
         if claim.requests:
-            cause = _of_claim(explainer, claim, users.get(key, []))
-            yield from _notices("ResourceClaim", [claim.ref], "pending", cause)
-        elif cause := explainer.blocked(claim):
-            yield from _notices("Pod", list(claim.pods), f"held/{claim.ref.name}", cause)
-
-
-def _of_claim(explainer: Explainer, claim: Claim, users: list[Pod]) -> Explanation | None:
-    selectors = {pod.node_selector for pod in users}
-    selector = selectors.pop() if len(selectors) == 1 else frozenset()
-    return explainer.pending([claim], selector, refused=any(pod.refused for pod in users))
+            yield ask("ResourceClaim", claim.ref, [claim], users.get(key, []))
 
 
 def _notices(kind: str, subjects: list[Ref], about: str, cause: Explanation | None) -> list[Notice]:

@@ -4,7 +4,8 @@ Every count is an upper bound on what the scheduler could allocate, so a shortag
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from dra_driver import phrases
@@ -48,6 +49,11 @@ class Stock:
             states = _states(nic, taken) if reachable else {_UNREACHABLE: nic.shares}
             for group in _groups(nic):
                 self._states.setdefault(group, Counter()).update(states)
+
+    @cached_property
+    def counts(self) -> Hashable:
+        """Returns a value that is equal for two nodes that no count can tell apart."""
+        return frozenset((group, *n) for group, each in self._states.items() for n in each.items())
 
     def total(self, group: str) -> int:
         return self._states[group].total() if group in self._states else 0

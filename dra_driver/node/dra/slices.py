@@ -15,6 +15,7 @@ from dra_driver.service.logs import one_line
 DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
 _WITHDRAWN = (Reason.SPARE, Reason.EXPOSED)  # No toleration may get such a device.
 _SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "role", "rail", "simulated")
+_WHEN_SET = ("pfAddress", "leafSwitch")  # `cordon` finds the VFs of a PF by the first.
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ def _withheld(offer: Offer, holds: Sequence[Hold], boot: str, *, complete: bool)
         "shares": max(offer.shares, len(holds)),
         # The first release reads a cordon as Held, and would count a tainted device as free.
         "forClaims": offer.for_claims and fault.reason is not Reason.CORDONED,
-        "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes},
+        "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes}
+        | {key: attributes[key] for key in _WHEN_SET if attributes.get(key)},
         "holders": [_holder(each, offer, boot) for each in sorted(outside, key=_unit)],
     }
     return with_reason(entry)

@@ -10,6 +10,7 @@ from dra_driver.kube.client import CLAIM_TEMPLATES, CLAIMS, LEASES
 from tests.support import chart
 from tests.support.cluster import Cluster
 from tests.support.controller import Controller
+from tests.support.plugin import Plugin
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +45,11 @@ def make_controller(cluster, tmp_path):
             return controller
 
         yield make
+
+
+@pytest.fixture
+def plugin(cluster, tmp_path):
+    return Plugin(cluster.plane.kubeconfig, tmp_path)
 
 
 @pytest.fixture

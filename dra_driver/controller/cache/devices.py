@@ -1,0 +1,128 @@
+"""The devices of every driver as the scheduler sees them, and the rules that taint them."""
+
+from collections.abc import Mapping
+from sys import intern
+from types import MappingProxyType
+from typing import NamedTuple
+
+from dra_driver.controller.cache import placement, selectors
+from dra_driver.controller.cache.placement import Taint
+from dra_driver.kube import fields
+from dra_driver.kube.dra_objects import DeviceTaintRule, ResourceSlice, SliceDevice
+from dra_driver.model import DRIVER
+
+# A version is held as bytes and a capacity as a float, so that CEL can tell them from the rest.
+Fact = str | int | bool | bytes | float
+REPLICA = f"{DRIVER}/replica"
+_SHARES = f"{DRIVER}/shares"
+_NOTHING: Mapping[str, float] = MappingProxyType({})
+
+
+class Device(NamedTuple):
+    """Device is one entry of a ResourceSlice. Every name of a fact has its domain."""
+
+    driver: str
+    pool: str
+    name: str
+    attributes: Mapping[str, Fact]  # A NIC's replicas have one copy, which leaves `replica` out.
+    replica: int | None = None
+    capacity: Mapping[str, float] = _NOTHING
+    taints: tuple[Taint, ...] = ()
+    shared: bool = False  # It allows multiple allocations.
+    unread: str = ""  # This names a feature of it that only the scheduler weighs.
+
+    def attribute(self, name: str) -> Fact | None:
+        return self.replica if name == REPLICA else self.attributes.get(name)
+
+    @property
+    def shares(self) -> int | None:
+        """Returns how many claims can have it, or None if that depends on what they ask for."""
+        if not self.shared:
+            return 1
+        return int(self.capacity[_SHARES]) if _SHARES in self.capacity else None
+
+
+class Listing(NamedTuple):
+    """Listing is one ResourceSlice of any driver. Its node is "" if several can reach it."""
+
+    node: str
+    driver: str
+    pool: str
+    generation: int
+    slices: int
+    devices: tuple[Device, ...]
+
+
+class TaintRule(NamedTuple):
+    """TaintRule is a DeviceTaintRule that forbids scheduling. An empty field matches any device."""
+
+    taint: Taint
+    driver: str
+    pool: str
+    device: str
+    class_name: str
+    expressions: tuple[str, ...]
+
+    def names(self, driver: str, pool: str, device: str) -> bool:
+        return (
+            self.driver in ("", driver) and self.pool in ("", pool) and self.device in ("", device)
+        )
+
+
+def read_listing(item: ResourceSlice) -> Listing:
+    spec = item["spec"]
+    driver, pool = intern(spec.get("driver", DRIVER)), intern(spec["pool"]["name"])
+    devices: list[Device] = []
+    for entry in spec.get("devices") or ():
+        device = _device(driver, pool, entry)
+        if devices and devices[-1].attributes == device.attributes:
+            device = device._replace(attributes=devices[-1].attributes)
+        devices.append(device)
+    generation, slices = spec["pool"]["generation"], spec["pool"].get("resourceSliceCount", 1)
+    return Listing(intern(spec.get("nodeName", "")), driver, pool, generation, slices, (*devices,))
+
+
+def read_taint_rule(item: DeviceTaintRule) -> TaintRule | None:
+    selector = item["spec"].get("deviceSelector")
+    taints = placement.taints([item["spec"]["taint"]], item["metadata"]["name"])
+    if selector is None or not taints:
+        return None
+    return TaintRule(
+        taints[0],
+        selector.get("driver", ""),
+        selector.get("pool", ""),
+        selector.get("device", ""),
+        selector.get("deviceClassName", ""),
+        selectors.expressions(selector.get("selectors")),
+    )
+
+
+def _device(driver: str, pool: str, entry: SliceDevice) -> Device:
+    def full(name: str) -> str:
+        return intern(name if "/" in name else f"{driver}/{name}")
+
+    attributes = {full(name): _fact(each) for name, each in entry.get("attributes", {}).items()}
+    replica = attributes.pop(REPLICA, None)
+    amounts = entry.get("capacity", {})
+    unread = {
+        "shared counters": "consumesCounters" in entry,
+        "binding conditions": "bindingConditions" in entry,
+    }
+    return Device(
+        driver,
+        pool,
+        intern(entry["name"]),
+        attributes,
+        replica if isinstance(replica, int) else None,
+        {full(name): fields.quantity(each["value"]) for name, each in amounts.items()} or _NOTHING,
+        placement.taints(entry.get("taints", ())),
+        bool(entry.get("allowMultipleAllocations")),
+        next((name for name, present in unread.items() if present), ""),
+    )
+
+
+def _fact(typed: Mapping[str, object]) -> Fact:
+    kind, value = next(iter(typed.items()), ("", ""))
+    if kind == "version":
+        return str(value).partition("+")[0].encode()
+    return value if isinstance(value, int) else intern(str(value))

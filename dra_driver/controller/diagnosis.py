@@ -1,0 +1,127 @@
+"""Why one pod waits, or what it holds, as `rdma-dra explain` shows it."""
+
+from collections.abc import Iterator, Mapping
+
+from dra_driver.controller import overview
+from dra_driver.controller.cache import placement, pods
+from dra_driver.controller.cache.claims import Claim
+from dra_driver.controller.explain import answers, explanations
+from dra_driver.controller.explain.answers import Answer
+from dra_driver.controller.explain.view import View
+from dra_driver.controller.reader import Reader
+from dra_driver.kube import device_status, fields
+from dra_driver.kube.client import CLAIMS, NODES, Client, Object
+from dra_driver.kube.dra_objects import DeviceStatus
+from dra_driver.kube.objects import Pod
+from dra_driver.model import device_of
+
+_SECONDS = 20.0
+
+
+def diagnose(client: Client, pod: Pod) -> Object:
+    node, status = pod["spec"].get("nodeName", ""), pod.get("status", {})
+    view = Reader(client, node or None, every_driver=not node).view()
+    wanted = pods.read_pod(pod)
+    known = {c.ref.name: c for c in view.claims if c.ref.namespace == pod["metadata"]["namespace"]}
+    names = wanted.claim_names if wanted else ()
+    claims = [known[name] for name in names if name in known]
+    found = _placed(view, pod, claims) if node else _waiting(client, view, pod, names, known)
+    refusals = (c for c in status.get("conditions", ()) if c["type"] == "PodScheduled")
+    return {
+        "pod": str(fields.ref(pod)),
+        "phase": status.get("phase", ""),
+        "node": node,
+        "placeable": found.placeable,
+        "reason": found.reason,
+        "message": found.message,
+        "scheduler": next((each.get("message", "") for each in refusals), ""),
+        "devices": list(_held(client, view, pod)) if node else [],
+    }
+
+
+def _placed(view: View, pod: Pod, claims: list[Claim]) -> Answer:
+    for claim in () if fields.finished(pod) else claims:
+        if not claim.allocated:
+            cause = "a pod that sets nodeName bypasses the scheduler. Use a nodeSelector"
+            return Answer(True, "", f"claim {claim.ref.name} is not allocated: {cause}")
+        if claim.problems:
+            return Answer(True, "", f"claim {claim.ref.name}: {'; '.join(claim.problems)}")
+        if blocked := view.explainer.blocked(claim):
+            return Answer(True, *blocked)
+    return Answer(True)
+
+
+def _waiting(
+    client: Client, view: View, pod: Pod, names: tuple[str, ...], known: Mapping[str, Claim]
+) -> Answer:
+    if missing := [name for name in names if name not in known]:
+        return Answer(False, "", f"its ResourceClaim {missing[0]} does not exist: create it")
+    sources = pod["spec"].get("resourceClaims", ())
+    if len(pod.get("status", {}).get("resourceClaimStatuses", ())) < sum(
+        "resourceClaimName" not in source for source in sources
+    ):
+        cure = "check that the template exists, and the namespace's ResourceQuota"
+        return Answer(False, "", f"no claim has been made from its template yet: {cure}")
+    where = placement.of_pod(pod)
+    if short := _short_of_resources(client, view, pod, where):
+        return short
+    if not names:
+        return Answer(None, "", "it has no claim, so the scheduler's own message is exact")
+    return answers.answer(view, answers.question((known[name] for name in names), where), _SECONDS)
+
+
+def _short_of_resources(
+    client: Client, view: View, pod: Pod, where: placement.Placement
+) -> Answer | None:
+    """Finds an extended resource of which no node that the pod allows has a healthy unit."""
+    wanted = fields.extended_resources(pod) - {each.resource_name for each in view.classes.values()}
+    if not wanted:
+        return None
+    served = {name for node in view.nodes.values() for name in node.resource_names}
+    allowed = {
+        n for n, node in view.nodes.items() if not where.refusal(n, node.labels, node.taints)
+    }
+    healthy = {
+        name
+        for item in client.list(NODES)
+        for name, amount in item.get("status", {}).get("allocatable", {}).items()
+        if amount != "0" and item["metadata"]["name"] in allowed
+    }
+    for name in sorted(wanted - healthy):
+        if hint := explanations.near_miss(name, ours=served, served=served):
+            return Answer(False, *hint)
+        cure = "`kubectl rdma --unhealthy` shows the NICs that are withheld"
+        return Answer(False, "", f"no node that the pod allows has {name} to give: {cure}")
+    return None
+
+
+def _held(client: Client, view: View, pod: Pod) -> Iterator[Object]:
+    ref, name = fields.ref(pod), pod["spec"]["nodeName"]
+    for node in overview.describe(view, {}, name):
+        for device in node["devices"]:
+            for holder in (each for each in device["holders"] if str(ref) in each["pods"]):
+                claim = holder.get("claim", "").partition("/")[2]
+                item = client.find(CLAIMS, claim, ref.namespace) if claim else None
+                entries = device_status.entries(item) if item else {}
+                own = [e for (unit, _), e in entries.items() if device_of(unit) == device["name"]]
+                network = own[0].get("networkData", {}) if own else {}
+                yield {
+                    **{key: value for key, value in device.items() if key != "holders"},
+                    **_trouble(own),
+                    "through": f"claim {claim}" if claim else holder["resourceName"],
+                    "interface": network.get("interfaceName", ""),
+                    "addresses": network.get("ips", []),
+                }
+
+
+def _trouble(entries: list[DeviceStatus]) -> Object:
+    """A claim's status also tells of a fault that a cordon hides, or that only its holder has."""
+    for entry in entries:
+        ready = device_status.find_condition(entry, device_status.READY)
+        if ready and ready["status"] != "True":
+            return {
+                "healthy": False,
+                "reason": ready["reason"],
+                "message": ready.get("message", ""),
+            }
+    return {}

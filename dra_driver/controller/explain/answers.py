@@ -1,0 +1,151 @@
+"""Whether a pod can be placed, and why not. `explain` and the Events give this one answer."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from dra_driver import phrases
+from dra_driver.controller.cache import placement
+from dra_driver.controller.cache.claims import Claim
+from dra_driver.controller.cache.placement import Placement
+from dra_driver.controller.explain import obstacles
+from dra_driver.controller.explain.budget import Budget, OverBudgetError
+from dra_driver.controller.explain.explanations import MISSING_CLASS, NODES_EXCLUDED, UNDECIDED
+from dra_driver.controller.explain.search import MAX_RESULTS
+from dra_driver.controller.explain.trial import Trial
+from dra_driver.controller.explain.view import View
+from dra_driver.model import Ref
+from dra_driver.service.logs import printable
+
+_NAMED = 3
+
+
+class Question(NamedTuple):
+    """Question is what decides a pod's answer. The pods of one job ask equal ones."""
+
+    claims: tuple[Claim, ...]
+    placement: Placement
+    thorough: bool = True  # Otherwise devices are only counted.
+
+
+class Answer(NamedTuple):
+    """Answer has `placeable` None unless it is certain, and a reason if devices may be at fault."""
+
+    placeable: bool | None
+    reason: str = ""
+    message: str = ""
+    costly: bool = False  # It ran out of budget.
+
+
+def question(claims: Iterable[Claim], where: Placement, *, thorough: bool = True) -> Question:
+    return Question(tuple(claim._replace(ref=Ref(), pods=()) for claim in claims), where, thorough)
+
+
+def answer(view: View, asked: Question, seconds: float) -> Answer:
+    """Takes little more than `seconds` of processor time, whatever the claims hold."""
+    claims, selector, budget = asked.claims, asked.placement.selector, Budget(seconds)
+    try:
+        if short := view.explainer.pending(claims, selector, budget=budget):
+            return Answer(False, short.reason, printable(short.message))
+        result = _weigh(view, asked, budget) if asked.thorough else Answer(None)
+    except OverBudgetError:
+        result = _unsure("its claims cost too much to evaluate")._replace(costly=True)
+    unsure = result.reason and result.placeable is None
+    bound = view.explainer.bound(claims, selector) if unsure else ""
+    message = f"{result.message}. It {bound}" if bound else result.message
+    return result._replace(message=printable(message))
+
+
+def _weigh(view: View, asked: Question, budget: Budget) -> Answer:
+    asks = [ask for claim in asked.claims for request in claim.requests for ask in request]
+    if missing := [ask.class_name for ask in asks if ask.class_name not in view.classes]:
+        return Answer(False, MISSING_CLASS, f'DeviceClass "{missing[0]}" does not exist')
+    trial = Trial(view, asked.claims, budget)
+    refusals = {node: _refusal(view, asked, node, budget) for node in sorted(view.nodes)}
+    allowed = [node for node, refusal in refusals.items() if not refusal]
+    if fitting := [node for node in allowed if trial.fits(node)]:
+        return _fit(trial, asked.placement, allowed, fitting)
+    loose = _loosely_checked(trial)
+    if loose and any(trial.fits(node, loose) for node in allowed):
+        cause = obstacles.name(trial, allowed)
+        return _unsure(f"{cause}, but Kubernetes 1.34 checks that only in part within one request")
+    return _misfit(trial, asked, refusals)
+
+
+def _misfit(trial: Trial, asked: Question, refusals: Mapping[str, str]) -> Answer:
+    view, selector = trial.view, asked.placement.selector
+    allowed = [node for node, refusal in refusals.items() if not refusal]
+    excluded = [node for node, refusal in refusals.items() if refusal]
+    # A node that the pod selects, and that repels it, says more than one that it never wanted.
+    repelling = [node for node in excluded if view.nodes[node].labels.items() >= selector]
+    sentences = [obstacles.name(trial, allowed) + _withheld(view, allowed)] if allowed else []
+    if elsewhere := list(filter(trial.fits, repelling or excluded)):
+        names, why = phrases.name_some(elsewhere, _NAMED), _why(refusals, elsewhere)
+        sentences.append(f"its claims would fit on {names}, but {why}")
+    elif not allowed:
+        why = _why(refusals, repelling or excluded) or "the cluster has none"
+        sentences.append(f"no node is open to the pod: {why}")
+    message = ". Besides, ".join(sentences)
+    if allowed and not repelling and (bound := view.explainer.bound(asked.claims, selector)):
+        message += f". It {bound}"
+    return Answer(False, UNDECIDED if allowed else NODES_EXCLUDED, message)
+
+
+def _why(refusals: Mapping[str, str], nodes: Iterable[str]) -> str:
+    counts = Counter(refusals[node] for node in nodes).most_common()
+    causes = [f"on {n} of them {text}" if len(counts) > 1 else text for text, n in counts]
+    return phrases.name_some(causes, _NAMED)
+
+
+def _refusal(view: View, asked: Question, name: str, budget: Budget) -> str:
+    budget.check()
+    node = view.nodes[name]
+    if not all(placement.admits(claim.nodes, name, node.labels) for claim in asked.claims):
+        return "a claim of the pod is already allocated on another node"
+    return asked.placement.refusal(name, node.labels, node.taints)
+
+
+def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequence[str]) -> Answer:
+    for node in allowed:
+        if hazard := trial.prospect(node).hazard or _overreach(trial, node):
+            return _unsure(f"{hazard}, and the scheduler gives up on the pod if it comes to that")
+    if not (sure := [node for node in fitting if not trial.prospect(node).doubt]):
+        return _unsure(trial.prospect(fitting[0]).doubt)
+    message = f"its claims fit on {phrases.name_some(sure, _NAMED)}"
+    if where.unread:
+        return Answer(None, "", f"{message}. That leaves out its {', '.join(where.unread)}")
+    return Answer(True, "", message)
+
+
+def _overreach(trial: Trial, node: str) -> str:
+    """With allocationMode All, these are errors to the scheduler and not a mere failure to fit."""
+    for option in (each for request in trial.requests for each in request if each.amount is None):
+        name, candidates = trial.asks[option.number].name, trial.prospect(node).candidates
+        selected = [each for each in candidates if each.selected >> option.number & 1]
+        others = sum(r[0].amount or 1 for r in trial.requests if r[0].claim == option.claim) - 1
+        if len(selected) + others > MAX_RESULTS:
+            return f"request {name} takes its claim past {MAX_RESULTS} devices on {node}"
+        mixed = len(trial.requests) > 1 or not trial.fits(node) or len(trial.asks) > 1
+        if selected and option.constraints and mixed:
+            return f"request {name} takes all devices of {node}, which may break a constraint"
+    return ""
+
+
+def _loosely_checked(trial: Trial) -> list[int]:
+    several = (option for each in trial.requests for option in each if option.amount != 1)
+    return sorted({n for o in several for n in o.constraints if trial.constraints[n].distinct})
+
+
+def _withheld(view: View, nodes: Sequence[str]) -> str:
+    """A withdrawn NIC is in no slice, and may be the very one that a selector wants."""
+    names = [
+        f"{node} {nic.label} is {nic.fault.reason}"
+        for node in nodes
+        for nic in view.nics.get(node, {}).values()
+        if nic.fault and not nic.units
+    ]
+    return f". Not on offer: {phrases.name_some(names, _NAMED)}" if names else ""
+
+
+def _unsure(why: str) -> Answer:
+    return Answer(None, UNDECIDED, f"the cause is not certain: {why}")

@@ -1,0 +1,106 @@
+"""`explain` against the real scheduler. $RDMA_DRA_SCENARIOS says how many seeds to try."""
+
+import os
+import time
+import uuid
+from collections import Counter
+
+import pytest
+
+from dra_driver.controller import diagnosis
+from dra_driver.demo import objects
+from dra_driver.demo.control_plane import ControlPlane
+from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, NODES, PODS, SLICES, TAINT_RULES
+from tests.support.cluster import ALPHA_GATES, Cluster
+from tests.support.scenarios import GPUS, Scenario
+from tests.support.waiting import eventually
+
+SCENARIOS = int(os.environ.get("RDMA_DRA_SCENARIOS", "50"))
+BATCH = 25
+RULES = TAINT_RULES[-1]
+
+
+@pytest.fixture
+def private_cluster(tmp_path):
+    with ControlPlane(tmp_path, feature_gates=ALPHA_GATES) as plane:
+        cluster = Cluster(plane, alpha=True)
+        cluster.client.create(DEVICE_CLASSES, objects.device_class(GPUS, GPUS))
+        yield cluster
+
+
+def build(cluster, scenario):
+    client, namespace = cluster.client, scenario.name
+    cluster.add_namespace(namespace)
+    for name, labels, spec in scenario.nodes:
+        objects.add_node(client, name)
+        client.merge(NODES, {"metadata": {"name": name, "labels": labels}, "spec": spec})
+    for item in scenario.slices:
+        client.create(SLICES, item)
+    for n, selector in enumerate(scenario.rules):
+        taint = {"key": "repair", "value": "x", "effect": "NoSchedule"}
+        spec = {"deviceSelector": selector, "taint": taint}
+        client.create(RULES, {"metadata": {"name": f"{namespace}-{n}"}, "spec": spec})
+    if scenario.taken:
+        metadata = {"namespace": namespace, "name": "earlier"}
+        claim = client.create(CLAIMS, {"metadata": metadata, "spec": objects.devices()})
+        results = [
+            {"request": "nic", **key}
+            | (
+                {"shareID": str(uuid.uuid4()), "consumedCapacity": {"shares": "1"}}
+                if shared
+                else {}
+            )
+            for key, shared in scenario.taken
+        ]
+        claim["status"] = {"allocation": {"devices": {"results": results}}}
+        client.replace(CLAIMS, claim, "status")
+    for n, spec in enumerate(scenario.claims):
+        client.create(CLAIMS, {"metadata": {"namespace": namespace, "name": f"c{n}"}, "spec": spec})
+
+
+def decision(client, scenario):
+    """None until the scheduler has tried the pod."""
+    pod = client.get(PODS, "pod", scenario.name)
+    if pod["spec"].get("nodeName"):
+        return "placed"
+    return next((each.get("message") for each in pod["status"].get("conditions", ())), None)
+
+
+def compare(cluster, scenarios):
+    """Yields each scenario, what `explain` foretold, and whether the scheduler placed the pod."""
+    client = cluster.client
+    for scenario in scenarios:
+        build(cluster, scenario)
+    drafts = [client.create(PODS, each.pod, dryRun="All") for each in scenarios]
+    reports = [diagnosis.diagnose(client, pod) for pod in drafts]
+    for scenario in scenarios:
+        client.create(PODS, scenario.pod)
+    for scenario in scenarios:
+        eventually(lambda each=scenario: decision(client, each), f"a decision on {scenario.name}")
+    time.sleep(2)  # The scheduler tries a pod again if its caches were behind the first time.
+    for scenario, report in zip(scenarios, reports, strict=True):
+        yield scenario, report, decision(client, scenario)
+        for resource in (PODS, CLAIMS):
+            path = resource.path(scenario.name)
+            client.request("DELETE", resource, path, body={"gracePeriodSeconds": 0})
+    for resource in (SLICES, RULES, NODES):
+        client.request("DELETE", resource, resource.path())
+
+
+@pytest.mark.timeout(300 + 3 * SCENARIOS)
+def test_explain_agrees_with_the_scheduler_whenever_it_is_certain(private_cluster):
+    tally, wrong = Counter(), []
+    for first in range(0, SCENARIOS, BATCH):
+        batch = [Scenario(seed) for seed in range(first, min(first + BATCH, SCENARIOS))]
+        for scenario, report, decided in compare(private_cluster, batch):
+            tally[report["placeable"]] += 1
+            print(f"{scenario.name}: {report['placeable']}: {report['message']}")
+            if report["placeable"] not in (None, decided == "placed"):
+                wrong.append((scenario.name, report["message"], decided))
+    print(
+        f"{SCENARIOS} scenarios: {tally[True]} can be placed, {tally[False]} cannot, "
+        f"{tally[None]} are uncertain; the scheduler disagrees on {len(wrong)}"
+    )
+    assert not wrong
+    assert tally[None] <= 0.05 * SCENARIOS
+    assert min(tally[True], tally[False]) >= 0.25 * SCENARIOS

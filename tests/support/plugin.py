@@ -1,0 +1,33 @@
+"""Runs `kubectl rdma` as its user does: through the real kubectl and the installed plugin."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from dra_driver.demo import binaries
+from dra_driver.demo.process import Process
+
+
+class Plugin:
+    def __init__(self, kubeconfig, home):
+        self._home = home
+        self._env = {"PATH": str(Path(sys.executable).parent), "KUBECONFIG": str(kubeconfig)}
+        self._env["HOME"] = str(home)
+
+    def __call__(self, *arguments, exits=0):
+        return self.kubectl("rdma", *arguments, exits=exits)
+
+    def kubectl(self, *arguments, exits=0):
+        command = [binaries.find("kubectl"), *arguments]
+        result = subprocess.run(command, env=self._env, capture_output=True, text=True)
+        print("$ kubectl", *arguments, f"\n{result.stdout}{result.stderr}")
+        assert result.returncode == exits
+        return result.stderr if exits else result.stdout
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments, "-o", "json"))
+
+    def start(self, *arguments):
+        command = [binaries.find("kubectl"), "rdma", *arguments]
+        return Process(command, self._home / f"{arguments[0]}.log", env=self._env)
