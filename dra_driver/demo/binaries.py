@@ -21,7 +21,6 @@ class _Package(NamedTuple):
 
 
 _SERVER = _Package("kubernetes-server", KUBERNETES_VERSION)
-_PROMETHEUS = _Package("prometheus", "2.34.0")
 _PACKAGES = {
     "etcd": _Package("etcd", "3.4.16"),
     "helm": _Package("kubernetes-helm", "3.19.0"),
@@ -30,8 +29,7 @@ _PACKAGES = {
     "kube-scheduler": _SERVER,
     "kubectl": _Package("kubernetes-client", KUBERNETES_VERSION),
     "kubelet": _Package("kubernetes-node", KUBERNETES_VERSION),
-    "prometheus": _PROMETHEUS,
-    "promtool": _PROMETHEUS,
+    "prometheus": _Package("prometheus", "2.34.0"),
 }
 
 

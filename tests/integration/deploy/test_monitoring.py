@@ -16,7 +16,7 @@ from dra_driver.demo import binaries, objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.hosts import write
 from dra_driver.demo.process import Process
-from tests.support import chart
+from tests.support import chart, promtool
 from tests.support.cluster import Cluster
 from tests.support.controller import Controller
 from tests.support.waiting import becomes, eventually
@@ -85,7 +85,7 @@ def test_an_alert_fires_for_its_cause_and_for_nothing_else(tmp_path, series, min
     (tmp_path / "test.yaml").write_text(
         yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [case]})
     )
-    subprocess.run([binaries.find("promtool"), "test", "rules", tmp_path / "test.yaml"], check=True)
+    subprocess.run([promtool.find(), "test", "rules", tmp_path / "test.yaml"], check=True)
 
 
 @pytest.mark.parametrize("alert", ALERTS)

@@ -61,8 +61,9 @@ def test_no_class_mode_or_resource_gets_a_ninth_nic(client):
         with pytest.raises(ApiError, match="exceeded quota"):
             ask_for(client, resource)
 
-    # With DRAExtendedResource, each class has a resource name for which the scheduler makes a claim.
+    # A class's implicit resource name must not get the pod a claim of the scheduler's making.
     objects.add_node(client, "n1")
     client.create(SLICES, *scenarios.nic_slices("n1", [scenarios.offer(0)], Features()))
     ask_for(client, "deviceclass.resource.kubernetes.io/rdma-ib")
-    eventually(lambda: "exceeded quota" in str(client.get(PODS, "legacy", "default")["status"]))
+    eventually(lambda: client.get(PODS, "legacy", "default")["status"].get("conditions"))
+    assert len(list(client.list(CLAIMS))) == 1
