@@ -90,7 +90,7 @@ def _short_of_resources(
     for name in sorted(wanted - healthy):
         if hint := explanations.near_miss(name, ours=served, served=served):
             return Answer(False, *hint)
-        cure = "`kubectl rdma --unhealthy` shows the NICs that are withheld"
+        cure = "`kubectl rdma` shows which NICs are held, unhealthy or cordoned"
         return Answer(False, "", f"no node that the pod allows has {name} to give: {cure}")
     return None
 
@@ -107,11 +107,20 @@ def _held(client: Client, view: View, pod: Pod) -> Iterator[Object]:
                 network = own[0].get("networkData", {}) if own else {}
                 yield {
                     **{key: value for key, value in device.items() if key != "holders"},
-                    **_trouble(own),
+                    **(_trouble(own) if claim else _own_fault(view, pod, device["name"])),
                     "through": f"claim {claim}" if claim else holder["resourceName"],
                     "interface": network.get("interfaceName", ""),
                     "addresses": network.get("ips", []),
                 }
+
+
+def _own_fault(view: View, pod: Pod, device: str) -> Object:
+    """An extended resource has no claim, so the slice tells what is wrong for its holder."""
+    nic, name = view.nics[pod["spec"]["nodeName"]][device], str(fields.ref(pod))
+    for holder in nic.holders:
+        if (fault := holder.fault) and name in map(str, holder.pods):
+            return {"healthy": False, "reason": str(fault.reason), "message": fault.message}
+    return {}
 
 
 def _trouble(entries: list[DeviceStatus]) -> Object:

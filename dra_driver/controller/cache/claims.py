@@ -1,6 +1,7 @@
 """The little that the controller keeps of claims, their templates and their classes."""
 
 from collections.abc import Iterator
+from itertools import islice
 from sys import intern
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from dra_driver.kube import device_status, fields
 from dra_driver.kube import dra_objects as api
 from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, READY, Verdict
 from dra_driver.model import DRIVER, Ref
+from dra_driver.service.logs import one_line
+
+_MAX_PROBLEMS = 8
 
 
 class Ask(NamedTuple):
@@ -157,7 +161,9 @@ def _configs(parent: api.DeviceClaim | api.ClassSpec, path: str) -> Iterator[tup
 
 
 def _problems(configs: list[tuple[object, str]]) -> tuple[str, ...]:
-    return tuple(problem for value, path in configs for problem in parameters.check(value, path))
+    """Leaves the further entries unread, since a tenant chooses how many there are."""
+    found = (problem for value, path in configs for problem in parameters.check(value, path))
+    return tuple(map(one_line, islice(found, _MAX_PROBLEMS)))
 
 
 def _alternatives(request: api.Request) -> tuple[Ask, ...]:

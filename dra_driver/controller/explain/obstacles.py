@@ -89,7 +89,8 @@ def _of_supply(trial: Trial, ask: Ask, found: _Found) -> str:
         states[node] = tally = Counter({"free": 0})
         for device in devices:
             taints = trial.view.taints(device, trial.budget)
-            room = (device.shares or MAX_RESULTS) if ask.admin else trial.view.room(device)
+            # Even adminAccess needs a free share of a device with consumable capacity.
+            room = 1 if ask.admin and not device.shared else trial.view.room(device)
             if taint := placement.untolerated(taints, ask.tolerations):
                 tally[f"tainted {taint}"] += 1
             else:

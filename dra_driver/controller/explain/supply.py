@@ -30,6 +30,7 @@ _FAULTS = {
     Reason.DRIVER_NOT_READY: "waiting for the driver",
     Reason.SPARE: "spare",
     Reason.CORDONED: "cordoned",
+    Reason.EXPOSED: "open to an earlier holder",
     Reason.REPLACED: "replaced",
     Reason.UNAVAILABLE: "unavailable",
 }

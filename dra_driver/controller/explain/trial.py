@@ -12,7 +12,7 @@ from dra_driver.controller.cache.devices import Device
 from dra_driver.controller.explain import cel
 from dra_driver.controller.explain.budget import Budget, OverBudgetError
 from dra_driver.controller.explain.search import MAX_RESULTS, Candidate, Option, Search
-from dra_driver.controller.explain.view import UNLIMITED, View
+from dra_driver.controller.explain.view import View
 
 _MAX_DEPTH = 256  # The search recurses once for each device.
 
@@ -86,8 +86,7 @@ class Trial:
                     if room or ask.admin or ask.every or device.shared:
                         hazard = f"{selector} fails on {device.name} of {node} ({outcome.message})"
                     continue
-                if unread := _unread(ask, device, outcome):
-                    doubt, room = unread, UNLIMITED if device.shared and ask.admin else room
+                doubt = _unread(ask, device, outcome) or doubt
                 selected |= 1 << number
                 taints = self.view.taints(device, self.budget)
                 if (room or ask.admin) and not placement.untolerated(taints, ask.tolerations):
@@ -119,6 +118,6 @@ def _most(request: Sequence[Ask]) -> int:
 def _unread(ask: Ask, device: Device, outcome: cel.Outcome) -> str:
     if isinstance(outcome, cel.Unknown):
         return outcome.message
-    if ask.sized or device.shares is None or (device.shared and ask.admin):
+    if ask.sized or device.shares is None:
         return f"only the scheduler weighs the capacity that request {ask.name} would consume"
     return device.unread and f"only the scheduler weighs {device.unread}, as {device.name} has"

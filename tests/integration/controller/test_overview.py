@@ -53,5 +53,6 @@ def test_it_shows_devices_health_and_holders(cluster, node, make_node, status):
 
 
 def test_a_user_who_may_not_list_is_told_what_it_takes(cluster, node, status, tmp_path):
-    kubeconfig = cluster.plane.write_kubeconfig(tmp_path / "k", cluster.token("node", node.name))
+    token = cluster.plane.kubectl("create", "token", "default", "-n", node.namespace).strip()
+    kubeconfig = cluster.plane.write_kubeconfig(tmp_path / "k", token)
     assert "status needs to list nodes" in status(f"--kubeconfig={kubeconfig}", exits=1)

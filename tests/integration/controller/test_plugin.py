@@ -43,6 +43,10 @@ def test_explain_shows_what_a_placed_pod_holds(node, plugin):
     (device,) = eventually(lambda: plugin.json("explain", str(legacy))["devices"])
     assert (device["name"], device["healthy"], device["through"]) == (RDMA0, True, ROCE_RESOURCE)
 
+    plugin("cordon", node.name, RDMA0)
+    node.host.nics["mlx5_1"].set_state("DOWN")
+    becomes(lambda: plugin.json("explain", str(legacy))["devices"][0]["reason"], "LinkDown")
+
 
 def test_explain_names_what_is_missing(node, plugin):
     def explain(pod):

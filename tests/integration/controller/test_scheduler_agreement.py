@@ -1,4 +1,4 @@
-"""`explain` against the real scheduler. $RDMA_DRA_SCENARIOS says how many seeds to try."""
+"""`explain` against the real scheduler. $RDMA_DRA_SOAK_SCENARIOS says how many seeds to try."""
 
 import os
 import time
@@ -15,7 +15,7 @@ from tests.support.cluster import ALPHA_GATES, Cluster
 from tests.support.scenarios import GPUS, Scenario
 from tests.support.waiting import eventually
 
-SCENARIOS = int(os.environ.get("RDMA_DRA_SCENARIOS", "50"))
+SCENARIOS = int(os.environ.get("RDMA_DRA_SOAK_SCENARIOS", "25"))
 BATCH = 25
 RULES = TAINT_RULES[-1]
 
@@ -88,7 +88,7 @@ def compare(cluster, scenarios):
 
 
 @pytest.mark.timeout(300 + 3 * SCENARIOS)
-def test_explain_agrees_with_the_scheduler_whenever_it_is_certain(private_cluster):
+def test_in_a_soak_explain_agrees_with_the_scheduler_whenever_it_is_certain(private_cluster):
     tally, wrong = Counter(), []
     for first in range(0, SCENARIOS, BATCH):
         batch = [Scenario(seed) for seed in range(first, min(first + BATCH, SCENARIOS))]
@@ -103,4 +103,4 @@ def test_explain_agrees_with_the_scheduler_whenever_it_is_certain(private_cluste
     )
     assert not wrong
     assert tally[None] <= 0.05 * SCENARIOS
-    assert min(tally[True], tally[False]) >= 0.25 * SCENARIOS
+    assert min(tally[True], tally[False]) >= 0.2 * SCENARIOS

@@ -1,0 +1,26 @@
+"""`status --summary` on a large cluster."""
+
+from dra_driver.cli import summary
+from dra_driver.controller import overview
+from dra_driver.controller.cache import nodes
+from dra_driver.controller.explain.view import View
+from dra_driver.model import Fault, Reason
+from dra_driver.node.dra.slices import Features
+from tests.support import scenarios
+
+
+def test_a_thousand_nodes_take_a_row_for_each_state_with_the_trouble_first():
+    faults = {"gpu-500": Reason.LINK_DOWN, "gpu-7": Reason.CORDONED}
+    names, published = [f"gpu-{n}" for n in range(1000)], []
+    for name in names:
+        fault = Fault(faults[name], "why") if name in faults else None
+        offers = [scenarios.offer(0, fault=fault), scenarios.offer(1)]
+        published += map(nodes.read_slice, scenarios.nic_slices(name, offers, Features()))
+    known = dict.fromkeys(names, nodes.Node(True, {}, frozenset()))
+    view = View(classes={}, nodes=known, slices=published, others=[], claims=[], taint_rules=[])
+    lines = summary.table(overview.describe(view, {})).splitlines()
+    assert [" ".join(line.split()) for line in lines[1:]] == [
+        "1 2 ib 1 LinkDown 1 0 gpu-500",
+        "1 2 ib 1 Cordoned 1 0 gpu-7",
+        "998 2 ib healthy 1996 0 gpu-0, gpu-1, gpu-10 and 995 more",
+    ]

@@ -1,0 +1,116 @@
+"""The words of an answer, and its cost. The real scheduler checks its verdicts elsewhere."""
+
+import time
+
+import pytest
+
+from dra_driver.controller.cache import claims, devices, nodes
+from dra_driver.controller.cache.placement import Placement
+from dra_driver.controller.explain import answers, turns
+from dra_driver.controller.explain.answers import Answer
+from dra_driver.controller.explain.view import View
+from dra_driver.demo import objects
+from dra_driver.model import DRIVER, PCIE_ROOT
+from dra_driver.node.dra.slices import Features
+from tests.support import scenarios
+from tests.support.scenarios import GPUS, NIC
+
+METADATA = {"namespace": "default", "name": "claim", "uid": "1"}
+TEN = str(list(range(10)))
+
+
+@pytest.fixture
+def view():
+    """Two nodes have 8 NICs under one PCIe root, and a GPU under another."""
+    offers = [scenarios.offer(n, **{PCIE_ROOT: "pci0000:10"}) for n in range(8)]
+    gpus = [scenarios.gpu(0, "pci0000:20")]
+    names = ["n1", "n2"]
+    ours = [item for name in names for item in scenarios.nic_slices(name, offers, Features())]
+    classes = {"rdma": objects.device_class("rdma"), GPUS: objects.device_class(GPUS, GPUS)}
+    return View(
+        classes={k: claims.read_class(v | {"metadata": METADATA}) for k, v in classes.items()},
+        nodes={name: nodes.Node(True, {"name": name}, frozenset()) for name in names},
+        slices=list(map(nodes.read_slice, ours)),
+        others=[devices.read_listing(scenarios.slice_of(name, GPUS, gpus)) for name in names],
+        claims=[],
+        taint_rules=[],
+    )
+
+
+def answer(view, spec, seconds=60, **labels):
+    claim = claims.read_claim({"metadata": METADATA, "spec": spec})
+    where = Placement(frozenset(labels.items()))
+    return answers.answer(view, answers.question([claim], where), seconds)
+
+
+def test_it_names_the_one_clause_that_excludes_and_the_values_found(view):
+    spec = objects.devices("rdma", cel=f'{NIC}.linkLayer == "InfiniBand" && {NIC}.rateGbps >= 800')
+    found = answer(view, spec)
+    assert found.placeable is False
+    assert found.message.startswith("`rateGbps >= 800` excludes all 16: they have 400 ")
+    assert "excludes all 8:" in answer(view, spec, name="n2").message
+
+
+def test_it_says_when_no_gpu_and_nic_share_the_attribute(view):
+    spec = objects.devices("rdma")
+    spec["devices"]["requests"].append({"name": "gpu", "exactly": {"deviceClassName": GPUS}})
+    assert answer(view, spec).placeable
+    spec["devices"]["constraints"] = [{"matchAttribute": PCIE_ROOT}]
+    found = answer(view, spec)
+    assert found.placeable is False
+    assert found.message.startswith(
+        f"no pair of free devices shares {PCIE_ROOT}: on n1, "
+        'nic can have "pci0000:10", and gpu can have "pci0000:20"'
+    )
+
+
+@pytest.mark.parametrize(
+    ("expression", "why"),
+    [
+        (f"sets.contains([800], [{NIC}.rateGbps])", "a function that only the scheduler has"),
+        ("".join(f"{TEN}.all({x}, " for x in "abcde") + "true" + ")" * 5, "too many steps"),
+        ('cel.bind(s, "ab", ' + "cel.bind(s, s + s, " * 20 + 's == ""' + ")" * 21, "cost too much"),
+        ('"aaaa"' + '.replace("a", "aaaa")' * 8 + ' == ""', "cost too much"),
+    ],
+    ids=["unknown", "loops", "doubling", "replacing"],
+)
+def test_what_it_cannot_or_will_not_evaluate_gets_a_doubt_and_the_count(view, expression, why):
+    found = answer(view, objects.devices("rdma", cel=expression))
+    assert found.placeable is None
+    assert found.message.startswith("the cause is not certain") and why in found.message
+    assert found.message.endswith("node n1 has 8 free, which is enough by count")
+
+
+def test_a_question_that_uses_up_its_budget_gets_the_count(view):
+    found = answer(view, objects.devices("rdma", cel=f"{NIC}.rateGbps > 1"), seconds=-1)
+    assert (found.placeable, found.costly) == (None, True)
+    assert "8 free" in found.message
+
+
+def test_a_selector_stays_plain_text(view):
+    found = answer(view, objects.devices("rdma", cel=f'{NIC}.ifName ==\n"\x1b[2J{"x" * 900}"'))
+    assert found.placeable is False
+    assert found.message.isprintable() and len(found.message) < 500
+
+
+def test_a_newcomer_is_answered_before_another_namespaces_backlog(monkeypatch):
+    worked = []
+    monkeypatch.setattr(time, "thread_time", lambda: float(len(worked)))
+
+    def work(question):
+        worked.append(question)
+        return Answer(False)
+
+    kept, asked = turns.Answers(), {"noisy": [f"costly-{n}" for n in range(20)]}
+    kept.renew(asked, 1, work)
+    kept.renew(asked | {"quiet": ["cheap"]}, 2, work)
+    assert worked == ["costly-0", "cheap"]
+    assert kept.behind
+
+
+def test_only_a_few_of_a_claims_config_problems_are_kept():
+    spec = objects.devices("rdma")
+    wrong = {"opaque": {"driver": DRIVER, "parameters": {"x" * 5000: 1, "y": 2}}}
+    spec["devices"]["config"] = [wrong] * 32
+    problems = claims.read_claim({"metadata": METADATA, "spec": spec}).problems
+    assert len(problems) == 8 and max(map(len, problems)) <= 1024
