@@ -163,6 +163,7 @@ def test_every_panel_has_data_from_the_real_agent_and_controller(
         with Prometheus(tmp_path, node.name, [node.agent, controller]) as prometheus:
             becomes(empty_panels, [])
             assert prometheus.values(queries["Unhealthy devices", "A"]) == [1]
+            assert prometheus.values(ALERTS["RdmaControllerNotWorking"]["expr"].split("==")[0])
             node.host.nics["mlx5_0"].set_state("DOWN")
             held = f'ALERTS{{alertname="RdmaHeldDeviceUnhealthy",namespace="{node.namespace}"}}'
             eventually(lambda: prometheus.values(held), "the holder's alert")

@@ -163,6 +163,6 @@ def test_metrics_join_devices_to_holders_and_cover_the_alerts_and_the_dashboard(
     assert agent.metric("rdma_dra_api_writes_total", resource="resourceslices") >= 1
 
     for file in ("deploy/monitoring/alerts.yaml", "deploy/monitoring/dashboard.json"):
-        named = set(re.findall(r"rdma_dra_\w+", (chart.ROOT / file).read_text()))
+        named = set(re.findall(r"rdma_dra_(?!controller_)\w+", (chart.ROOT / file).read_text()))
         assert named
         assert named <= {sample.name for sample in agent.samples()}
