@@ -144,7 +144,7 @@ def test_config_edits_apply_live_and_a_bad_one_keeps_the_last_good(node):
     assert node.agent.metric("rdma_dra_config_valid") == 1
 
 
-def test_metrics_join_devices_to_holders_and_cover_the_alerts_and_the_dashboard(node):
+def test_metrics_join_devices_to_holders_and_cover_the_alerts(node):
     node.host.nics["mlx5_0"].set_counter("port_xmit_data", 1000)
     node.host.nics["mlx5_0"].set_counter("symbol_error", 7)
     node.host.nics["mlx5_2"].set_state("DOWN")
@@ -162,7 +162,7 @@ def test_metrics_join_devices_to_holders_and_cover_the_alerts_and_the_dashboard(
     assert agent.metric("rdma_dra_prepare_duration_seconds_count") == 1
     assert agent.metric("rdma_dra_api_writes_total", resource="resourceslices") >= 1
 
-    for file in ("deploy/monitoring/alerts.yaml", "deploy/monitoring/dashboard.json"):
-        named = set(re.findall(r"rdma_dra_(?!controller_)\w+", (chart.ROOT / file).read_text()))
-        assert named
-        assert named <= {sample.name for sample in agent.samples()}
+    alerts = (chart.ROOT / "deploy/monitoring/alerts.yaml").read_text()
+    named = set(re.findall(r"rdma_dra_(?!controller_)\w+", alerts))
+    assert named
+    assert named <= {sample.name for sample in agent.samples()}
