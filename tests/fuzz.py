@@ -22,17 +22,20 @@ def ttrpc(data):
             message.request() if message.kind == ttrpc.Kind.REQUEST else message.response()
 
 
+def with_checksum(data):
+    try:
+        body = json.dumps(json.loads(data), separators=(",", ":"))
+    except (ValueError, RecursionError):
+        body = data.decode("latin-1")
+    return f'{{"version":1,"crc32":{zlib.crc32(body.encode())},"grant":{body}}}'.encode()
+
+
 def grant(data):
     """The input is the grant alone and gets a true checksum, or nearly all would stop at that."""
     from dra_driver.node.ledger import format as grant_format
 
     try:
-        body = json.dumps(json.loads(data), separators=(",", ":"))
-    except (ValueError, RecursionError):
-        body = data.decode("latin-1")
-    text = f'{{"version":1,"crc32":{zlib.crc32(body.encode())},"grant":{body}}}'
-    try:
-        found = grant_format.decode(text.encode())
+        found = grant_format.decode(with_checksum(data))
     except ValueError:
         return
     assert grant_format.decode(grant_format.encode(found)) == found

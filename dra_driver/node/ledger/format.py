@@ -16,6 +16,7 @@ from dra_driver.model import Grant
 from dra_driver.model.stored import Stored
 
 VERSION = 1
+_NEEDED = {"rdmaDevice", "ifName"}  # A device cannot even be named without these attributes.
 
 
 def encode(grant: Grant) -> bytes:
@@ -36,6 +37,9 @@ def decode(data: bytes) -> Grant:
         raise ValueError(f"it is not a grant ({error!r})") from error
     if not grant.holdings:
         raise ValueError("it holds no device")
+    for holding in grant.holdings:
+        if lacking := _NEEDED - holding.device.attributes.keys():
+            raise ValueError(f"a device in it has no {min(lacking)}")
     return grant
 
 
@@ -58,9 +62,9 @@ def _hints(kind: type) -> dict[str, Any]:
 def _build(kind: Any, value: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is tuple:
-        return tuple(_build(arguments[0], item) for item in value)
+        return tuple(_build(arguments[0], item) for item in _build(list, value))
     if origin is Mapping:
-        return dict(value)
+        return {key: _build(arguments[1], item) for key, item in value.items()}
     if origin is types.UnionType and types.NoneType in arguments:
         return None if value is None else _build(arguments[0], value)
     if Stored in getattr(kind, "__mro__", ()):
@@ -68,4 +72,6 @@ def _build(kind: Any, value: Any) -> Any:
         known = {key: _build(hints[key], item) for key, item in value.items() if key in hints}
         later = tuple((key, item) for key, item in value.items() if key not in hints)
         return kind(**known, later_fields=later)
+    if not isinstance(value, int | float if kind is float else kind):
+        raise TypeError(f"{type(value).__name__} in place of {kind}")
     return value

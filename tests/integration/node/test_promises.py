@@ -41,7 +41,7 @@ def move_elsewhere(node, claim, other):
 
 def test_a_prepare_that_fails_late_leaves_its_retrys_grant(node):
     node.configure(roce_network(subnet=f"{new_prefix()}.0/24"))
-    networking.start(node)
+    runtime = networking.start(node)
     claim, stalled, resume = node.claim(RDMA0), threading.Event(), threading.Event()
 
     def stall_once(request):
@@ -59,7 +59,8 @@ def test_a_prepare_that_fails_late_leaves_its_retrys_grant(node):
         assert first.result().error
     assert node.grants() == {f"claim-{claim.uid}.json"}
     assert "is held by" in node.prepare(node.claim(RDMA0)).error
-    assert len(addresses(node)) == 1
+    becomes(lambda: len(addresses(node)), 1)
+    runtime.close()
 
 
 def test_a_claim_that_moved_while_the_agent_was_down_frees_its_nic(node):

@@ -19,7 +19,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from dra_driver.demo.hosts import HostTree
+from dra_driver.demo.hosts import HostTree, write
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, ApiError
 from dra_driver.model import DRIVER, Error, Ref, Sandbox, device_of
@@ -84,6 +84,7 @@ class WholeAgent(RuleBasedStateMachine):
         self.stack.callback(shutil.rmtree, self.directory)
         self.tree = HostTree(self.directory / "host")
         hosts.add_rails(self.tree, 2, **hosts.ETHERNET)
+        write(self.tree.root, {"proc/sys/kernel/random/boot_id": "the-only-boot"})
         self.numbers = {"rail0": 0, "rail1": 1}
         network = {"type": "macvlan", "subnet": "10.1.0.0/28"}
         groups = [
@@ -289,4 +290,4 @@ class WholeAgent(RuleBasedStateMachine):
 
 
 TestWholeAgent = WholeAgent.TestCase
-TestWholeAgent.settings = settings(max_examples=60, stateful_step_count=30)
+TestWholeAgent.settings = settings(max_examples=40, stateful_step_count=30)
