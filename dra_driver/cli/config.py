@@ -69,7 +69,12 @@ def _proposal(host: Host, *, helm: bool) -> str:
     if not any(offer.group and not offer.device.unusable for offer in offers):
         cause = offers[0].refusal if offers else host.why_empty()
         raise Error(f"this host has no RDMA device to write a config for: {cause}")
-    return proposal.propose(offers, helm=helm)
+    from dra_driver.host.net import host_links  # Only this action needs pyroute2.
+
+    names = [o.device.netdev for o in offers if o.device.attributes["transport"] == "roce"]
+    root = Path(host.root or "/")
+    netdevs = {name: host_links.describe(root, name) for name in names if name}
+    return proposal.propose(offers, netdevs, helm=helm)
 
 
 def _summary(config: Config, source: str) -> str:

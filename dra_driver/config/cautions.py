@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dra_driver.model import Device, Network, Offer
+from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Device, Network, Offer
 
 _ON_ETHERNET = ("macvlan", "ipvlan")
 
@@ -20,14 +20,18 @@ def unfit(device: Device, network: Network, *, shared: bool) -> str:
     if not device.netdev:
         return "has no netdev for its group's `network`: load ib_ipoib, or drop that"
     if network.type in _ON_ETHERNET and device.attributes["linkLayer"] == "InfiniBand":
-        return f"is InfiniBand, and a {network.type} needs Ethernet: use `type: move`"
+        return f"is InfiniBand, and a {network.type} needs Ethernet: use `type: ipoib`"
+    if network.type == "ipoib" and device.attributes["linkLayer"] != "InfiniBand":
+        return "is not InfiniBand, which `type: ipoib` needs: use `type: macvlan`"
     reasons = {
         "is shared": shared,
         "is a bond or in one": device.bonded,
         "carries the host's default route": device.attributes.get("defaultRoute"),
     }
     if network.type == "move" and (reason := next(filter(reasons.get, reasons), "")):
-        return f"{reason}, so it is never moved: use a macvlan or ipvlan network"
+        infiniband = device.attributes["linkLayer"] == "InfiniBand"
+        other = "an ipoib" if infiniband else "a macvlan or ipvlan"
+        return f"{reason}, so it is never moved: use {other} network"
     return ""
 
 
@@ -37,6 +41,12 @@ def of(offer: Offer) -> Iterator[Caution]:
     device = offer.device
     if reason := unfit(device, network, shared=offer.shares > 1):
         yield Caution(f"it {reason}", fatal=True)
+    elif network.pkey and _lacks_partition(device, network.pkey):
+        yield Caution(
+            f"it is not in partition {network.pkey:#06x}, so a pod's interface gets no link: have "
+            "the subnet manager add it",
+            fatal=False,
+        )
     elif network.type in _ON_ETHERNET and device.attributes["transport"] == "roce":
         # Each netdev, the host's too, has a link-local and one other address. NVIDIA's NICs
         # enter each for both versions of RoCE. The kernel only logs a warning when it runs out.
@@ -47,3 +57,11 @@ def of(offer: Offer) -> Iterator[Caution]:
                 f"{offer.shares} shares, so later pods get no GID: lower `shares`",
                 fatal=False,
             )
+
+
+def _lacks_partition(device: Device, pkey: int) -> bool:
+    """A list that is empty or fills the attribute may not be whole, and so proves nothing."""
+    listed = str(device.attributes["pkeys"])
+    if not 0 < len(listed) <= MAX_ATTRIBUTE_LENGTH - len(",0xffff"):
+        return False
+    return all(int(key, 16) & 0x7FFF != pkey for key in listed.split(","))

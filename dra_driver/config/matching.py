@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from dra_driver.config import node_selector
 from dra_driver.config.shared_plugin import ATTRIBUTE_OF, LINK_LAYERS
 from dra_driver.model import (
     ATTRIBUTES,
@@ -33,10 +34,17 @@ def offer(
     `marks` has the attributes that depend on the node's other NICs, such as the role.
     """
     marked = dataclasses.replace(device, attributes={**device.attributes, **(marks or {})})
-    group = next((group for group in config.groups if _joins(marked, group)), None)
+    here = (group for group in config.groups if not node_selector.mismatch(config, group))
+    group = next((group for group in here if _joins(marked, group)), None)
     pools = tuple(pool for pool in config.pools if not pool_mismatch(device, pool))
     if not group and not pools:
         refusal = device.unusable or _why_unmatched(config, marked)
+    elif group and node_selector.is_undecided(config, group):
+        # A later group could give it the subnet of another rack.
+        refusal = (
+            f"group {group.name} has a nodeSelector, and this node's labels are not known: they "
+            "come from the API server, through the agent"
+        )
     elif not device.uverbs:
         refusal = (
             "it has no uverbs node in /dev/infiniband: load the ib_uverbs module, and mount "
@@ -112,7 +120,9 @@ def _wanted(key: str, wanted: Iterable[str], found: Iterable[str]) -> str:
 
 def _why_unmatched(config: Config, device: Device) -> str:
     reasons = [
-        f"{group.name}: {mismatch(device, group.match) or 'excluded'}" for group in config.groups
+        f"{group.name}: "
+        + (node_selector.mismatch(config, group) or mismatch(device, group.match) or "excluded")
+        for group in config.groups
     ]
     reasons += [f"{pool.resource_name}: {pool_mismatch(device, pool)}" for pool in config.pools]
     kind = "pool" if config.pools else "group"

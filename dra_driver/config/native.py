@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from dra_driver.config import network
+from dra_driver.config import network, node_selector
 from dra_driver.config.document import Bare
 from dra_driver.config.parameters import API_VERSION
 from dra_driver.config.schema import (
@@ -29,6 +29,7 @@ from dra_driver.model import (
     STANDARD_ATTRIBUTES,
     Config,
     Group,
+    Limits,
     Value,
 )
 
@@ -169,7 +170,7 @@ def _check_group(group: dict[str, Any], place: Place) -> None:
     infiniband = match.get("linkLayer") == ("InfiniBand",) or match.get("transport") == ("ib",)
     if kind in ("macvlan", "ipvlan") and infiniband:
         place.at("network.type").warn(
-            f"{kind} needs Ethernet, so no pod with these InfiniBand NICs would start. Use move"
+            f"{kind} needs Ethernet, so no pod with these InfiniBand NICs would start. Use ipoib"
         )
     own = group.get("attributes", {})
     used = len(ATTRIBUTES) + len(STANDARD_ATTRIBUTES) + len(own) + (group.get("shares", 1) > 1)
@@ -188,7 +189,7 @@ def _check_groups(config: dict[str, Any], place: Place) -> None:
             place.at("groups").at(n).at("name").fail(f"{other} has that name too. Rename one")
     groups = [group or {} for group in config.get("groups", ())]
     for n, group in enumerate(groups[:-1]):
-        if not group.get("match") and not group.get("exclude"):
+        if not any(map(group.get, ("match", "exclude", "nodeSelector"))):
             place.at("groups").at(n).warn("matches every device, so the groups after it get none")
 
 
@@ -208,6 +209,12 @@ RESOURCE_NAME = Text(
 _ERROR_LIMITS = Record(
     {counter: Field(Number(0, 2**53)) for counter in (*ERRORS_PER_HOUR, "rx_crc_errors")}
 )
+_LIMITS = Record(
+    {
+        "handles": Field(Number(1, 2**31 - 2), "How many times it can have the device open"),
+        "objects": Field(Number(1, 2**31 - 2), "Its queue pairs, memory regions and the like"),
+    }
+)
 _GROUP = Record(
     {
         "name": Field(
@@ -219,6 +226,9 @@ _GROUP = Record(
             _SELECTOR, "Attributes and globs: AND across keys, OR within one", strict=True
         ),
         "exclude": Field(_SELECTOR, "Devices to leave out, written like match", strict=True),
+        "nodeSelector": Field(
+            node_selector.Labels(), "Node labels. Elsewhere the group matches nothing", strict=True
+        ),
         "resourceName": Field(RESOURCE_NAME, "The extended resource. Leave it out for DRA only"),
         "dra": Field(Boolean(), "false offers the devices as an extended resource only"),
         "shares": Field(Number(1, MAX_SHARES), "How many holders a device can have at once"),
@@ -232,6 +242,10 @@ _GROUP = Record(
         ),
         "management": Field(Boolean(), "true also gives holders the umad device nodes"),
         "attributes": Field(_OwnAttributes(), "Attributes of your own, such as rail: 0"),
+        "trafficClass": Field(
+            Number(0, 255), "For holders' packets: four times the DSCP, plus ECN"
+        ),
+        "limits": Field(_LIMITS, "The most that one container can make on one NIC"),
         "network": Field(network.SCHEMA, "A netdev and an address for each holder"),
     },
     _check_group,
@@ -267,4 +281,7 @@ def _group(fields: dict[str, Any]) -> Group:
         management=fields.get("management", False),
         attributes=fields.get("attributes", {}),
         network=network.build(fields["network"]) if "network" in fields else None,
+        node_selector=fields.get("nodeSelector", {}),
+        traffic_class=fields.get("trafficClass"),
+        limits=Limits(**fields["limits"]) if fields.get("limits") else None,
     )

@@ -21,7 +21,8 @@ SCHEMA = Record(
             "The netdev's name in the pod. By default, its name on the host",
         ),
         "attachNetwork": Field(Boolean(), "false skips the group's network"),
-        "ncclEnv": Field(Boolean(), "false leaves NCCL_IB_HCA unset"),
+        "ncclEnv": Field(Boolean(), "false leaves NCCL_IB_HCA and NCCL's other variables unset"),
+        "libraryEnv": Field(Boolean(), "false sets nothing for NCCL, NVSHMEM, UCX or libfabric"),
     }
 )
 _MAX_PROBLEMS = 4  # Once there are more, a claim's further entries go unread.
@@ -29,6 +30,7 @@ _NAMES = {
     "interfaceName": "interface_name",
     "attachNetwork": "attach_network",
     "ncclEnv": "nccl_env",
+    "libraryEnv": "library_env",
 }
 
 

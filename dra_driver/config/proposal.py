@@ -2,16 +2,20 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from dra_driver import phrases
+from dra_driver.config import host_subnet
 from dra_driver.config.parameters import API_VERSION
-from dra_driver.model import COMPUTE, FRONTEND, Offer
+from dra_driver.model import COMPUTE, FRONTEND, Netdev, Offer
+
+Netdevs = Mapping[str, Netdev | None]  # These are the RoCE NICs' netdevs, by name.
 
 _NAMED = 12
+_ROOMY = 8  # A smaller subnet is a point-to-point link, with no address to spare.
 
 
-def propose(offers: Sequence[Offer], *, helm: bool = False) -> str:
+def propose(offers: Sequence[Offer], netdevs: Netdevs, *, helm: bool = False) -> str:
     """`offers` are placed by the default groups, whose names and resources the rails keep."""
     groups: dict[str, list[Offer]] = defaultdict(list)
     for offer in offers:
@@ -21,6 +25,8 @@ def propose(offers: Sequence[Offer], *, helm: bool = False) -> str:
     for name in sorted(groups, key=lambda name: (name == FRONTEND, name == "other", name)):
         entry = _frontend(groups[name]) if name == FRONTEND else _compute(name, groups[name])
         lines += [f"  {line}" for line in entry]
+        if name != FRONTEND and groups[name][0].device.attributes["transport"] == "roce":
+            lines += [f"    {line}" for line in _network(groups[name], netdevs)]
     for offer in offers:
         if offer.device.unusable:
             lines += _comment(
@@ -42,6 +48,31 @@ def _compute(name: str, members: Sequence[Offer]) -> Iterator[str]:
     if slowest := min(rates, default=0):
         yield "  # A slower link is withheld, even on a node where all are slow."
         yield f"  minRateGbps: {slowest:g}"
+
+
+def _network(members: Sequence[Offer], netdevs: Netdevs) -> Iterator[str]:
+    own = [netdevs.get(offer.device.netdev) for offer in members]
+    addresses = [address for netdev in own if netdev and (address := host_subnet.primary(netdev))]
+    subnets = phrases.name_some(list(dict.fromkeys(str(a.network) for a in addresses)), _NAMED)
+    size = min((address.network.num_addresses for address in addresses), default=0)
+    if len(addresses) < len(members):
+        yield from _comment(
+            "A RoCE pod needs an address, and not all of these NICs have one on the host to go "
+            "by. Fill in a subnet that their switch ports carry."
+        )
+        yield "# network: {type: macvlan, subnet: 192.0.2.0/24, rangeStart: 192.0.2.128}"
+    elif size < _ROOMY:
+        yield from _comment(f"{subnets} have no room, so a pod takes the NIC with its address.")
+        yield "network: {type: move}"
+    else:
+        size = min(size, 2**16)
+        yield from _comment(
+            f"Each pod gets an address in its NIC's own subnet (here {subnets}), at one of these "
+            "offsets. The nodes' addresses and gateways are left out. Check that no other machine "
+            "uses the range."
+        )
+        offsets = f"rangeStart: {size // 2}, rangeEnd: {size - 2}"
+        yield f"network: {{type: macvlan, subnet: host, {offsets}}}"
 
 
 def _frontend(members: Sequence[Offer]) -> Iterator[str]:

@@ -1,48 +1,16 @@
-"""A port's GID table, and the addresses of this network namespace."""
+"""The addresses of this network namespace, to hold against a port's GID table."""
 
 import re
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
-from typing import NamedTuple
 
 from dra_driver.doctor import machine
-from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
-from dra_driver.model import Device
+from dra_driver.host.gids import ROCE_V2, Address, Gid, table
 
-Address = IPv4Address | IPv6Address
+__all__ = ["ROCE_V2", "Address", "Gid", "local_addresses", "table"]
 
-ROCE_V2 = "RoCE v2"
 _LOCAL_ROUTE = re.compile(r"\|-- (\d+\.\d+\.\d+\.\d+)\n(?: +/.*\n)*? +/32 host LOCAL")
-
-
-class Gid(NamedTuple):
-    """Gid is one used slot of a port's GID table."""
-
-    slot: int
-    address: Address
-    kind: str  # empty if unreadable
-    netdev: str
-
-    @property
-    def automatic(self) -> bool:
-        """The kernel makes such a GID for every port. It reaches only the local segment."""
-        return self.address.version == 6 and self.address.is_link_local
-
-
-def table(host: Host, device: Device) -> list[Gid]:
-    """Returns the slots in use. There are gaps among them, and reads may block."""
-    port = f"{host.directory(device.kernel_name)}/ports/{device.port}"
-    found = []
-    for slot in sysfs.numbered(f"{port}/gids"):
-        try:
-            gid = IPv6Address(sysfs.text(f"{port}/gids/{slot}"))
-        except ValueError:
-            continue
-        if gid not in (IPv6Address("::"), IPv6Address("fe80::")):  # both mark an unused slot
-            kind, netdev = (sysfs.text(f"{port}/gid_attrs/{n}/{slot}") for n in ("types", "ndevs"))
-            found.append(Gid(slot, gid.ipv4_mapped or gid, kind, netdev))
-    return found
 
 
 def local_addresses(host: Host) -> set[Address] | None:

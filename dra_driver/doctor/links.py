@@ -6,11 +6,12 @@ from pathlib import Path
 
 from dra_driver.config import cautions
 from dra_driver.doctor import gids
-from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
+from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown, warning
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import netns
-from dra_driver.model import COMPUTE, FRONTEND, Offer, Reason
+from dra_driver.model import COMPUTE, FRONTEND, HOST_SUBNET, Error, Offer, Reason
+from dra_driver.node.network.interfaces import Interfaces
 
 
 def state(offers: Sequence[Offer]) -> Iterator[Finding]:
@@ -40,6 +41,30 @@ def networks(offers: Sequence[Offer], exclusive: bool | None) -> Iterator[Findin
             yield problem(cause, "run `rdma system set netns shared`").about(
                 offer.device.kernel_name
             )
+
+
+def pod_addresses(host_root: Path, offers: Sequence[Offer]) -> Iterator[Finding]:
+    """Warns of RoCE NICs that give a pod no address, and tries out each `subnet: host`."""
+    bare: dict[str, list[str]] = defaultdict(list)
+    for offer in offers:
+        device, group = offer.device, offer.group
+        if not (group and offer.offered) or offer.gone or device.simulated:
+            continue
+        if group.network and group.network.subnet == HOST_SUBNET:
+            try:
+                subnet = Interfaces(host_root).resolve(group.network, device).subnet
+                yield ok(f"pods get addresses in {subnet}").about(device.kernel_name)
+            except Error as error:
+                yield from_message(Status.PROBLEM, str(error)).about(device.kernel_name)
+        elif not group.network and device.attributes["transport"] == "roce":
+            bare[group.name] += [device.kernel_name] * (offer.role == COMPUTE)
+    for name, devices in bare.items():
+        if devices:
+            yield warning(
+                f"group {name} has no `network`, so a pod gets no address on these RoCE NICs, and "
+                "cannot connect unless it has hostNetwork or an interface from Multus",
+                "run `rdma-dra config init --helm`, which proposes one",
+            ).about(*devices)
 
 
 def rates(offers: Sequence[Offer]) -> Iterator[Finding]:
@@ -95,7 +120,9 @@ def roce_addresses(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
 
 def _roce_address(host: Host, offer: Offer) -> Finding:
     if offer.group and offer.group.network and offer.group.network.subnet:
-        return ok(f"each pod gets its own address, from {offer.group.network.subnet}")
+        subnet = offer.group.network.subnet
+        source = "the host's subnet" if subnet == HOST_SUBNET else subnet
+        return ok(f"each pod gets its own address, from {source}")
     if offer.device.unusable:
         return unknown("it has no GID table")
     # NVIDIA's own driver shows a GID only to a reader in the namespace of its netdev.

@@ -7,7 +7,7 @@ from pathlib import Path
 from dra_driver.doctor import drivers, findings, kubelet, links, rivals, selectors
 from dra_driver.doctor.machine import Machine
 from dra_driver.doctor.runtime import RuntimeChecks
-from dra_driver.host import memory, sysfs
+from dra_driver.host import labels, memory, sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import rdma_netlink
 from dra_driver.host.survey import survey
@@ -30,10 +30,11 @@ class Settings:
 
 def examine(settings: Settings, config: Config) -> findings.Report:
     host, machine = Host(settings.host_root), Machine(settings.host_root)
+    paths = Kubelet(settings.kubelet_dir)
+    config = labels.applied(config, labels.load(paths.plugin_directory))
     offers = survey(host, config, memory.path_in(settings.kubelet_dir))
     offers.sort(key=lambda offer: sysfs.natural(offer.device.kernel_name))
     exclusive = rdma_netlink.exclusive(settings.host_root)
-    paths = Kubelet(settings.kubelet_dir)
     runtime = RuntimeChecks(machine, config, settings.nri_socket)
     needs_cdi = settings.use_cdi if config.pools else settings.mode != "device-plugin"
     return findings.run(
@@ -47,6 +48,7 @@ def examine(settings: Settings, config: Config) -> findings.Report:
             "firmware": partial(links.firmware, offers),
             "roce-address": partial(links.roce_addresses, host, offers),
             "network": partial(links.networks, offers, exclusive),
+            "pod-address": partial(links.pod_addresses, settings.host_root, offers),
             "selector": partial(selectors.check, config, offers),
             "kubelet-dir": partial(kubelet.check, machine, paths, settings.mode),
             "other-plugin": partial(rivals.check, paths, config, offers),

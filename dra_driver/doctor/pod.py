@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from dra_driver.doctor import findings, gids, memlock, nccl
+from dra_driver.doctor import findings, gids, libraries, memlock, nccl
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown, warning
 from dra_driver.host import health, sysfs
 from dra_driver.host import ports as port_files
@@ -47,6 +47,7 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
             "rdma_cm": partial(_rdma_cm, host),
             "link": partial(_links, own),
             "gid": lambda: (_gid(host, r.device).about(r.device.kernel_name) for r in own),
+            "libraries": partial(_libraries, host, [r.device for r in own], environment),
             "pkey": partial(_partitions, host, [r.device for r in own], environment),
         }
     checks["memlock"] = memlock.check
@@ -117,6 +118,16 @@ def _links(own: Sequence[Reading]) -> Iterator[Finding]:
             yield ok(f"active at {link.rate_gbps:g} Gb/s").about(device.kernel_name)
 
 
+def _libraries(
+    host: Host, own: Sequence[Device], environment: Mapping[str, str]
+) -> Iterator[Finding]:
+    local = gids.local_addresses(host) or ()
+    for device in own:
+        if device.attributes["transport"] == "roce":
+            for finding in libraries.check(gids.table(host, device), local, environment):
+                yield finding.about(device.kernel_name)
+
+
 def _partitions(
     host: Host, own: Sequence[Device], environment: Mapping[str, str]
 ) -> Iterator[Finding]:
@@ -177,8 +188,8 @@ def _no_gid(device: Device, table: Sequence[gids.Gid]) -> Finding:
     hosts = [gid for gid in table if gid.kind == gids.ROCE_V2 and not gid.automatic]
     if hosts and not device.pci_path:
         return warning(
-            f"{cause}. Soft-RoCE can still use the host's GID index {hosts[0].slot} "
-            f"({hosts[0].address}), as hardware cannot",
+            f"{cause}. rping and all else that uses rdma_cm fails, and other programs take the "
+            f"host's GID index {hosts[0].slot} ({hosts[0].address})",
             _GIVE_NETWORK,
         )
     return problem(f"{cause}, so RoCE connections fail", _GIVE_NETWORK)

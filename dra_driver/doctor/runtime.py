@@ -60,7 +60,7 @@ class RuntimeChecks:
         return ok(f"on in {name}, which reads {directory}")
 
     def nri(self) -> Iterator[Finding]:
-        networked = [group.name for group in self._config.groups if group.network]
+        networked = [group.name for group in self._config.groups if group.needs_nri]
         if self._nri_answers:
             yield ok(f"the runtime listens at {self._nri_socket}")
         elif self._nri_answers is None:
@@ -68,7 +68,10 @@ class RuntimeChecks:
         elif networked:
             cause, cure = self._why_no_nri()
             groups = ", ".join(networked)
-            yield problem(f"{cause}, so no pod can get a device with a network ({groups})", cure)
+            yield problem(
+                f"{cause}, so no pod can get a device of a group that needs it ({groups})",
+                cure,
+            )
         elif isinstance(self._runtime, Finding):
             cause = f"nothing listens at {self._nri_socket}, and {self._runtime.message}"
             yield unknown(cause, self._runtime.cure)

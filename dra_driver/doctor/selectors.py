@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from dra_driver import phrases
-from dra_driver.config import matching, native
+from dra_driver.config import matching, native, node_selector
 from dra_driver.doctor.findings import Finding, ok, problem, unknown, warning
 from dra_driver.model import Config, Group, Offer
 
@@ -16,6 +16,8 @@ def check(config: Config, offers: Sequence[Offer]) -> Iterator[Finding]:
     for group in config.groups:
         if members := sum(offer.group is group for offer in offers):
             yield _matched(members).about(group.name)
+        elif elsewhere := node_selector.mismatch(config, group):
+            yield ok(f"is for other nodes: {elsewhere}").about(group.name)
         # The default groups suit any host, so some are empty on most.
         elif group not in native.DEFAULT.groups and (group.match or group.exclude):
             reasons = (_why_not_in(group, offer) for offer in offers)

@@ -87,10 +87,11 @@ def pkeys(port: str) -> str:
     return ",".join(keys)
 
 
-def full_member_slot(port: str) -> int | None:
-    """Returns the first slot whose partition lets this port talk to every other member."""
+def full_member_slot(port: str, partition: int = 0) -> int | None:
+    """Returns the first slot that lets this port talk to all of `partition`, or else of any one."""
     for slot in sysfs.numbered(f"{port}/pkeys"):
-        if 0x8000 < (sysfs.hexadecimal(f"{port}/pkeys/{slot}") or 0) <= 0xFFFF:
+        key = sysfs.hexadecimal(f"{port}/pkeys/{slot}") or 0
+        if 0x8000 < key <= 0xFFFF and partition in (0, key & 0x7FFF):
             return slot
     return None
 

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from dra_driver.host import health, memory, pci, placement, wear
+from dra_driver.host import health, labels, memory, pci, placement, wear
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.memory import Memory
 from dra_driver.model import ERRORS_PER_HOUR, Config, Link, Offer
@@ -11,6 +11,8 @@ from dra_driver.model import ERRORS_PER_HOUR, Config, Link, Offer
 
 def survey(host: Host, config: Config, memory_file: Path | None = None) -> list[Offer]:
     """Without the agent's `memory_file`, one look cannot show a flap, errors or a missing NIC."""
+    if memory_file:
+        config = labels.applied(config, labels.load(memory_file.parent))
     known = memory.load(memory_file, host.identity()) if memory_file else Memory()
     readings, gpus = host.discover(known.used_ports()), pci.gpus(host.sys)
     known.learn(readings, gpus)

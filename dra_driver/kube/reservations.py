@@ -14,6 +14,7 @@ _NODE, _GRANT, _SUBNET = f"{DRIVER}/node", f"{DRIVER}/grant", f"{DRIVER}/subnet"
 _CLAIM, _POD, _HOLDER_UID = f"{DRIVER}/claim", f"{DRIVER}/pod", f"{DRIVER}/holder-uid"
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
 
+HOST = "host"  # This is the grant of an address that a node has itself.
 OURS = f"{_MANAGED_BY}={DRIVER}"
 
 
@@ -61,6 +62,16 @@ class Reservation:
 def of_node(node: str) -> str:
     """Returns a label selector."""
     return f"{OURS},{_NODE}={_label(node)}"
+
+
+def of_pods_on(node: str) -> str:
+    """Returns a label selector."""
+    return f"{of_node(node)},{_GRANT}!={HOST}"
+
+
+def of_host(node: str) -> str:
+    """Returns a label selector."""
+    return f"{of_node(node)},{_GRANT}={HOST}"
 
 
 def of_subnet(subnet: str) -> str:

@@ -16,7 +16,7 @@ from dra_driver.model.attributes import (
     WITHHELD_ANNOTATION,
     Value,
 )
-from dra_driver.model.config import ERRORS_PER_HOUR, Config, Group, Parameters, Pool
+from dra_driver.model.config import ERRORS_PER_HOUR, Config, Group, Limits, Parameters, Pool
 from dra_driver.model.devices import (
     Device,
     DeviceNode,
@@ -37,7 +37,7 @@ from dra_driver.model.grants import (
     claim_grant_id,
     unit_grant_id,
 )
-from dra_driver.model.network import HostRoute, Netdev, Network, Route
+from dra_driver.model.network import HOST_SUBNET, HostRoute, Netdev, Network, Route
 
 __all__ = [
     "ATTRIBUTES",
@@ -45,6 +45,7 @@ __all__ = [
     "DRIVER",
     "ERRORS_PER_HOUR",
     "FRONTEND",
+    "HOST_SUBNET",
     "LATER_ATTRIBUTES",
     "MAX_ATTRIBUTES",
     "MAX_ATTRIBUTE_LENGTH",
@@ -64,6 +65,7 @@ __all__ = [
     "Group",
     "Holding",
     "HostRoute",
+    "Limits",
     "Link",
     "Netdev",
     "Network",

@@ -18,6 +18,14 @@ ERRORS_PER_HOUR: Mapping[str, int] = {
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Limits(Stored):
+    """Limits caps what one container can make on one NIC. A 0 leaves that kind unlimited."""
+
+    handles: int = 0
+    objects: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Group:
     """Group is a set of devices, and the terms on which they are offered."""
 
@@ -34,6 +42,13 @@ class Group:
     role: str = ""  # An empty one leaves the role to be inferred.
     tolerate: frozenset[str] = frozenset()
     errors_per_hour: Mapping[str, int] = field(default_factory=lambda: ERRORS_PER_HOUR)
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    traffic_class: int | None = None
+    limits: Limits | None = None
+
+    @property
+    def needs_nri(self) -> bool:
+        return bool(self.network or self.limits or self.traffic_class is not None)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,6 +67,7 @@ class Config:
     groups: tuple[Group, ...] = ()
     pools: tuple[Pool, ...] = ()
     warnings: tuple[str, ...] = ()
+    labels: Mapping[str, str] | None = None  # These are the node's, or None if they are not known.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -61,3 +77,4 @@ class Parameters(Stored):
     interface_name: str = ""
     attach_network: bool = True
     nccl_env: bool = True
+    library_env: bool = True

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dra_driver.model.config import Parameters
+from dra_driver.model.config import Limits, Parameters
 from dra_driver.model.devices import Device
 from dra_driver.model.network import Netdev, Network
 from dra_driver.model.stored import Stored
@@ -40,6 +40,7 @@ class Attachment(Stored):
 
     sandbox: Sandbox
     saved: Netdev | None = None  # what to restore after a `move`
+    ipoib: Netdev | None = None  # Each move of the RDMA device destroys this, and makes it anew.
     ready: bool = False
     lost: bool = False  # It was ready, and a driver reload has since taken it from the pod.
     interface: str = ""  # this and the rest are known once it is ready
@@ -60,6 +61,8 @@ class Holding(Stored):
     admin: bool = False  # adminAccess: takes no hold, netdev or address
     parameters: Parameters = Parameters()
     network: Network | None = None
+    traffic_class: int | None = None
+    limits: Limits | None = None
     netdev_moved: bool = False  # set before the netdev enters a pod, cleared once it is back
     device_moved: bool = False  # likewise for the RDMA device, in exclusive netns mode
     address: str = ""  # reserved as an IPAddress; with its prefix length

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from dra_driver.model.stored import Stored
 
+HOST_SUBNET = "host"  # This `subnet` stands for the one that each NIC has on its own host.
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Route(Stored):
@@ -17,13 +19,15 @@ class Route(Stored):
 class Network(Stored):
     """Network describes the interface that each holder of a group's devices gets."""
 
-    type: str  # macvlan, ipvlan or move
+    type: str  # macvlan, ipvlan, ipoib or move
     subnet: str = ""
-    range_start: str = ""
+    range_start: str = ""  # With HOST_SUBNET, these two are offsets in decimal.
     range_end: str = ""
     gateway: str = ""
     routes: tuple[Route, ...] = ()
     mtu: int = 0
+    vlan: int = 0
+    pkey: int = 0  # This is an IPoIB child's partition, without the membership bit.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,3 +56,5 @@ class Netdev(Stored):
     up: bool = False
     addresses: tuple[str, ...] = ()
     routes: tuple[HostRoute, ...] = ()
+    leased: tuple[str, ...] = ()  # A router's advertisements gave it these IPv6 addresses.
+    router: str = ""  # This router advertised a default route.

@@ -49,6 +49,7 @@ from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.cordons import Cordons
 from dra_driver.node.inventory.driver_gate import DriverGate
 from dra_driver.node.inventory.events import NodeEvents
+from dra_driver.node.inventory.node_labels import NodeLabels
 from dra_driver.node.inventory.node_watch import NodeWatch
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.inventory.verdicts import FaultSource
@@ -126,6 +127,7 @@ class Agent:
         self._ledger = ledger = Ledger(kubelet.plugin_directory)
         self._active = ActiveLock(kubelet.plugin_directory)
         self._node = NodeWatch(client, name) if client else None
+        self._config_file.follow(NodeLabels(self._node, kubelet.plugin_directory))
         self._cordons = Cordons(client, name, kubelet.plugin_directory) if client else None
         # A boot also empties the CDI directory, which is all there is to go by on a sample host.
         boot = self._host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
@@ -184,6 +186,7 @@ class Agent:
             ("nri", first, "the container runtime", net.connection.run),
             ("sandboxes", first, "2 s", net.sandboxes.run),
             ("addresses", first, "a release, or 2 s", net.ipam.run),
+            ("host-addresses", active, "inventory, or 10 s", net.host_addresses.run),
             ("device-plugin", active, "0.75 s", plugin and plugin.run),
             ("unit-release", active, "inventory, ledger, or 1 s", self._releaser.run),
             ("slices", active, "inventory, ledger, slice-watch", dra and dra.publisher.publish),

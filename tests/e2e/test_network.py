@@ -142,7 +142,7 @@ assert moved_links.restore(pathlib.Path("/host"), {saved}, "tag")
 
 
 def test_hardware_that_the_kernel_returns_from_a_dead_namespace_is_restored(lab):
-    """Without a pod, because Soft-RoCE destroys its RDMA device when the netdev moves."""
+    """This NIC is virtio, with no RDMA device and no pod."""
     node, system = lab.node(2), lab.in_namespace(NAMESPACE)
     agent = driver.agent(lab, node)
     node.run(

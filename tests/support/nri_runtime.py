@@ -113,6 +113,7 @@ class Runtime:
         reply = self.call("CreateContainer", request.SerializeToString(), timeout)
         adjust = nri_pb2.CreateContainerResponse.FromString(reply).adjust
         added: dict[str, object] = {item.key: item.value for item in adjust.env}
+        added |= adjust.linux.resources.unified
         return added | {limit.type: (limit.soft, limit.hard) for limit in adjust.rlimits}
 
     def _event(self, event: int, pod: nri_pb2.PodSandbox, timeout: float) -> None:

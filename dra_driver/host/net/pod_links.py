@@ -3,15 +3,17 @@
 An interface is known by a tag, which is its name until it is configured and its alias from then on.
 """
 
+import contextlib
 import errno
 import ipaddress
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dra_driver.host.net import netns, rtnetlink
+from dra_driver.host.net import netns, rtnetlink, vlans
 from dra_driver.model import Error, HostRoute, Netdev, Network
 
 _MAX_NAME = 15
@@ -20,14 +22,18 @@ _RULE_PRIORITY = 32000  # just ahead of the main table's
 _MODES: dict[str, dict[str, str | int]] = {
     "macvlan": {"macvlan_mode": "bridge"},
     "ipvlan": {"ipvlan_mode": 0},  # L2
+    "ipoib": {},
 }
 # By default any interface answers ARP for any address of the pod, which sends RDMA traffic for one
 # NIC to another on the same subnet. 2 is loose reverse-path filtering.
-_IPV4_SETTINGS = {"arp_ignore": "1", "arp_announce": "2", "rp_filter": "2"}
+_IPV4_SETTINGS = {"arp_ignore": "1", "arp_announce": "2", "rp_filter": "2", "arp_notify": "1"}
+# The `notify` settings announce the addresses at link-up, as peers may remember another MAC.
+_IPV6_SETTINGS = {"ndisc_notify": "1", "accept_ra_defrtr": "0"}
+_TAG = re.compile("rdma[0-9a-f]{11}")
 _HINTS = {
     errno.EOPNOTSUPP: "load the {type} kernel module",
     errno.EBUSY: "a NIC cannot have both macvlan and ipvlan interfaces, or be in a bridge",
-    errno.EINVAL: "it needs an Ethernet NIC; use `type: move` for IPoIB",
+    errno.EINVAL: "it needs an Ethernet NIC; use `type: ipoib` for InfiniBand",
 }
 
 
@@ -43,11 +49,13 @@ class PodLink:
         with self._inside() as handle:
             return self._find(handle) is not None
 
-    def add(self, kind: str, parent: str) -> None:
-        """Makes a macvlan or ipvlan directly in the pod, so that none can be left on the host."""
+    def add(self, kind: str, parent: str, *, vlan: int = 0, pkey: int = 0) -> None:
+        """Makes the interface directly in the pod, so that none can be left on the host."""
         with self._on_host() as (handle, pod):
-            index = handle.interface(parent).index
+            index = vlans.ensure(handle, parent, vlan) if vlan else handle.interface(parent).index
             fields = {"ifname": self.tag, "kind": kind, "link": index, "net_ns_fd": pod}
+            if pkey:
+                fields["pkey"] = pkey | 0x8000
             try:
                 handle.ask("link", "add", **fields, **_MODES[kind])
             except OSError as error:
@@ -73,9 +81,17 @@ class PodLink:
                 handle.ask("link", "del", index=interface.index)
 
     def configure(
-        self, name: str, network: Network, addresses: Sequence[str], routes: Sequence[HostRoute]
+        self,
+        name: str,
+        network: Network,
+        addresses: Sequence[str],
+        routes: Sequence[HostRoute],
+        leased: Sequence[str] = (),
     ) -> rtnetlink.Interface:
-        """Names it and brings it up. If the pod has that name already, it gets a numbered one."""
+        """Names it and brings it up. If the pod has that name already, it gets a numbered one.
+
+        A router is expected to give it addresses in the subnets of `leased`.
+        """
         with self._inside() as handle:
             if not (interface := self._find(handle)):
                 raise OSError(errno.ENODEV, "the interface has vanished from the pod")
@@ -86,11 +102,11 @@ class PodLink:
             if network.mtu:
                 _set_mtu(handle, interface, network.mtu)
             interface = handle.interface(index)
-            _tune(interface.name, addresses)
-            handle.set(index, state="up")
+            _tune(interface.name, [*addresses, *leased])
             for address in addresses:
                 handle.add_address(index, address)
-            _route(handle, interface, addresses, routes, network.gateway)
+            handle.set(index, state="up")
+            _route(handle, interface, addresses, routes, network.gateway, leased)
             return interface
 
     def _find(self, handle: rtnetlink.Socket) -> rtnetlink.Interface | None:
@@ -109,6 +125,14 @@ class PodLink:
             rtnetlink.connect() as handle,
         ):
             yield handle, pod
+
+
+def delete_strays(host_root: Path) -> None:
+    """Deletes pods' IPoIB children, which the kernel gives the host when their namespace dies."""
+    with netns.host(host_root), rtnetlink.connect() as handle:
+        for each in handle.interfaces():
+            if each.kind == "ipoib" and each.parent and _TAG.fullmatch(each.alias or each.name):
+                handle.ask("link", "del", index=each.index)
 
 
 def _free_name(wanted: str, taken: set[str]) -> str:
@@ -133,6 +157,9 @@ def _tune(name: str, addresses: Sequence[str]) -> None:
     if 4 in versions:
         for setting, value in _IPV4_SETTINGS.items():
             Path(f"/proc/sys/net/ipv4/conf/{name}/{setting}").write_text(value)
+    with contextlib.suppress(FileNotFoundError):  # This kernel has no IPv6.
+        for setting, value in _IPV6_SETTINGS.items():
+            Path(f"/proc/sys/net/ipv6/conf/{name}/{setting}").write_text(value)
     if 6 in versions:
         Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("0")
 
@@ -143,6 +170,7 @@ def _route(
     addresses: Sequence[str],
     routes: Sequence[HostRoute],
     gateway: str,
+    leased: Sequence[str],
 ) -> None:
     """Gives the interface a table of its own, for all that is sent from it or from its addresses.
 
@@ -150,11 +178,13 @@ def _route(
     """
     table = _FIRST_TABLE + interface.index
     own = list(routes)
-    for address in map(ipaddress.ip_interface, addresses):
+    for text in (*addresses, *leased):
+        address = ipaddress.ip_interface(text)
+        source = address.network if text in leased else ipaddress.ip_network(address.ip)
         own.insert(0, HostRoute(destination=str(address.network), scope=rtnetlink.SCOPE_LINK))
         rule = {"family": rtnetlink.family(address.version), "table": table}
         rule["priority"] = _RULE_PRIORITY
-        handle.add("rule", "add", src=str(address.ip), src_len=address.max_prefixlen, **rule)
+        handle.add("rule", "add", src=str(source[0]), src_len=source.prefixlen, **rule)
         handle.add("rule", "add", oifname=interface.name, **rule)
     if gateway:
         own.append(

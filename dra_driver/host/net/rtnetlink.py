@@ -34,6 +34,7 @@ class Interface:
     up: bool
     master: int  # the index of its bond or bridge, or 0
     parent: int  # the index of the netdev that it is stacked on, or 0
+    vlan: int = 0
 
 
 class Socket:
@@ -135,4 +136,5 @@ def _interface(message: Any) -> Interface:
         up=bool(message["flags"] & IFF_UP),
         master=message.get("master") or 0,
         parent=parent if parent and parent != message["index"] else 0,
+        vlan=message.get(("linkinfo", "data", "vlan_id")) if kind == "vlan" else 0,
     )

@@ -48,6 +48,8 @@ def grant_for(
         exclusive=offer.shares == 1,
         management=offer.management,
         network=group.network if group else None,
+        traffic_class=group.traffic_class if group else None,
+        limits=group.limits if group else None,
     )
     return Grant(holdings=(holding,), resource_name=resource_name, granted_at=granted_at, boot=boot)
 

@@ -245,6 +245,8 @@ class Claims:
                     admin=result.admin,
                     parameters=wishes,
                     network=offer.group.network if offer.group and attaches else None,
+                    traffic_class=offer.group.traffic_class if offer.group else None,
+                    limits=offer.group.limits if offer.group else None,
                 )
             )
         return Grant(

@@ -63,14 +63,22 @@ class Attachments:
 
     def refusal(self, offer: Offer) -> str:
         """Returns why a pod that got this device now would start without its network, or ""."""
-        network = offer.group.network if offer.group else None
-        return self._refusal(Holding(unit="", device=offer.device, network=network), offer.shares)
+        if not (group := offer.group):
+            return self._refusal(Holding(unit="", device=offer.device), offer.shares)
+        holding = Holding(
+            unit="",
+            device=offer.device,
+            network=group.network,
+            traffic_class=group.traffic_class,
+            limits=group.limits,
+        )
+        return self._refusal(holding, offer.shares)
 
     def check(self, grant: Grant, old: Grant | None) -> None:
         """Raises Error if a claim's pod would not get all that it asked for."""
         if old and old.holdings != grant.holdings and old.attached:
             raise Error(f"{old.holder} still has its earlier devices. The pod starts once it ends")
-        for holding in filter(self.needed, grant.holdings):
+        for holding in grant.holdings:
             if holding.network and len(grant.pods) > 1:
                 raise Error(several_pods(grant, grant.pods))
             if refusal := self._refusal(holding, 1 if holding.exclusive else 2):
@@ -86,7 +94,7 @@ class Attachments:
             lacking = [
                 (n, net) for n, h in enumerate(planned.holdings) if (net := _lacks(h, holder))
             ]
-            reserved = [(n, network, reserve(network)) for n, network in lacking]
+            reserved = [(n, net, reserve(self._resolved(planned, n))) for n, net in lacking]
 
             def fill(grant: Grant) -> Grant:
                 holdings = list(grant.holdings)
@@ -106,13 +114,13 @@ class Attachments:
         grant = self._ledger.get(grant_id)
         if not grant or not (holder := grant.claim or pod):
             return
-        lacking = {n: net for n, h in enumerate(grant.holdings) if (net := _lacks(h, holder))}
+        lacking = [n for n, holding in enumerate(grant.holdings) if _lacks(holding, holder)]
         if not lacking:
             return
         with self._addresses.reserving(grant, holder) as reserve:
             for n in lacking:  # in a full subnet, the last pod's address is the one that we need
                 self._drop_address(grant_id, n)
-            reserved = {n: reserve(network) for n, network in lacking.items()}
+            reserved = {n: reserve(self._resolved(grant, n)) for n in lacking}
             for n, address in reserved.items():
                 with self._ledger.transaction():
                     if (holding := self._holding(grant_id, n)) and _lacks(holding, holder):
@@ -174,6 +182,13 @@ class Attachments:
         with self._lock:
             yield
 
+    def _resolved(self, grant: Grant, n: int) -> Network:
+        holding = grant.holdings[n]
+        assert holding.network
+        offer = self._inventory.snapshot.offers.get(holding.device.name)
+        with _explained(f"cannot choose an address for {holding.device.label}"):
+            return self._kernel.resolve(holding.network, offer.device if offer else holding.device)
+
     def _refusal(self, holding: Holding, shares: int) -> str:
         network, device = holding.network, holding.device
         if network and (reason := interfaces.unfit(device, network, shared=shares > 1)):
@@ -184,8 +199,13 @@ class Attachments:
             and device.attributes["transport"] == "efa"
         ):
             return f"{device.label} is EFA, which cannot enter a pod's namespace: {SHARED_MODE}"
-        if self.needed(holding) and (problem := self._nri.problem):
-            need = "its group's `network`" if network else "exclusive RDMA netns mode"
+        needs = {
+            "its group's `network`": network,
+            "its group's `limits`": holding.limits,
+            "its group's `trafficClass`": holding.traffic_class is not None,
+            "exclusive RDMA netns mode": self.needed(holding),
+        }
+        if (need := next(filter(needs.get, needs), "")) and (problem := self._nri.problem):
             return f"{device.label} needs NRI for {need}, and {problem}"
         return ""
 
@@ -257,10 +277,11 @@ class Attachments:
                 "`shares: 1`, or use hostNetwork"
             )
         saved = self._kernel.save(device) if network and network.type == "move" else None
+        ipoib = self._kernel.save_ipoib(device) if self._kernel.exclusive else None
         holding = replace(
             holding,
             device=device,
-            attachment=Attachment(sandbox=sandbox, saved=saved),
+            attachment=Attachment(sandbox=sandbox, saved=saved, ipoib=ipoib),
             netdev_moved=bool(saved),
             device_moved=self._kernel.exclusive,
         )
@@ -274,6 +295,8 @@ class Attachments:
         what = f"{holding.device.label} back from pod {attachment.sandbox.pod}"
         with _explained(f"cannot take {what}"):
             back = self._kernel.leave(holding, attachment, tag)
+            if holding.network and holding.network.vlan and self._is_last_on_vlan(holding):
+                self._kernel.remove_vlan(holding.device, holding.network.vlan)
         if back:
             log.info("took %s", what)
         elif (
@@ -286,6 +309,13 @@ class Attachments:
         self._awaited_since.pop(tag, None)
         gone = replace(holding, attachment=None, netdev_moved=False, device_moved=False)
         self._put(grant_id, n, gone)
+
+    def _is_last_on_vlan(self, holding: Holding) -> bool:
+        def place(each: Holding) -> object:
+            return each.attachment and each.network and (each.device.netdev, each.network.vlan)
+
+        everyone = (each for grant in self._ledger.grants() for each in grant.holdings)
+        return sum(place(each) == place(holding) for each in everyone) == 1
 
     def _drop_address(self, grant_id: str, n: int) -> None:
         with self._ledger.transaction():

@@ -10,9 +10,19 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dra_driver.config import cautions
+from dra_driver.config import cautions, host_subnet
 from dra_driver.host.net import netns, rdma_netlink
-from dra_driver.model import Attachment, Device, Error, Holding, HostRoute, Netdev, Network, Sandbox
+from dra_driver.model import (
+    HOST_SUBNET,
+    Attachment,
+    Device,
+    Error,
+    Holding,
+    HostRoute,
+    Netdev,
+    Network,
+    Sandbox,
+)
 
 if TYPE_CHECKING:
     from dra_driver.host.net.pod_links import PodLink
@@ -29,7 +39,7 @@ def unfit(device: Device, network: Network, *, shared: bool) -> str:
 
 def preload() -> None:
     """Spares the first pod an import that can outlast the runtime's patience."""
-    for module in ("pod_links", "moved_links"):
+    for module in ("pod_links", "moved_links", "host_links"):
         importlib.import_module(f"dra_driver.host.net.{module}")
 
 
@@ -63,15 +73,46 @@ class Interfaces:
 
         return moved_links.save(self._root, device.netdev)
 
+    def save_ipoib(self, device: Device) -> Netdev | None:
+        """Returns the netdev that a move of the device would destroy, if it has one."""
+        if device.attributes["linkLayer"] != "InfiniBand" or not device.netdev:
+            return None
+        from dra_driver.host.net import host_links
+
+        return host_links.describe(self._root, device.netdev)
+
+    def resolve(self, network: Network, device: Device, saved: Netdev | None = None) -> Network:
+        """Fills in `subnet: host`, from `saved` if the netdev has left the host. Raises Error."""
+        if network.subnet == HOST_SUBNET and not saved:
+            from dra_driver.host.net import host_links
+
+            saved = host_links.describe(self._root, device.netdev, network.vlan)
+        return host_subnet.resolve(network, saved)
+
+    def host_addresses(self) -> list[str]:
+        from dra_driver.host.net import host_links
+
+        return host_links.addresses(self._root)
+
+    def remove_vlan(self, device: Device, vlan: int) -> None:
+        from dra_driver.host.net import vlans
+
+        vlans.remove(self._root, device.netdev, vlan)
+
     def enter(self, holding: Holding, attachment: Attachment, tag: str) -> Attachment:
         if not (path := self.namespace(attachment.sandbox)):
             raise Error(
                 f"cannot open the pod's network namespace {attachment.sandbox.netns}: mount its "
                 "directory in the agent at that path, with HostToContainer propagation"
             )
+        if attachment.ipoib:
+            # The kernel makes the IPoIB netdev anew, on the host, as its device moves.
+            self._move_device_in(holding.device, path)
+            if not (attachment.saved and self._link(path, tag).exists()):
+                self._restore_ipoib(attachment.ipoib, tag)
         if holding.network:
             attachment = self._add_interface(holding, attachment, self._link(path, tag))
-        if holding.device_moved:
+        if holding.device_moved and not attachment.ipoib:
             self._move_device_in(holding.device, path)
         return dataclasses.replace(attachment, ready=True)
 
@@ -100,18 +141,28 @@ class Interfaces:
 
     def leave(self, holding: Holding, attachment: Attachment, tag: str) -> bool:
         """Returns False if something is still on its way back from a namespace that has died."""
-        saved, path = attachment.saved, self.namespace(attachment.sandbox)
+        saved, path, network = attachment.saved, self.namespace(attachment.sandbox), holding.network
+        if path and saved:
+            self._link(path, tag).move_out(saved)
+        elif path and network:
+            self._link(path, tag).delete()
         back = not holding.device_moved or self._move_device_out(holding.device, path)
-        if saved:
+        if saved := saved or attachment.ipoib:
             from dra_driver.host.net import moved_links
 
-            if path:
-                self._link(path, tag).move_out(saved)
             restored = moved_links.restore(self._root, saved, tag)
             back &= restored or saved.kind not in _OUTLIVES_NAMESPACE
-        elif holding.network and path:
-            self._link(path, tag).delete()
+        if network and network.type == "ipoib":
+            from dra_driver.host.net import pod_links
+
+            pod_links.delete_strays(self._root)
         return back
+
+    def _restore_ipoib(self, saved: Netdev, tag: str) -> None:
+        from dra_driver.host.net import moved_links
+
+        if not moved_links.restore(self._root, saved, tag):
+            raise Error(f"{saved.name} did not return after its device moved: is ib_ipoib loaded?")
 
     def _link(self, path: str, tag: str) -> "PodLink":
         from dra_driver.host.net.pod_links import PodLink
@@ -123,17 +174,29 @@ class Interfaces:
     ) -> Attachment:
         network, saved = holding.network, attachment.saved
         assert network
+        network = self.resolve(network, holding.device, saved)
+        if (
+            holding.address
+            and str(ipaddress.ip_interface(holding.address).network) != network.subnet
+        ):
+            raise Error(
+                f"the host has moved it to {network.subnet} since the pod got {holding.address}: "
+                "create the pod again"
+            )
         if not link.exists():
             if saved:
                 link.move_in(saved.name)
             else:
-                link.add(network.type, holding.device.netdev)
+                netdev = holding.device.netdev
+                link.add(network.type, netdev, vlan=network.vlan, pkey=network.pkey)
         addresses: tuple[str, ...] = (holding.address,) if holding.address else ()
         routes = _routes(network)
+        leased: tuple[str, ...] = ()
         if saved and not network.subnet:
-            addresses, routes = saved.addresses, _carried_routes(saved)
+            addresses, routes, leased = saved.addresses, _carried_routes(saved), saved.leased
+            network = dataclasses.replace(network, gateway=saved.router if leased else "")
         name = holding.parameters.interface_name or holding.device.netdev
-        made = link.configure(name, network, addresses, routes)
+        made = link.configure(name, network, addresses, routes, leased)
         return dataclasses.replace(
             attachment, interface=made.name, mac=made.mac, addresses=addresses
         )

@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
@@ -52,6 +52,9 @@ class Range:
     def __str__(self) -> str:
         return f"{self._kind(self._first)} to {self._kind(self._first + self._size - 1)}"
 
+    def __contains__(self, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+        return isinstance(address, self._kind) and 0 <= int(address) - self._first < self._size
+
     def walk(self) -> Iterator[str]:
         """Yields each once, from a random start, so that nodes seldom collide or reuse one."""
         start = random.randrange(self._size or 1)
@@ -67,7 +70,15 @@ class Ipam:
     `run` then deletes the object, as it does one that a crash or a failed prepare left behind.
     """
 
-    def __init__(self, client: Client | None, node: str, ledger: Ledger, kubelet: Kubelet) -> None:
+    def __init__(
+        self,
+        client: Client | None,
+        node: str,
+        ledger: Ledger,
+        kubelet: Kubelet,
+        host_addresses: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        self._host_addresses = host_addresses
         self.wake = threading.Event()
         self._client = client
         self._node = node
@@ -143,7 +154,7 @@ class Ipam:
     def _reconcile(self, released: set[str]) -> None:
         """Deletes the objects that the ledger lacks, and makes again those that it has."""
         before = self._held()
-        listed = self._list(reservations.of_node(self._node))
+        listed = self._list(reservations.of_pods_on(self._node))
         with self._lock:  # together, so that an address in use is in one or the other
             held = self._held()
             unused = [
@@ -191,7 +202,8 @@ class Ipam:
         return {item.address: item for item in items}
 
     def _candidates(self, network: Network) -> Iterator[str]:
-        taken: set[str] = set()
+        # Other nodes' own addresses are objects too. This node's may not be, yet.
+        taken = {text.partition("/")[0] for text in self._host_addresses()}
         for conflicts, address in enumerate(a for a in Range(network).walk() if a not in taken):
             yield address
             if conflicts % _GUESSES == _GUESSES - 1:

@@ -93,7 +93,12 @@ class Containers:
                 for each in stored.holdings
             )
             # A claim is prepared only for its first pod, and one of a PodGroup names no pod.
-            pods = [each for each in stored.pods if not endings.has_ended(self._kubelet, each.uid)]
+            inside = {h.attachment.sandbox.pod.uid for h in stored.holdings if h.attachment}
+            pods = [
+                each
+                for each in stored.pods
+                if each.uid in inside or not endings.has_ended(self._kubelet, each.uid)
+            ]
             named = (*pods, pod) if is_new else stored.pods
             self._ledger.put(dataclasses.replace(stored, holdings=holdings, pods=named))
 
@@ -128,7 +133,7 @@ class Containers:
         """Returns "" unless the list is sure to be whole, as NCCL ignores what it leaves out."""
         holdings = [hold.holding for hold in owned.holds]
         names = sorted({_hca(self._device(holding)) for holding in holdings}, key=sysfs.natural)
-        wanted = all(holding.parameters.nccl_env for holding in holdings)
+        wanted = all(h.parameters.nccl_env and h.parameters.library_env for h in holdings)
         if owned.complete and wanted and 0 < len(names) <= _MAX_NCCL_DEVICES:
             return "=" + ",".join(names)  # without the "=", mlx5_1 also matches mlx5_10
         return ""

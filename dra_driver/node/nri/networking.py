@@ -7,12 +7,14 @@ from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.network.attachments import Attachments
+from dra_driver.node.network.host_addresses import HostAddresses
 from dra_driver.node.network.interfaces import Interfaces
 from dra_driver.node.network.ipam import Ipam
 from dra_driver.node.nri.connection import Connection, Status
 from dra_driver.node.nri.containers import Containers
 from dra_driver.node.nri.plugin import Plugin
 from dra_driver.node.nri.sandboxes import Sandboxes
+from dra_driver.node.nri.tuning import Tuning
 
 _FIRST_CONNECTION_SECONDS = 5
 
@@ -34,7 +36,8 @@ class Networking:
     ) -> None:
         self._inventory = inventory
         self._kernel = Interfaces(host_root)
-        self.ipam = Ipam(client, node_name, ledger, kubelet)
+        self.ipam = Ipam(client, node_name, ledger, kubelet, self._kernel.host_addresses)
+        self.host_addresses = HostAddresses(client, node_name, inventory, ledger, self._kernel)
         status = Status()
         self.attachments = Attachments(
             inventory=inventory,
@@ -51,12 +54,13 @@ class Networking:
             addresses=self.ipam,
             kernel=self._kernel,
         )
-        plugin = Plugin(self.sandboxes, Containers(inventory, ledger, kubelet, memlock=memlock))
+        containers = Containers(inventory, ledger, kubelet, memlock=memlock)
+        plugin = Plugin(self.sandboxes, containers, Tuning(host_root, inventory, ledger))
         # The connection decides which units are healthy, and ListAndWatch follows the inventory.
         self.connection = Connection(nri_socket, plugin, inventory.changed.send, status)
 
     def wait_for_runtime(self) -> None:
         """Waits briefly for NRI where pods need it, since a refusal costs a pod a minute."""
         groups = self._inventory.snapshot.config.groups
-        if self._kernel.exclusive or any(group.network for group in groups):
+        if self._kernel.exclusive or any(group.needs_nri for group in groups):
             self.connection.tried.wait(_FIRST_CONNECTION_SECONDS)

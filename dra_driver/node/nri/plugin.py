@@ -7,6 +7,7 @@ from dra_driver.model import Error, Ref, Sandbox
 from dra_driver.node.nri import containers
 from dra_driver.node.nri.connection import Deadline, OverdueError
 from dra_driver.node.nri.sandboxes import Sandboxes
+from dra_driver.node.nri.tuning import Tuning
 from dra_driver.rpc import nri_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,10 @@ _EVENTS = (pb.RUN_POD_SANDBOX, pb.STOP_POD_SANDBOX, pb.REMOVE_POD_SANDBOX, pb.CR
 class Plugin:
     """Plugin answers the runtime in time, and fails a container that would lack its network."""
 
-    def __init__(self, sandboxes: Sandboxes, adjuster: containers.Containers) -> None:
+    def __init__(
+        self, sandboxes: Sandboxes, adjuster: containers.Containers, tuning: Tuning | None = None
+    ) -> None:
+        self._tuning = tuning
         self._sandboxes = sandboxes
         self._containers = adjuster
         self._listed: list[Sandbox] = []  # by the requests of one Synchronize so far
@@ -86,7 +90,15 @@ class Plugin:
                 lambda: self._sandboxes.attach(sandbox, lacking),
                 sandbox.pod.uid,
             )
-        return pb.CreateContainerResponse(adjust=self._containers.adjustment(container, owned))
+        adjustment = self._containers.adjustment(container, owned)
+        if owned.holds and (tuning := self._tuning):
+            tuned = deadline.run(
+                "reading the NIC's addresses",
+                lambda: tuning.adjustment(container, owned),
+                sandbox.pod.uid,
+            )
+            adjustment.MergeFrom(tuned)
+        return pb.CreateContainerResponse(adjust=adjustment)
 
     def _start(self, sandbox: Sandbox, deadline: Deadline) -> None:
         self._sandboxes.started(sandbox)

@@ -8,13 +8,14 @@ from tests.e2e.lab import cache, images
 
 def kernel(suite: str) -> Path:
     """A directory with `vmlinuz` and `initrd`, for the kernel of a Debian suite."""
-    scripts = [cache.GUEST_FILES / name for name in ("kernel.sh", "initrd-init.sh")]
+    names = ("kernel.sh", "initrd-init.sh", "rxe.sh", "rxe_namespaces.c")
+    scripts = [cache.GUEST_FILES / name for name in names]
 
     def fill(directory: Path) -> None:
         images.with_root(
             images.build_stage("node"),
             """
-            cp "$3" "$4" "$root/tmp/"
+            cp "${@:3}" "$root/tmp/"
             cp --remove-destination /etc/resolv.conf /etc/hosts "$root/etc/"
             mount --rbind /dev "$root/dev"
             chroot "$root" bash /tmp/kernel.sh "$2"

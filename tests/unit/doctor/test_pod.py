@@ -52,7 +52,17 @@ def indexes(findings):
     return {f["subjects"][0]: f["details"].get("gidIndex") for f in findings if f["check"] == "gid"}
 
 
-def test_a_good_pod_is_told_of_its_own_devices_and_gid_indexes(pod):
+def test_a_library_that_would_take_the_hosts_address_is_a_problem(pod):
+    found = [each for each in examine(pod) if each["check"] == "libraries"]
+    assert [each["status"] for each in found] == ["problem", "problem", "problem", "warning"]
+    assert "GID index 3 is 10.0.0.1, the address of the host" in found[0]["message"]
+    assert found[2]["cure"] == "set UCX_IB_GID_INDEX=11"
+
+
+def test_a_good_pod_is_told_of_its_own_devices_and_gid_indexes(pod, monkeypatch):
+    for name in ("NCCL_IB_ADDR_RANGE", "NVSHMEM_IB_ADDR_RANGE", "UCX_IB_ROCE_SUBNETS"):
+        monkeypatch.setenv(name, "10.0.0.7/32")
+    monkeypatch.setenv("FI_VERBS_GID_IDX", "11")
     status, found = doctor("--in-pod", "--host-root", pod.root)
     assert (status, {finding["status"] for finding in found}) == (0, {"ok"})
     assert [f["subjects"] for f in found if f["check"] == "devices"] == [["mlx5_1"], ["mlx5_10"]]

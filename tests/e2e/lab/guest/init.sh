@@ -17,6 +17,7 @@ ln -s /proc/self/fd /dev/fd
 cp -r "/lab/$LAB_NAME/." /
 hostname "$LAB_NAME"
 modprobe -a virtio_net overlay bridge veth rdma_rxe rdma_ucm ib_uverbs ib_umad
+mount -t configfs configfs /sys/kernel/config
 # The mode can change only while there is no other network namespace.
 rdma system set netns "$LAB_RDMA_NETNS"
 bash -e /etc/network.sh

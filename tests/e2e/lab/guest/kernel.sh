@@ -34,6 +34,8 @@ cp "usr/lib/modules/$version"/modules.{builtin,builtin.modinfo,order} "$target"
 modprobe -d "$PWD" -S "$version" -a --show-depends "${modules[@]}" |
   awk '$1 == "insmod" {print $2}' | sort -u |
   while read -r file; do xz -dc "$file" >"$target/$(basename "$file" .xz)"; done
+# Later kernels have their own support for namespaces, and are tested as they are.
+[ "$suite" != trixie ] || bash /tmp/rxe.sh "$version" "$target/rdma_rxe.ko"
 
 cd /tmp/initrd
 ln -s usr/lib lib

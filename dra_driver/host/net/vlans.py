@@ -1,0 +1,43 @@
+"""The host's VLAN netdevs, which pods' interfaces share, as a NIC can have only one an ID."""
+
+import contextlib
+from pathlib import Path
+
+from dra_driver.host.net import netns, rtnetlink
+from dra_driver.model import Error
+
+_PREFIX = "rdmav"  # This marks those that we made, and so may delete.
+
+
+def find(handle: rtnetlink.Socket, parent: str, vlan: int) -> rtnetlink.Interface | None:
+    index = handle.interface(parent).index
+    return next((i for i in handle.interfaces() if (i.parent, i.vlan) == (index, vlan)), None)
+
+
+def ensure(handle: rtnetlink.Socket, parent: str, vlan: int) -> int:
+    """Returns the index of the host's own netdev for this VLAN, or else of a new one."""
+    if not (found := find(handle, parent, vlan)):
+        index = handle.interface(parent).index
+        name = f"{_PREFIX}{index:x}.{vlan}"
+        try:
+            handle.ask("link", "add", ifname=name, kind="vlan", link=index, vlan_id=vlan)
+        except OSError as error:
+            raise Error(
+                f"cannot add VLAN {vlan} to {parent} ({error.strerror}): load the 8021q module"
+            ) from error
+        found = handle.interface(name)
+    if found.name.startswith(_PREFIX) and not found.up:
+        # The host is to take no address and no route from a router on the pods' VLAN.
+        with contextlib.suppress(FileNotFoundError):
+            Path(f"/proc/sys/net/ipv6/conf/{found.name}/disable_ipv6").write_text("1")
+    if not found.up:
+        handle.set(found.index, state="up")
+    return found.index
+
+
+def remove(host_root: Path, parent: str, vlan: int) -> None:
+    """Deletes it if we made it. That takes along every interface on it, so none may be left."""
+    with netns.host(host_root), rtnetlink.connect() as handle:
+        found = handle.find(parent) and find(handle, parent, vlan)
+        if found and found.name.startswith(_PREFIX):
+            handle.ask("link", "del", index=found.index)

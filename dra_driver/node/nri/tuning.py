@@ -1,0 +1,81 @@
+"""What a container gets so that its traffic is its own: variables, a traffic class and limits."""
+
+import contextlib
+import ipaddress
+from pathlib import Path
+
+from dra_driver.host import gids, ports
+from dra_driver.host.discovery import Host
+from dra_driver.host.net import netns, rdma_cm
+from dra_driver.model import Device, Holding, Limits
+from dra_driver.node.inventory.tracker import Inventory
+from dra_driver.node.ledger.store import Hold, Ledger
+from dra_driver.node.nri import libraries
+from dra_driver.node.nri.containers import Possessions
+from dra_driver.rpc import nri_pb2
+
+
+class Tuning:
+    """Tuning reads the NICs, and so can block. Call it once the pod's interfaces exist."""
+
+    def __init__(self, host_root: Path, inventory: Inventory, ledger: Ledger) -> None:
+        self._root = host_root
+        self._host = Host(host_root)
+        self._inventory = inventory
+        self._ledger = ledger
+
+    def adjustment(
+        self, container: nri_pb2.Container, owned: Possessions
+    ) -> nri_pb2.ContainerAdjustment:
+        """Raises Error if rdma_cm cannot be given a traffic class."""
+        held = [(holding, self._device(holding)) for holding in map(self._latest, owned.holds)]
+        adjustment = nri_pb2.ContainerAdjustment()
+        real = [(holding, device) for holding, device in held if not device.simulated]
+        for holding, device in real:
+            if holding.traffic_class is not None and device.attributes["transport"] == "roce":
+                rdma_cm.set_traffic_class(self._root, device, holding.traffic_class)
+        if lines := {d.kernel_name: _line(d, h.limits) for h, d in real if h.limits}:
+            adjustment.linux.resources.unified["rdma.max"] = "\n".join(lines.values())
+        if owned.complete and all(holding.parameters.library_env for holding, _ in held):
+            nccl = all(holding.parameters.nccl_env for holding, _ in held)
+            own = {entry.partition("=")[0] for entry in container.env}
+            # Either address will do for a container with two shares of one NIC.
+            nics = {device.name: self._nic(holding, device) for holding, device in held}
+            for name, value in libraries.variables(list(nics.values()), own).items():
+                if nccl or not name.startswith("NCCL_"):
+                    adjustment.env.add(key=name, value=value)
+        return adjustment
+
+    def _latest(self, hold: Hold) -> Holding:
+        """The interface may have been attached since the hold was looked up."""
+        grant = self._ledger.get(hold.grant.id) or hold.grant
+        return grant.holdings[hold.grant.holdings.index(hold.holding)]
+
+    def _device(self, holding: Holding) -> Device:
+        offer = self._inventory.snapshot.offers.get(holding.device.name)
+        return offer.device if offer else holding.device
+
+    def _nic(self, holding: Holding, device: Device) -> libraries.Nic:
+        nic = libraries.Nic(
+            transport=str(device.attributes["transport"]),
+            steady=not device.bonded and device.attributes["ports"] == 1,
+            shared=not holding.exclusive,
+            traffic_class=holding.traffic_class,
+            pkey=holding.network.pkey if holding.network else 0,
+        )
+        if nic.transport == "ib":
+            port = f"{self._host.directory(device.kernel_name)}/ports/{device.port}"
+            return nic._replace(pkey_slot=ports.full_member_slot(port, nic.pkey))
+        attachment = holding.attachment
+        if nic.transport != "roce" or not attachment or not attachment.addresses:
+            return nic
+        # NVIDIA's own driver shows a GID only to a reader in the namespace of its netdev.
+        path = netns.find(self._root, attachment.sandbox.netns)
+        with netns.entered(path) if path else contextlib.nullcontext():
+            table = gids.table(self._host, device)
+        return nic._replace(address=ipaddress.ip_interface(attachment.addresses[0]).ip, gids=table)
+
+
+def _line(device: Device, limits: Limits) -> str:
+    handles, objects = limits.handles or "max", limits.objects or "max"
+    return f"{device.kernel_name} hca_handle={handles} hca_object={objects}"
