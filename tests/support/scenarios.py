@@ -90,6 +90,7 @@ class Scenario:
         self.name = f"seed-{seed}"
         self._random = random.Random(seed)
         self.nodes, self.slices, self.taken, self.rules = [], [], [], []
+        self._largest_count = 3
         features = slices.Features(self._one_in(2), self._one_in(2))
         shares = self._random.choice([1, 1, 1, 2, 3])
         for n in range(self._random.randint(1, 3)):
@@ -119,6 +120,9 @@ class Scenario:
         published = [*nic_slices(name, offers, features), slice_of(name, GPUS, gpus)]
         self.slices += published
         for spec in (each["spec"] for each in published):
+            # Scheduler 1.34.3 panics at a request for more shared devices than their slice has.
+            if any("allowMultipleAllocations" in device for device in spec["devices"]):
+                self._largest_count = min(self._largest_count, len(spec["devices"]))
             for device in spec["devices"]:
                 key = {"driver": spec["driver"], "pool": name, "device": device["name"]}
                 if self._one_in(5):
@@ -150,9 +154,10 @@ class Scenario:
         terms = {
             "deviceClassName": choose(["rdma", "rdma", "rdma-compute", "rdma-ib", "rdma-roce"])
         }
-        terms |= (
-            {"allocationMode": "All"} if self._one_in(12) else {"count": choose([1, 1, 1, 2, 2, 3])}
-        )
+        if self._one_in(12):
+            terms["allocationMode"] = "All"
+        else:
+            terms["count"] = min(choose([1, 1, 1, 2, 2, 3]), self._largest_count)
         clauses = self._random.sample(NIC_CLAUSES, choose([0, 1, 1, 2]))
         clauses += [choose(AWKWARD_CLAUSES)] * self._one_in(25)
         expressions = [" && ".join(clauses)] if clauses and self._one_in(2) else clauses

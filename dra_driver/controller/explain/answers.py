@@ -109,8 +109,9 @@ def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequen
     for node in allowed:
         if hazard := trial.prospect(node).hazard or _overreach(trial, node):
             return _unsure(f"{hazard}, and the scheduler gives up on the pod if it comes to that")
-    if not (sure := [node for node in fitting if not trial.prospect(node).doubt]):
-        return _unsure(trial.prospect(fitting[0]).doubt)
+    doubts = {node: trial.prospect(node).doubt or _misjudged(trial, node) for node in fitting}
+    if not (sure := [node for node in fitting if not doubts[node]]):
+        return _unsure(doubts[fitting[0]])
     message = f"its claims fit on {phrases.name_some(sure, _NAMED)}"
     if where.unread:
         return Answer(None, "", f"{message}. That leaves out its {', '.join(where.unread)}")
@@ -128,6 +129,27 @@ def _overreach(trial: Trial, node: str) -> str:
         mixed = len(trial.requests) > 1 or not trial.fits(node) or len(trial.asks) > 1
         if selected and option.constraints and mixed:
             return f"request {name} takes all devices of {node}, which may break a constraint"
+    return ""
+
+
+def _misjudged(trial: Trial, node: str) -> str:
+    """For the nth device of a request, 1.34 checks the capacity of the nth device of the slice."""
+    prospect, selected = trial.prospect(node), dict[tuple[str, str], int]()
+    for device, candidate in zip(prospect.devices, prospect.candidates, strict=True):
+        if device.shared:
+            selected[device[:2]] = selected.get(device[:2], 0) | candidate.selected
+    for pool, bits in selected.items():
+        rooms = [trial.view.room(each) for each in trial.view.devices(node) if each[:2] == pool]
+        taken = 0  # The pod's earlier devices may all be shares of the one that is checked.
+        for request in trial.requests:
+            amounts = (o.amount or len(rooms) for o in request if bits >> o.number & 1)
+            amount = max(amounts, default=0)
+            if amount > len(rooms) or any(rooms[n] <= taken + n for n in range(amount)):
+                return (
+                    f"its claims fit on {node}, but with consumable capacity Kubernetes 1.34 can "
+                    "refuse a free device when one of the first in its slice is full"
+                )
+            taken += amount
     return ""
 
 

@@ -58,9 +58,10 @@ def build(cluster, scenario):
         client.create(CLAIMS, {"metadata": {"namespace": namespace, "name": f"c{n}"}, "spec": spec})
 
 
-def decision(client, scenario):
+def decision(cluster, scenario):
     """None until the scheduler has tried the pod."""
-    pod = client.get(PODS, "pod", scenario.name)
+    cluster.plane.check()
+    pod = cluster.client.get(PODS, "pod", scenario.name)
     if pod["spec"].get("nodeName"):
         return "placed"
     return next((each.get("message") for each in pod["status"].get("conditions", ())), None)
@@ -76,10 +77,10 @@ def compare(cluster, scenarios):
     for scenario in scenarios:
         client.create(PODS, scenario.pod)
     for scenario in scenarios:
-        eventually(lambda each=scenario: decision(client, each), f"a decision on {scenario.name}")
+        eventually(lambda each=scenario: decision(cluster, each), f"a decision on {scenario.name}")
     time.sleep(2)  # The scheduler tries a pod again if its caches were behind the first time.
     for scenario, report in zip(scenarios, reports, strict=True):
-        yield scenario, report, decision(client, scenario)
+        yield scenario, report, decision(cluster, scenario)
         for resource in (PODS, CLAIMS):
             path = resource.path(scenario.name)
             client.request("DELETE", resource, path, body={"gracePeriodSeconds": 0})
