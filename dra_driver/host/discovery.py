@@ -56,14 +56,17 @@ class Host:
     def directory(self, kernel_name: str) -> str:
         return f"{self.sys}/class/infiniband/{kernel_name}"
 
-    def read_link(self, device: Device, *, count: bool = True) -> Link:
-        """Reads what can change from one second to the next. `count` adds the totals of drops."""
+    def read_link(self, device: Device, *, count: bool = True, last: Link | None = None) -> Link:
+        """Reads what can change from one second to the next. `count` adds the totals of drops.
+
+        The rate and the firmware's total come from `last` if the link seems not to have changed.
+        """
         directory = self.directory(device.kernel_name)
         ethernet = device.netdev and device.attributes["linkLayer"] == "Ethernet"
         netdev = f"{self.sys}/class/net/{device.netdev}" if ethernet else ""
         numbers = [device.port] if device.attributes["ports"] == 1 else _own_ports(directory)
         counter = self.counters.number if count else None
-        link = ports.link(directory, numbers, netdev, device.used_ports, counter)
+        link = ports.link(directory, numbers, netdev, device.used_ports, counter, last)
         if not link.active:
             return dataclasses.replace(
                 link, switched_off=bool(netdev) and netdevs.is_switched_off(netdev)
@@ -161,8 +164,11 @@ class Scan:
         """Returns what is known of a device without asking its driver, so without blocking."""
         return Reading(self._device(kernel_name, self._parent(kernel_name), {}), Link())
 
-    def read(self, kernel_name: str, *, count: bool = False) -> Reading:
-        """Reads a counter of an active port only with `count`, as it may not be on offer."""
+    def read(self, kernel_name: str, *, count: bool = False, last: Device | None = None) -> Reading:
+        """Reads a counter of an active port only with `count`, as it may not be on offer.
+
+        With `last`, it looks for new partitions only where a subnet manager would put them.
+        """
         directory, parent = self._host.directory(kernel_name), self._parent(kernel_name)
         function, numbers = pci.function_of(parent), _own_ports(directory)
         attributes = self._pci_attributes(function) if function else {}
@@ -182,7 +188,7 @@ class Scan:
             "firmware": sysfs.text(f"{directory}/fw_ver"),
             "nodeGUID": sysfs.text(f"{directory}/node_guid"),
             "subnetPrefix": ports.subnet_prefix(port) if infiniband else "",
-            "pkeys": ports.pkeys(port),
+            "pkeys": _pkeys(port, layer, last),
         }
         slots = ports.gid_slots(port) if layer == "Ethernet" else 0
         no_roce = layer == "Ethernet" and outline.uverbs and not slots
@@ -350,6 +356,14 @@ def with_unique_names(readings: Iterable[Reading], known: Mapping[str, str]) -> 
             device = dataclasses.replace(device, name=variant)
         unique[device.name] = Reading(device, reading.link)
     return [unique[name] for name in sorted(unique)]
+
+
+def _pkeys(port: str, layer: str, last: Device | None) -> str:
+    if layer == "Ethernet":  # RoCE has one partition, and some drivers have 65,535 slots for it.
+        return ports.pkeys(port, 0)
+    if last and (known := str(last.attributes["pkeys"])):
+        return ports.pkeys(port, known.count(",") + 1)
+    return ports.pkeys(port)
 
 
 def _own_ports(directory: str) -> list[int]:

@@ -1,5 +1,6 @@
 """An RDMA device's ports. Each read here asks the NIC's driver, and so may block."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Collection
 
@@ -20,13 +21,15 @@ def link(
     netdev: str = "",
     used: Collection[int] = (),
     count: Read | None = sysfs.number,
+    last: Link | None = None,
 ) -> Link:
     """Reads the lowest-numbered active port, or else the first of those in use.
 
     `device` and `netdev` are sysfs directories. An Ethernet port needs its netdev, since it often
     counts no drops of its own. `used` has the ports that were once active. The lowest of them fixes
     the link layer, so that a device never changes groups because a port died. `count` reads the
-    totals of drops, and None leaves them unread.
+    totals of drops, and None leaves them unread. While nothing shows that the link has changed
+    since `last`, only the states are asked of the firmware.
     """
     states = {port: sysfs.number(f"{device}/ports/{port}/state") for port in ports}
     active = [port for port in ports if states[port] in _ACTIVE]
@@ -36,17 +39,19 @@ def link(
         layer = link_layer(f"{device}/ports/{port}")
         port = next((n for n in active if link_layer(f"{device}/ports/{n}") == layer), port)
     directory = f"{device}/ports/{port}"
+    lost = tuple(f"port {n}" for n in in_use if n not in active and n != port)
+    carrier = (count(f"{netdev}/carrier_down_count"),) if netdev and count else ()
+    if last and (last.port, last.state, last.downs[1:]) == (port, states.get(port), carrier):
+        return last if last.lost == lost else dataclasses.replace(last, lost=lost)
     physical = "" if port in active else sysfs.text(f"{directory}/phys_state").partition(": ")[2]
     rate = _RATE.match(sysfs.text(f"{directory}/rate"))
-    totals = [f"{directory}/counters/link_downed"]
-    totals += [f"{netdev}/carrier_down_count"] if netdev else []
     return Link(
         port=port,
         state=states.get(port),
         physical_state=physical[:32],
         rate_gbps=float(rate[0]) if rate else 0,
-        downs=tuple(map(count, totals)) if count else (),
-        lost=tuple(f"port {n}" for n in in_use if n not in active and n != port),
+        downs=(count(f"{directory}/counters/link_downed"), *carrier) if count else (),
+        lost=lost,
     )
 
 
@@ -75,8 +80,12 @@ def subnet_prefix(port: str) -> str:
     return gid[1] if gid and gid[1].strip("0:") else ""
 
 
-def pkeys(port: str) -> str:
-    """Returns the partition keys in use, as many as fit in an attribute."""
+def pkeys(port: str, expected: int = _MAX_PKEYS) -> str:
+    """Returns the partition keys in use, as many as fit in an attribute.
+
+    Each of 128 slots is a firmware command, and a subnet manager fills the first that is free. So
+    with `expected` keys found, the search ends at an empty slot.
+    """
     keys: dict[str, None] = {}
     for slot in sysfs.numbered(f"{port}/pkeys"):
         key = sysfs.hexadecimal(f"{port}/pkeys/{slot}") or 0
@@ -84,6 +93,8 @@ def pkeys(port: str) -> str:
             keys[f"0x{key:04x}"] = None
             if len(keys) == _MAX_PKEYS:
                 break
+        elif len(keys) >= expected:
+            break
     return ",".join(keys)
 
 

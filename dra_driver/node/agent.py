@@ -25,6 +25,7 @@ import prometheus_client
 from dra_driver import __version__
 from dra_driver.host import uevents
 from dra_driver.host.discovery import Host
+from dra_driver.host.net import link_events
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.events import Recorder
@@ -166,6 +167,7 @@ class Agent:
         """Lists every long-lived thread of the agent, besides the HTTP and gRPC servers'."""
         dra, net, node, plugin = self._dra, self._networking, self._node, self._device_plugin
         uevent_loop = partial(_hear_uevents, self._options.host_root, self._inventory)
+        link_loop = partial(_hear_links, self._options.host_root, self._inventory)
         dra_loop = dra and partial(dra.endpoint.run, wanted=self._serves_claims)
         cdi_loop = partial(self._specs.run, with_pools=self._options.use_cdi)
         leftovers = partial(recovery.release_leftovers, self._ledger, self._kubelet)
@@ -176,8 +178,9 @@ class Agent:
         rows = (
             ("node-watch", early, "the API server", node and node.run),
             ("cordons", early, "the API server", self._cordons and self._cordons.run),
-            ("inventory", always, "a uevent, node-watch, cordons, or 1 s", self._inventory.run),
+            ("inventory", always, "the four loops around it, or 1 s", self._inventory.run),
             ("uevents", always, "the kernel", uevent_loop),
+            ("link-events", always, "the kernel", link_loop),
             ("ledger", always, "2 s", self._ledger.follow),
             ("dra", always, "2 s", dra_loop),
             ("api-check", standby, "nothing: it asks once", dra and dra.publisher.check_served),
@@ -347,3 +350,7 @@ class Agent:
 
 def _hear_uevents(host_root: Path, inventory: Inventory, _: Event) -> None:
     uevents.listen(host_root, inventory.rescan_soon)
+
+
+def _hear_links(host_root: Path, inventory: Inventory, _: Event) -> None:
+    link_events.listen(host_root, inventory.poll_soon)

@@ -94,3 +94,21 @@ def reload_driver(tree, numbers, names=None):
         nic.remove()
     for name, number in numbers.items():
         tree.add_nic((names or {}).get(name, name), old[name].parent, uverbs=number, **shapes[name])
+
+
+def add_virtual_functions(tree, cards=8, each=128):
+    """Cards called pf0, pf1 and so on, whose VFs are pf0v0, pf0v1 and so on."""
+    for card in range(cards):
+        root = f"pci0000:{card:02x}/0000:{card:02x}:01.0"
+        bus = 0x40 + 2 * card
+        physical = tree.add_nic(f"pf{card}", f"{root}/0000:{bus:02x}:00.0", netdev=f"pf{card}")
+        for n in range(each):
+            address = f"{root}/0000:{bus + 1:02x}:{n // 8:02x}.{n % 8}"
+            add_vf(tree, f"pf{card}v{n}", address, physical)
+
+
+def firmware_commands(path):
+    """What one read costs on mlx5 InfiniBand. A port's own files each call ib_query_port."""
+    if path.endswith(("/state", "/phys_state", "/rate", "/lid", "/sm_lid")):
+        return 5
+    return int(any(part in path for part in ("/pkeys/", "/gids/", "/counters/", "/hw_counters/")))

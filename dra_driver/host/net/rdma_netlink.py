@@ -4,9 +4,10 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
+from dra_driver.host.net.netlink import ATTRIBUTE, HEADER, records
 from dra_driver.model import DeviceNode
 
 _NETLINK_RDMA = 20
@@ -15,8 +16,6 @@ _GET, _SET, _GET_CHARDEV = 1, 2, 15
 _INDEX, _NAME, _NETNS_FD, _CHARDEV_TYPE, _CHARDEV_NAME, _CHARDEV = 1, 2, 68, 69, 70, 72
 _REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
 _ERROR, _DONE = 2, 3
-_HEADER = struct.Struct("=IHHII")  # length, type, flags, sequence, port
-_ATTRIBUTE = struct.Struct("=HH")  # length, type
 
 Attributes = Mapping[int, bytes]
 
@@ -59,36 +58,25 @@ def _index(name: str) -> bytes:
 
 def _ask(command: int, attributes: Attributes, flags: int) -> list[Attributes]:
     body = b"".join(
-        _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
+        ATTRIBUTE.pack(ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
         for kind, value in attributes.items()
     )
-    header = _HEADER.pack(_HEADER.size + len(body), _NLDEV + command, _REQUEST | flags, 1, 0)
+    header = HEADER.pack(HEADER.size + len(body), _NLDEV + command, _REQUEST | flags, 1, 0)
     replies: list[Attributes] = []
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_RDMA) as handle:
         handle.settimeout(10)
         handle.send(header + body)
         while True:
-            for kind, payload in _records(handle.recv(65536), _HEADER):
+            for kind, payload in records(handle.recv(65536), HEADER):
                 if kind in (_ERROR, _DONE):
                     _check(payload)
                     return replies
-                replies.append(dict(_records(payload, _ATTRIBUTE)))
+                replies.append(dict(records(payload, ATTRIBUTE)))
 
 
 def _check(payload: bytes) -> None:
     if payload and (code := -struct.unpack_from("=i", payload)[0]):
         raise OSError(code, os.strerror(code))
-
-
-def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Messages and attributes alike start with a length and a type, and are padded to 4 bytes."""
-    start = 0
-    while start + header.size <= len(data):
-        length, kind, *_ = header.unpack_from(data, start)
-        if length < header.size:
-            return
-        yield kind, data[start + header.size : start + length]
-        start += length + -length % 4
 
 
 def _text(value: bytes) -> str:

@@ -3,15 +3,11 @@
 import dataclasses
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dra_driver.host import pci
 from dra_driver.model import (
-    FRONTEND,
     NUMA_NODE,
-    Device,
     Error,
     Grant,
     Holding,
@@ -20,14 +16,12 @@ from dra_driver.model import (
     device_of,
     unit_grant_id,
 )
+from dra_driver.node.device_plugin import preference
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger import limits
 from dra_driver.node.ledger.store import Ledger
 
 log = logging.getLogger(__name__)
-
-_MAX_SEEDS = 64
-_LAST = 2**20  # A front-end port counts as more loaded than any compute NIC can be.
 
 
 class Unit(NamedTuple):
@@ -132,18 +126,7 @@ class Units:
 
     def preferred(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
         """Prefers compute NICs, then distinct ones, the least shared, and the closest on PCIe."""
-        offers = self._inventory.snapshot.offers
-        spare: dict[str, list[str]] = {}
-        for unit in sorted(set(available) - set(required), key=lambda u: (device_of(u), len(u), u)):
-            spare.setdefault(device_of(unit), []).append(unit)
-        devices = {name: offer.device for name, offer in offers.items()}
-        load = {name: offers[name].shares - len(spare[name]) for name in spare if name in offers}
-        load |= {name: load[name] + _LAST for name in load if offers[name].role == FRONTEND}
-        # A greedy choice depends on where it starts, so each of the least shared NICs gets a turn.
-        seeds = [[spare[name][0]] for name in sorted(spare, key=lambda name: load.get(name, 0))]
-        starts = [list(required)] if required or not seeds or size < 1 else seeds[:_MAX_SEEDS]
-        choices = [_extend(start, spare, size, devices, load) for start in starts]
-        return min(choices, key=lambda choice: _cost(choice, devices, load))
+        return preference.choose(self._inventory.snapshot.offers, available, required, size)
 
     def _offers(self, resource_name: str) -> dict[str, Offer]:
         return {
@@ -178,55 +161,3 @@ def _renewed(old: Grant | None, new: Grant) -> Grant:
         holding = dataclasses.replace(new.holdings[0], later_fields=holding.later_fields)
     holding = dataclasses.replace(holding, device=new.holdings[0].device)
     return dataclasses.replace(old, holdings=(holding,), granted_at=new.granted_at, boot=new.boot)
-
-
-def _closeness(one: Device | None, other: Device | None) -> int:
-    if not one or not other:
-        return 0
-    node = one.attributes.get(NUMA_NODE)
-    same_node = node is not None and node == other.attributes.get(NUMA_NODE)
-    return pci.shared_hops(one.pci_path, other.pci_path) + same_node
-
-
-def _extend(
-    chosen: list[str],
-    spare: dict[str, list[str]],
-    size: int,
-    devices: dict[str, Device],
-    load: dict[str, int],
-) -> list[str]:
-    chosen = list(chosen)
-    left = {name: [unit for unit in units if unit not in chosen] for name, units in spare.items()}
-    uses: Counter[str] = Counter()
-    pull: Counter[str] = Counter()  # how close each NIC is to those chosen so far
-
-    def count(unit: str) -> None:
-        uses[device_of(unit)] += 1
-        for name in left:
-            pull[name] += _closeness(devices.get(name), devices.get(device_of(unit)))
-
-    for unit in chosen:
-        count(unit)
-    while len(chosen) < size and (names := [name for name, units in left.items() if units]):
-        best = min(
-            names,
-            key=lambda name: (
-                load.get(name, 0) >= _LAST,
-                uses[name],
-                load.get(name, 0),
-                -pull[name],
-            ),
-        )
-        chosen.append(left[best].pop(0))
-        count(chosen[-1])
-    return chosen
-
-
-def _cost(choice: list[str], devices: dict[str, Device], load: dict[str, int]) -> tuple[int, int]:
-    names = [device_of(unit) for unit in choice]
-    closeness = sum(
-        _closeness(devices.get(one), devices.get(other))
-        for n, one in enumerate(names)
-        for other in names[:n]
-    )
-    return sum(load.get(name, 0) for name in names), -closeness

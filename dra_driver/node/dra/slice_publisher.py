@@ -154,7 +154,9 @@ class SlicePublisher:
             pool == self._pool(newest, len(wanted)) for pool in pools
         )
         stale = [name for name in wanted if not self._matches(existing.get(name), wanted[name])]
-        if whole and len(stale) < 2:  # one update is atomic, so it needs no new generation
+        # A new generation means a write of every slice. It is needed only to hide the moment in
+        # which a device that changes slices would be listed twice.
+        if whole and not _any_moves(existing, wanted, stale):
             self._generation = newest
         else:
             self._generation, stale = max(newest, self._generation) + 1, list(wanted)
@@ -239,6 +241,13 @@ class SlicePublisher:
                 "devices": content.devices,
             },
         }
+
+
+def _any_moves(
+    existing: dict[str, ResourceSlice], wanted: dict[str, Content], stale: list[str]
+) -> bool:
+    homes = {d["name"]: name for name in stale for d in existing[name]["spec"].get("devices") or ()}
+    return any(homes.get(d["name"], name) != name for name in stale for d in wanted[name].devices)
 
 
 def _version(item: ResourceSlice) -> str:

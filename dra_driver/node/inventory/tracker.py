@@ -35,7 +35,7 @@ from dra_driver.service.threads import Signal, wakeups
 
 log = logging.getLogger(__name__)
 
-# Port state sends no uevent. This leaves half a second to withdraw a device within 1.5.
+# This is the net for a port that sends no event.
 POLL_SECONDS = 1.0
 RESCAN_SECONDS = scanner.RESCAN_SECONDS
 _UEVENT_SETTLE_SECONDS = 0.1  # A device's netdev and nodes come in a burst.
@@ -95,6 +95,11 @@ class Inventory:
     def rescan_soon(self) -> None:
         self._scanner.rescan_soon()
         self._wake.set()
+
+    def poll_soon(self, name: str) -> None:
+        """Takes news of a port, by the name of its device or its netdev. "" stands for all."""
+        if self._scanner.suspect(name):
+            self._wake.set()
 
     def run(self, stop: threading.Event) -> None:
         for _ in wakeups(self._wake, stop, every=POLL_SECONDS, settle=_UEVENT_SETTLE_SECONDS):

@@ -5,7 +5,7 @@ import pytest
 from dra_driver.demo import objects
 from dra_driver.kube.client import NODES, SLICES
 from dra_driver.model import ATTRIBUTES, DRIVER
-from tests.support.node import IB0, RDMA0, RDMA1, node_config
+from tests.support.node import IB0, RDMA0, RDMA1, ROCE_RESOURCE, node_config
 from tests.support.waiting import becomes, eventually, stays
 
 
@@ -52,6 +52,25 @@ def test_slices_split_at_64_and_change_generation_only_when_one_update_is_not_en
     node.agent.stop()
     node.start()
     assert pools(node) == [{"name": node.name, "generation": 2, "resourceSliceCount": 1}]
+
+
+def test_with_thousands_of_replicas_only_the_slices_that_changed_are_written(make_node, cluster):
+    node = make_node(cluster, populate=lambda host: add_vfs(host, range(8)))
+    node.configure(node_config({"name": "all", "shares": 1000, "resourceName": ROCE_RESOURCE}))
+    node.start()
+    first = "pci-0000-80-00-0"
+    homes = [item for item in node.slices() if first in str(item["spec"]["devices"])]
+    eventually(lambda: node.healthy_units(ROCE_RESOURCE))
+
+    def writes_for(change, devices):
+        node.proxy.requests.clear()
+        change()
+        becomes(lambda: len(node.devices()), devices)
+        return len(node.proxy.writes("resourceslices"))
+
+    pod = node.running_pod(ROCE_RESOURCE)
+    assert writes_for(lambda: node.kubelet.allocate(ROCE_RESOURCE, [f"{first}-s0"], pod), 7999) <= 4
+    assert writes_for(lambda: node.host.nics["mlx5_0"].set_state("DOWN"), 7000) <= len(homes) + 1
 
 
 def test_wipes_and_edits_are_repaired(node):

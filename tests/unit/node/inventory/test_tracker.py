@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 
 import pytest
 
@@ -13,6 +14,7 @@ from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
+from tests.support import hosts
 from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend, reasons
 from tests.support.node import node_config
 
@@ -185,3 +187,43 @@ def test_an_idle_node_does_not_rewrite_its_memory_and_a_damaged_one_is_learned_a
     path.write_text('{"version": 1, "records": {"x": {"drops": 5}}}')
     assert not reasons(rig.start())
     assert path.read_bytes() == content
+
+
+def test_an_idle_pf_asks_about_6_firmware_commands_a_second_and_a_vf_few(rig, tree, monkeypatch):
+    hosts.add_virtual_functions(tree, cards=1, each=2)
+    for nic in tree.nics.values():
+        write(nic.directory / "ports/1/pkeys", dict.fromkeys(map(str, range(1, 128)), "0x0000"))
+    rig.start()
+    commands = Counter()
+
+    def counted(path, real=sysfs._read):
+        commands[path.partition("/infiniband/")[2].split("/")[0]] += hosts.firmware_commands(path)
+        return real(path)
+
+    monkeypatch.setattr(sysfs, "_read", counted)
+    rig.after(*[1] * 600)
+    print({name: count / 600 for name, count in commands.items() if count})
+    assert 5 <= commands["pf0"] / 600 < 6.5
+    assert 0 < commands["pf0v0"] / 600 < 0.4
+
+
+def test_a_vf_follows_its_pf_at_once_and_is_otherwise_read_at_an_event_or_in_turn(rig, tree):
+    hosts.add_virtual_functions(tree, cards=1, each=3)
+    rig.start()
+    tree.nics["pf0v0"].set_state("DOWN")
+    rig.inventory.poll_soon("pf0v0")
+    assert reasons(rig.after(0)) == {"pf0v0": "LinkDown"}
+    tree.nics["pf0v1"].set_state("DOWN")
+    assert set(reasons(rig.after(*[10] * 6))) == {"pf0v0", "pf0v1"}
+    for nic in tree.nics.values():
+        nic.set_state("DOWN")
+    assert set(reasons(rig.after(1))) == set(tree.nics)
+
+
+def test_a_rate_or_a_partition_that_changes_under_a_steady_link_is_found(rig, tree):
+    nic, _ = add_rails(tree, 2)
+    rig.start()
+    nic.set_rate(100)
+    assert reasons(rig.after(10)) == {"rail0": "SlowLink"}
+    write(nic.directory, {"ports/1/pkeys/1": "0x8001"})
+    assert rig.after(*[10] * 6)["rail0"].device.attributes["pkeys"] == "0xffff,0x8001"
