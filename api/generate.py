@@ -43,7 +43,7 @@ def _with_config(path: Path) -> str:
 
 def definition() -> Iterator[tuple[Path, str]]:
     schema = json.loads((ROOT / "api/rdma-node.schema.json").read_text())
-    version = {"name": "v1alpha1", "served": True, "storage": True}
+    version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
     document = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",

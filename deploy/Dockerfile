@@ -5,7 +5,7 @@ FROM debian:trixie-slim AS python
 # start. Debian leaves that to the package `python3` for most of the standard library.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        libpython3-stdlib libudev1 python3-minimal \
+        ibverbs-providers libibumad3 libpython3-stdlib libudev1 python3-minimal \
     && python3 -m compileall -q -j 0 -x '/(_pyrepl|pydoc_data|test)/' /usr/lib/python3.* \
     && rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/log/apt /var/log/dpkg.log
 

@@ -66,6 +66,8 @@ spec:
   - name: v1alpha1
     served: true
     storage: true
+    subresources:
+      status: {}
     schema:
       openAPIV3Schema:
         description: What a node and the cluster tell each other. It has its Node's
@@ -91,6 +93,189 @@ spec:
                     at:
                       type: string
                       format: date-time
+              probes:
+                description: The controller's orders
+                type: object
+                x-kubernetes-map-type: atomic
+                properties:
+                  version:
+                    description: The format of this part. A reader ignores one that
+                      it does not know
+                    type: integer
+                  peers:
+                    description: For each device, the NICs that it probes, as node/device,
+                      and their addresses
+                    type: object
+                    maxProperties: 256
+                    additionalProperties:
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: string
+                        maxLength: 80
+                  inquiries:
+                    description: Probes to send now, by inquiry and device
+                    type: object
+                    maxProperties: 64
+                    additionalProperties:
+                      type: object
+                      maxProperties: 256
+                      additionalProperties:
+                        type: object
+                        properties:
+                          address:
+                            type: string
+                            maxLength: 80
+                          peers:
+                            type: object
+                            maxProperties: 16
+                            additionalProperties:
+                              type: string
+                              maxLength: 80
+                          rounds:
+                            type: integer
+                            minimum: 1
+                            maximum: 40
+                  verdicts:
+                    description: The NICs that are proven unreachable, by device
+                    type: object
+                    maxProperties: 256
+                    additionalProperties:
+                      type: object
+                      properties:
+                        episode:
+                          type: string
+                          maxLength: 32
+                        witnesses:
+                          type: array
+                          maxItems: 4
+                          items:
+                            type: string
+                            maxLength: 320
+                        withhold:
+                          type: boolean
+              checks:
+                description: Probes that `rdma-dra check` wants now, by check and
+                  device
+                type: object
+                maxProperties: 16
+                additionalProperties:
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    properties:
+                      address:
+                        type: string
+                        maxLength: 80
+                      peers:
+                        type: object
+                        maxProperties: 16
+                        additionalProperties:
+                          type: string
+                          maxLength: 80
+                      rounds:
+                        type: integer
+                        minimum: 1
+                        maximum: 40
+          status:
+            description: The agent's report
+            type: object
+            properties:
+              version:
+                description: The format of this part. A reader ignores one that it
+                  does not know
+                type: integer
+              probes:
+                description: off, report or enforce
+                type: string
+                maxLength: 16
+              nics:
+                description: Each physical function, by device name
+                type: object
+                maxProperties: 256
+                additionalProperties:
+                  type: object
+                  properties:
+                    rdmaDevice:
+                      type: string
+                      maxLength: 64
+                    rail:
+                      description: Absent for a front-end NIC
+                      type: string
+                      maxLength: 64
+                    neighbour:
+                      description: The switch port at the far end of its cable
+                      type: object
+                      properties:
+                        id:
+                          type: string
+                          maxLength: 64
+                        name:
+                          type: string
+                          maxLength: 64
+                        port:
+                          type: string
+                          maxLength: 64
+                        uplinks:
+                          type: array
+                          maxItems: 8
+                          items:
+                            type: string
+                            maxLength: 64
+                    down:
+                      type: boolean
+                    network:
+                      description: Its IP subnet, or its InfiniBand subnet and partition
+                      type: string
+                      maxLength: 64
+                    address:
+                      description: Where its prober answers
+                      type: string
+                      maxLength: 80
+                    unprobed:
+                      description: Why it has no address
+                      type: string
+                      maxLength: 320
+                    paths:
+                      description: 'For each peer: ok, small, lost, never or idle'
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: string
+                        maxLength: 16
+                    episode:
+                      description: Names the present spell in which no peer has answered
+                      type: string
+                      maxLength: 32
+                    verdict:
+                      description: The episode whose verdict the node has accepted
+                      type: string
+                      maxLength: 32
+                x-kubernetes-map-type: atomic
+              surveys:
+                description: The results of inquiries and checks, by name, device
+                  and peer
+                type: object
+                maxProperties: 80
+                additionalProperties:
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    maxProperties: 16
+                    additionalProperties:
+                      type: object
+                      properties:
+                        sent:
+                          type: integer
+                        small:
+                          type: integer
+                        full:
+                          type: integer
+                        microseconds:
+                          type: integer
+                x-kubernetes-map-type: atomic
 ---
 # Source: rdma-dra/templates/controller-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -102,9 +287,14 @@ metadata:
     app.kubernetes.io/instance: rdma-dra
     app.kubernetes.io/version: "0.1.0"
 rules:
+  # patch is for the fabric and block labels.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
+  # To give each NIC its peers.
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes]
+    verbs: [list, watch, patch]
   # It watches only pods that are not scheduled. get finds the holder of an extended resource.
   - apiGroups: [""]
     resources: [pods]
@@ -157,6 +347,13 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [devicetaintrules]
     verbs: [list, watch]
+  # To report its neighbours and its probes.
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes]
+    verbs: [create]
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes/status]
+    verbs: [patch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -297,6 +494,7 @@ spec:
             - {name: RDMA_DRA_KUBELET_DIR, value: "/var/lib/kubelet"}
             - {name: RDMA_DRA_NRI_SOCKET, value: "/var/run/nri/nri.sock"}
             - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "true"}
+            - {name: RDMA_DRA_PROBES, value: "report"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}
             - {name: RDMA_DRA_LOG_FORMAT, value: text}
@@ -423,6 +621,7 @@ spec:
           env:
             - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
             - {name: RDMA_DRA_GRACE_SECONDS, value: "30"}
+            - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "5"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}
             - {name: RDMA_DRA_LOG_FORMAT, value: text}
@@ -569,6 +768,47 @@ spec:
         variables.target.metadata.?labels[?"rdma.dra.internal/node"].orValue("") == variables.node))
       messageExpression: '"the agent on " + variables.node + " may write only the addresses of that node"'
 ---
+# Source: rdma-dra/templates/controller-policy.yaml
+# RBAC cannot confine a patch to some fields of an object.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rdma-dra-controller
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["", rdma.dra.internal]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [nodes, rdmanodes]
+  matchConditions:
+    - name: controller
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:rdma-dra-controller"
+  variables:
+    - {name: new, expression: dyn(object)}
+    - {name: old, expression: dyn(oldObject)}
+    - name: labels
+      expression: '["rdma.dra.internal/fabric", "rdma.dra.internal/block"]'
+  validations:
+    - expression: >-
+        [variables.new, variables.old].all(each, each.metadata.?labels.orValue({}).all(key,
+        key in variables.labels ||
+        variables.new.metadata.?labels[?key] == variables.old.metadata.?labels[?key]))
+      message: the controller may write only the labels rdma.dra.internal/fabric and rdma.dra.internal/block
+    - expression: >-
+        ["annotations", "finalizers", "ownerReferences"].all(key,
+        variables.new.metadata[?key] == variables.old.metadata[?key])
+      message: the controller may write no metadata but its labels
+    - expression: >-
+        [variables.new, variables.old].all(each, each.?spec.orValue({}).all(key,
+        key == "probes" || variables.new.?spec[?key] == variables.old.?spec[?key]))
+      message: the controller may write no spec but an RdmaNode's probes
+---
 # Source: rdma-dra/templates/node-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -590,6 +830,10 @@ spec:
         apiVersions: ["*"]
         operations: [UPDATE]
         resources: [nodes/status]
+      - apiGroups: [rdma.dra.internal]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [rdmanodes, rdmanodes/status]
   matchConditions:
     - name: agent
       expression: request.userInfo.username == "system:serviceaccount:kube-system:rdma-dra-node"
@@ -609,6 +853,11 @@ spec:
       messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
     - expression: request.resource.resource != "nodes" || request.name == variables.node
       messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+    - expression: >-
+        request.resource.resource != "rdmanodes" ||
+        (variables.target.metadata.name == variables.node &&
+        (request.operation != "CREATE" || !has(variables.target.spec)))
+      messageExpression: '"the agent on " + variables.node + " may write only the status of its own RdmaNode"'
 ---
 # Source: rdma-dra/templates/address-policy.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -621,6 +870,19 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: rdma-dra-addresses
+  validationActions: [Deny]
+---
+# Source: rdma-dra/templates/controller-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rdma-dra-controller
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: rdma-dra-controller
   validationActions: [Deny]
 ---
 # Source: rdma-dra/templates/node-policy.yaml

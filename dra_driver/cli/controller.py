@@ -6,6 +6,7 @@ from pathlib import Path
 from dra_driver.cli import flags
 from dra_driver.controller.leader import Options
 from dra_driver.controller.replica import Replica
+from dra_driver.fabric.verdicts import DEFAULT_PERCENT
 from dra_driver.service.threads import Supervisor
 
 _MAX_SECONDS = 86400
@@ -27,6 +28,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--quarantine-seconds", "600", "how long a dead holder's address stays reserved"),
     ):
         flags.add(parser, name, type=_seconds, default=default, metavar="N", help=text)
+    text = "the share of the cluster's compute NICs that probes may withhold, beyond the first"
+    default = str(DEFAULT_PERCENT)
+    flags.add(
+        parser, "--max-withheld-percent", type=_percent, default=default, metavar="N", help=text
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,4 +45,10 @@ def run(options: argparse.Namespace) -> int:
 def _seconds(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= _MAX_SECONDS:
         raise ValueError(f"is not a whole number of seconds from 1 to {_MAX_SECONDS}")
+    return int(text)
+
+
+def _percent(text: str) -> int:
+    if not text.isdecimal() or int(text) > 100:
+        raise ValueError("is not a whole number from 0 to 100")
     return int(text)

@@ -3,6 +3,7 @@
 import argparse
 
 from dra_driver.cli import flags
+from dra_driver.fabric.reports import ENFORCE, OFF, REPORT
 from dra_driver.node.agent import Agent, Options
 from dra_driver.service.threads import Supervisor
 
@@ -17,6 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_switch(parser, "--use-cdi", "-use-cdi", help=text)
     text = "lift the memlock limit of containers that hold a device, through NRI"
     flags.add_switch(parser, "--unlimited-memlock", help=text, on=True)
+    text = "whether to probe other nodes' NICs, and whether to withhold one that reaches none"
+    flags.add_choice(parser, "--probes", choices=(REPORT, OFF, ENFORCE), help=text)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -210,7 +210,7 @@ class Notices:
 def _manifest(notice: Notice, now: float) -> Object:
     ref = notice.subject
     subject = {
-        "apiVersion": "v1" if notice.kind == "Pod" else CLAIMS.api_version,
+        "apiVersion": "v1" if notice.kind in ("Pod", "Node") else CLAIMS.api_version,
         "kind": notice.kind,
         **{"namespace": ref.namespace, "name": ref.name, "uid": ref.uid},
     }

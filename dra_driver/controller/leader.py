@@ -13,8 +13,12 @@ from dra_driver.controller.events import Notices
 from dra_driver.controller.explain.pending import Pending
 from dra_driver.controller.reconcile import invalid_configs
 from dra_driver.controller.reconcile.addresses import Sweeper
+from dra_driver.controller.reconcile.fabric_map import FabricMap
 from dra_driver.controller.reconcile.failed_devices import FailedDevices
 from dra_driver.controller.reconcile.outages import Outages
+from dra_driver.controller.reconcile.probe_orders import ProbeOrders
+from dra_driver.controller.reconcile.split_jobs import SplitJobs
+from dra_driver.fabric.verdicts import DEFAULT_PERCENT
 from dra_driver.kube.client import Client, persist
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.service.logs import Condition
@@ -36,6 +40,7 @@ class Options:
     grace_seconds: float
     pending_seconds: float
     quarantine_seconds: float
+    max_withheld_percent: int = DEFAULT_PERCENT
 
 
 class Leader:
@@ -51,10 +56,15 @@ class Leader:
         self._starting = Condition(log, initially="the first lists have not come yet")
         self._synced = False
         invalid_configs.report(self.cache, self.notices)
+        self.fabric = FabricMap(client, self.cache, self.notices, options.pending_seconds)
+        self._probes = ProbeOrders(client, self.cache, options.max_withheld_percent)
         self._reconcilers = (
             Outages(client, self.cache, options.grace_seconds),
             FailedDevices(client, self.cache, self.notices),
             Pending(self.cache, self.notices, options.pending_seconds, options.config),
+            SplitJobs(client, self.cache, self.notices, options.pending_seconds),
+            self.fabric,
+            self._probes,
             self.notices,
         )
         self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
@@ -70,6 +80,9 @@ class Leader:
                 if self.ended.is_set():
                     return
         self._loop("devicetaintrules", self.cache.taint_rules.run)
+        self._loop("rdmanodes", self.cache.rdma_nodes.run)
+        self._loop("judge", self._probes.judge)
+        self._loop("map", self.fabric.draw)
         for reconciler in self._reconcilers:
             self._loop(reconciler.queue.name, reconciler.run)
         self._loop("addresses", self._sweeper.run)

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dra_driver.controller.leader import Leader
+from dra_driver.fabric.findings import Kind
 
 _PREFIX = "rdma_dra_controller"
 
@@ -40,4 +41,10 @@ def _of_leader(term: Leader) -> Iterator[Metric]:
     )
     for labels, count in Counter((n.kind, n.reason) for n in term.notices.standing()).items():
         warnings.add_metric(labels, count)
-    yield from (objects, depth, retries, warnings)
+    faults = GaugeMetricFamily(
+        f"{_PREFIX}_fabric_faults", "Faults that `rdma-dra fabric` lists", labels=["kind"]
+    )
+    found = Counter(each.kind for each in term.fabric.findings)
+    for name in Kind:
+        faults.add_metric([name], found[name])
+    yield from (objects, depth, retries, warnings, faults)

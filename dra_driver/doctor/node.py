@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from dra_driver.doctor import drivers, findings, kubelet, links, rivals, selectors
+from dra_driver.doctor import drivers, fabric, findings, kubelet, links, rivals, selectors
 from dra_driver.doctor.machine import Machine
 from dra_driver.doctor.runtime import RuntimeChecks
 from dra_driver.host import labels, memory, sysfs
@@ -47,6 +47,8 @@ def examine(settings: Settings, config: Config) -> findings.Report:
             "link-rate": partial(links.rates, offers),
             "firmware": partial(links.firmware, offers),
             "roce-address": partial(links.roce_addresses, host, offers),
+            "neighbour": partial(fabric.neighbours, host, paths.plugin_directory),
+            "probes": partial(fabric.probes, host, paths.plugin_directory),
             "network": partial(links.networks, offers, exclusive),
             "pod-address": partial(links.pod_addresses, settings.host_root, offers),
             "selector": partial(selectors.check, config, offers),

@@ -30,14 +30,18 @@ class Placed(NamedTuple):
 
 
 def place(
-    config: Config, readings: Sequence[Reading], known: Memory, gpus: Sequence[pci.Gpu]
+    config: Config,
+    readings: Sequence[Reading],
+    known: Memory,
+    gpus: Sequence[pci.Gpu],
+    leaves: Mapping[str, str] = {},
 ) -> dict[str, Placed]:
     """`readings` includes the NICs that are gone, so that the others keep their roles and rails."""
     functions = _functions(readings, known)
     cards = Counter(_card(each.device) for each in functions.values())
     nics = {key: _nic(each, cards, known, gpus) for key, each in functions.items()}
     inferred = roles.frontend(list(nics.values()), known.gpus)
-    marks = _marks(functions, inferred, gpus)
+    marks = _marks(functions, inferred, gpus, leaves)
     offers = [matching.offer(config, *each, marks.get(each.device.function)) for each in readings]
     # The inferred values choose the group. A group's own role then moves the rails and the GPUs.
     chosen = {o.device.function: o.group.role for o in offers if o.group and o.group.role}
@@ -45,7 +49,7 @@ def place(
         key for key in functions if chosen.get(key, FRONTEND * (key in inferred)) == FRONTEND
     }
     if frontend != inferred:
-        marks = _marks(functions, frontend, gpus)
+        marks = _marks(functions, frontend, gpus, leaves)
         offers = [
             matching.with_group(offer, reading.device, marks.get(reading.device.function))
             for offer, reading in zip(offers, readings, strict=True)
@@ -98,7 +102,10 @@ def _card(device: Device) -> str:
 
 
 def _marks(
-    functions: Mapping[str, Reading], frontend: set[str], gpus: Sequence[pci.Gpu]
+    functions: Mapping[str, Reading],
+    frontend: set[str],
+    gpus: Sequence[pci.Gpu],
+    leaves: Mapping[str, str],
 ) -> dict[str, dict[str, Value]]:
     """Returns the attributes of each function that depend on the node's other NICs."""
     marks: dict[str, dict[str, Value]] = {}
@@ -107,6 +114,8 @@ def _marks(
         pairs = pairing.pair([functions[key].device for key in keys], gpus)
         for rail, key in enumerate(keys):
             marks[key] = {"role": role, "rail": rail} if role == COMPUTE else {"role": role}
+            if leaf := leaves.get(functions[key].device.function_name):
+                marks[key]["leafSwitch"] = leaf
             if key in pairs:
                 marks[key] |= {"nearestGPU": pairs[key].gpu, "gpuDistance": pairs[key].distance}
     return marks

@@ -147,6 +147,7 @@ class OptionalInformer(Generic[T]):
         **selectors: str,
     ) -> None:
         self.settled = threading.Event()  # It has listed the kind, or has found it absent.
+        self.listeners: list[Callable[[Key, T | None, T | None], None]] = []
         self._client = client
         self._versions: Sequence[Resource[Any]] = versions
         self._digest: Callable[[Any], T | None] = digest
@@ -154,6 +155,17 @@ class OptionalInformer(Generic[T]):
         self._look_every = look_every
         self._selectors = selectors
         self._informer: Informer[T] | None = None
+
+    @property
+    def served(self) -> bool:
+        return bool(self._informer and self._informer.synced.is_set())
+
+    @property
+    def current(self) -> bool:
+        return bool(self._informer and self._informer.current)
+
+    def get(self, key: Key) -> T | None:
+        return self._informer.get(key) if self._informer else None
 
     def items(self) -> dict[Key, T]:
         return self._informer.items() if self._informer else {}
@@ -165,10 +177,15 @@ class OptionalInformer(Generic[T]):
             if stop.wait(self._look_every):
                 return
         self._informer = informer = Informer(
-            self._client, resource, self._digest, lambda *_: self._on_change(), **self._selectors
+            self._client, resource, self._digest, self._tell, **self._selectors
         )
         informer.on_list = self._settle
         informer.run(stop)
+
+    def _tell(self, key: Key, old: T | None, new: T | None) -> None:
+        for listener in self.listeners:
+            listener(key, old, new)
+        self._on_change()
 
     def _settle(self) -> None:
         self.settled.set()

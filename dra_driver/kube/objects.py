@@ -187,12 +187,15 @@ class RdmaNodeSpec(TypedDict, total=False):
     """RdmaNodeSpec is what the cluster tells a node. Its cordons are filed by device name."""
 
     cordons: dict[str, Cordon]
+    probes: dict[str, Any]  # fabric/documents.py reads this, the checks and the status.
+    checks: dict[str, Any]
 
 
 class RdmaNode(Stored, total=False):
     """RdmaNode is this driver's own object, of which each node can have one of its name."""
 
     spec: RdmaNodeSpec
+    status: dict[str, Any]
 
 
 class ServiceCIDRSpec(TypedDict, total=False):

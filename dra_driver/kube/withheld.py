@@ -23,6 +23,7 @@ _FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {
     Reason.DEGRADED: Reason.SLOW_LINK,
     Reason.ERROR_RATE: Reason.FLAPPING,
     Reason.MISSING: Reason.GONE,
+    Reason.UNREACHABLE: Reason.LINK_DOWN,
     Reason.DRIVER_NOT_READY: Reason.RECOVERING,
     Reason.SPARE: Reason.LINK_DOWN,
     Reason.CORDONED: Reason.HELD,

@@ -144,6 +144,7 @@ class Reason(StrEnum):
     DEGRADED = "Degraded"
     ERROR_RATE = "ErrorRate"
     MISSING = "Missing"
+    UNREACHABLE = "Unreachable"
     DRIVER_NOT_READY = "DriverNotReady"
     SPARE = "Spare"
     CORDONED = "Cordoned"

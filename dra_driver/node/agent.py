@@ -23,6 +23,7 @@ from typing import NamedTuple
 import prometheus_client
 
 from dra_driver import __version__
+from dra_driver.fabric.reports import ENFORCE, REPORT
 from dra_driver.host import uevents
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import link_events
@@ -45,13 +46,17 @@ from dra_driver.node.dra.prepare import Claims
 from dra_driver.node.dra.service import Endpoint, Plugin
 from dra_driver.node.dra.slice_publisher import SlicePublisher
 from dra_driver.node.dra.stale_resources import StaleResources
+from dra_driver.node.fabric.exchange import Exchange
+from dra_driver.node.fabric.metrics import FabricCollector
 from dra_driver.node.inventory import shared_pools
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.cordons import Cordons
 from dra_driver.node.inventory.driver_gate import DriverGate
 from dra_driver.node.inventory.events import NodeEvents
+from dra_driver.node.inventory.fabric_facts import FabricFacts
 from dra_driver.node.inventory.node_labels import NodeLabels
 from dra_driver.node.inventory.node_watch import NodeWatch
+from dra_driver.node.inventory.rdma_node_watch import RdmaNodeWatch
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.inventory.verdicts import FaultSource
 from dra_driver.node.kubelet import Kubelet
@@ -81,6 +86,7 @@ class Options:
     unlimited_memlock: bool
     http_address: tuple[str, int] | None
     use_cdi: bool  # for shared-plugin pools
+    probes: str = REPORT
 
 
 class Runs(Enum):
@@ -129,15 +135,14 @@ class Agent:
         self._active = ActiveLock(kubelet.plugin_directory)
         self._node = NodeWatch(client, name) if client else None
         self._config_file.follow(NodeLabels(self._node, kubelet.plugin_directory))
-        self._cordons = Cordons(client, name, kubelet.plugin_directory) if client else None
+        self._rdma_node = RdmaNodeWatch(client, name) if client else None
         # A boot also empties the CDI directory, which is all there is to go by on a sample host.
         boot = self._host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
-        sources: list[FaultSource] = []
-        if self._node and self._cordons:
-            sources += [self._cordons, DriverGate(self._node)]
+        self._facts = FabricFacts(kubelet.plugin_directory, boot, enforce=options.probes == ENFORCE)
         self._inventory = inventory = Inventory(
-            self._host, self._config_file, ledger, sources, boot
+            self._host, self._config_file, ledger, self._fault_sources(), boot, self._facts.leaves
         )
+        self._fabric = self._build_fabric()
         self._taint_rules = TaintRules(client, name, inventory.changed.send) if client else None
         self._specs = Specs(options.cdi_dir, inventory, ledger)
         self._pods = PodWatch(client, name)
@@ -171,14 +176,14 @@ class Agent:
         dra_loop = dra and partial(dra.endpoint.run, wanted=self._serves_claims)
         cdi_loop = partial(self._specs.run, with_pools=self._options.use_cdi)
         leftovers = partial(recovery.release_leftovers, self._ledger, self._kubelet)
-        rules, stale = self._taint_rules, None
+        fabric, rules, stale = self._fabric, self._taint_rules, None
         if self._client and node and self._options.mode == "dra":
             stale = StaleResources(self._client, node, self._inventory)
         early, always, standby, first, active = Runs
         rows = (
             ("node-watch", early, "the API server", node and node.run),
-            ("cordons", early, "the API server", self._cordons and self._cordons.run),
-            ("inventory", always, "the four loops around it, or 1 s", self._inventory.run),
+            ("rdma-node-watch", early, "the API server", self._rdma_node and self._rdma_node.run),
+            ("inventory", always, "fabric, the four loops around it, or 1 s", self._inventory.run),
             ("uevents", always, "the kernel", uevent_loop),
             ("link-events", always, "the kernel", link_loop),
             ("ledger", always, "2 s", self._ledger.follow),
@@ -198,6 +203,11 @@ class Agent:
             ("recovery", active, "5 s", dra.recovery.run if dra else leftovers),
             ("stale-resources", active, "inventory, node-watch", stale and stale.run),
             ("cdi", active, "inventory, or 10 s", cdi_loop),
+            ("fabric", active, "the three below, or 2 s", fabric and fabric.run),
+            ("prober", active, "its child process", fabric and fabric.prober.run),
+            ("lldp", active, "a switch's frame", fabric and fabric.listener.run),
+            ("switch-queries", active, "2 s", fabric and fabric.queries.run),
+            ("rdma-node", active, "fabric, or 5 s", fabric and fabric.publisher.run),
             ("node-events", active, "inventory, ledger, or 5 s", self._events.run),
             ("event-writer", active, "node-events", self._recorder and self._recorder.run),
         )
@@ -242,6 +252,29 @@ class Agent:
                 log.info("running without an API server, so without claims or Events")
                 return None
             raise UsageError(f"{error}; --mode device-plugin needs none") from error
+
+    def _fault_sources(self) -> list[FaultSource]:
+        if not (self._node and self._rdma_node):
+            return []
+        cordons = Cordons(self._rdma_node, self._kubelet.plugin_directory)
+        sources: list[FaultSource] = [cordons, DriverGate(self._node)]
+        # With no exchange, nothing would ever lift a verdict that an earlier agent had recorded.
+        return sources if self._options.mode == "device-plugin" else [*sources, self._facts]
+
+    def _build_fabric(self) -> Exchange | None:
+        options = self._options
+        if not (self._client and self._node and self._rdma_node) or options.mode == "device-plugin":
+            return None
+        return Exchange(
+            client=self._client,
+            root=options.host_root,
+            mode=options.probes,
+            node=self._node,
+            watch=self._rdma_node,
+            inventory=self._inventory,
+            ledger=self._ledger,
+            facts=self._facts,
+        )
 
     def _build_dra(self, client: Client) -> _Dra:
         name, inventory, ledger = self._options.node_name, self._inventory, self._ledger
@@ -291,9 +324,9 @@ class Agent:
         if self._dra and not alone:
             self._dra.endpoint.name_sockets(secrets.token_hex(4))
         self._spawn(Runs.EARLY)
-        if self._node and self._cordons:
+        if self._node and self._rdma_node:
             self._node.wait_for_first()
-            self._cordons.wait_for_first()
+            self._rdma_node.wait_for_first()
         self._inventory.read_first()
         if self._options.http_address:
             self._serve_http(self._options.http_address)
@@ -345,6 +378,8 @@ class Agent:
             writers=self._writers(),
         )
         prometheus_client.REGISTRY.register(collector)
+        if self._fabric:
+            prometheus_client.REGISTRY.register(FabricCollector(self._fabric))
         self._supervisor.spawn("http", server.run)
 
 

@@ -12,6 +12,7 @@ from tests.e2e.lab import lifecycle, report, topology
 from tests.e2e.lab.cluster import Lab
 
 _TIMEOUT = 900
+_ORDER = ("test_exclusive.py", "test_fabric.py", "test_release.py")
 _BOOTED = pytest.StashKey[list[Lab]]()
 
 
@@ -36,6 +37,19 @@ def exclusive_cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[L
         yield lab
 
 
+@pytest.fixture(scope="module")
+def fabric_cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[Lab]:
+    """A separate cluster of three nodes."""
+    with _use(topology.FABRIC, pytestconfig) as lab:
+        yield lab
+
+
+@pytest.fixture
+def fabric_lab(fabric_cluster: Lab, request: pytest.FixtureRequest) -> Iterator[Lab]:
+    """`fabric_cluster`, with a namespace of this test's own as the default."""
+    yield from _with_namespace(fabric_cluster, request.node.name)
+
+
 @pytest.fixture
 def lab(cluster: Lab, request: pytest.FixtureRequest) -> Iterator[Lab]:
     """`cluster`, with a namespace of this test's own as the default."""
@@ -49,6 +63,8 @@ def exclusive_lab(exclusive_cluster: Lab, request: pytest.FixtureRequest) -> Ite
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # A lab of a module's own comes and goes before the shared one boots, to have the CPU to itself.
+    items.sort(key=lambda item: _ORDER.index(item.path.name) if item.path.name in _ORDER else 99)
     # Set-up is not timed: it includes a cold build, and waiting for another user of the lab.
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):

@@ -24,6 +24,13 @@ nri:
   socket: /var/run/nri/nri.sock
   unlimitedMemlock: true
 
+# RDMA datagrams between the nodes' NICs, which docs/fabric.md describes.
+probes:
+  # "off", report (metrics, Events and `fabric`) or enforce (also withholds an unreachable NIC).
+  mode: report
+  # Probes withhold at most this share of the cluster's compute NICs, and at least one.
+  maxWithheldPercent: 5
+
 # The NodeConfig, which docs/config.md describes. Agents apply an edit without a restart.
 # Quote vendorID and deviceID here: Helm would read 0x15b3 as the number 5555.
 config:
@@ -51,7 +58,7 @@ deviceClasses:
   # resources.limits need no change. It needs the gate DRAExtendedResource (on from 1.36).
   extendedResourceNames: false
 
-# Confines each node's agent to writing that node's objects.
+# Confines each node's agent to writing that node's objects, and the controller to its two labels.
 admissionPolicy:
   create: true
 
@@ -89,7 +96,8 @@ node:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
 
-# It runs only where claims are served. No pod waits for it: without it there are fewer Events.
+# It runs only where claims are served. No pod waits for it: without it there are fewer Events,
+# no fabric labels and no probes.
 controller:
   create: true
   replicas: 1  # with more, one leads and the others stand by

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from dra_driver.controller.cache import claims, devices, nodes, pods
+from dra_driver.controller.cache import claims, devices, nodes, pods, rdma_nodes
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.nodes import Nic, Slice
 from dra_driver.kube import client as api
@@ -18,6 +18,7 @@ S = TypeVar("S", bound=Stored)
 OUR_SLICES = f"spec.driver={DRIVER}"  # a field selector
 OTHER_SLICES = f"spec.driver!={DRIVER}"
 _LOOK_SECONDS = 300.0
+_CRD_SECONDS = 10.0  # At an upgrade, the CRD and our permission can come just after we start.
 
 
 class Kind(Informer[T], Generic[T]):
@@ -83,6 +84,9 @@ class Cache:
             devices.read_taint_rule,
             lambda: self.on_taint_rule(),
             look_every=_LOOK_SECONDS,
+        )
+        self.rdma_nodes = OptionalInformer(
+            client, [api.RDMA_NODES], rdma_nodes.read, lambda: None, look_every=_CRD_SECONDS
         )
         self.kinds: tuple[Kind[Any], ...] = (
             *(self.claims, self.templates, self.classes),

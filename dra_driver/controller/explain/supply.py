@@ -27,6 +27,7 @@ _FAULTS = {
     Reason.DEGRADED: "degraded",
     Reason.ERROR_RATE: "with link errors",
     Reason.MISSING: "missing",
+    Reason.UNREACHABLE: "unreachable",
     Reason.DRIVER_NOT_READY: "waiting for the driver",
     Reason.SPARE: "spare",
     Reason.CORDONED: "cordoned",

@@ -3,15 +3,13 @@
 import contextlib
 import json
 import logging
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from dra_driver.kube.client import RDMA_NODES, Client
-from dra_driver.kube.informer import OptionalInformer
-from dra_driver.kube.objects import Cordon, RdmaNode
+from dra_driver.kube.objects import Cordon
 from dra_driver.model import Fault, Offer, Reason
 from dra_driver.node import files
+from dra_driver.node.inventory.rdma_node_watch import RdmaNodeWatch
 from dra_driver.service.logs import printable
 from dra_driver.service.threads import Signal
 
@@ -19,36 +17,21 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "cordons.json"
 VERSION = 1
-_LOOK_SECONDS = 30.0
-_FIRST_LIST_SECONDS = 1.0
 
 
 class Cordons:
     """Cordons is the fault source for them. A copy on disk serves until the API server answers."""
 
-    def __init__(self, client: Client, node_name: str, directory: Path) -> None:
+    def __init__(self, watch: RdmaNodeWatch, directory: Path) -> None:
         self.changed = Signal()
-        self._key = "", node_name
+        self._watch = watch
         self._path = directory / FILE_NAME
-        self._informer = OptionalInformer(
-            client,
-            [RDMA_NODES],
-            _digest,
-            self._update,
-            look_every=_LOOK_SECONDS,
-            fieldSelector=f"metadata.name={node_name}",
-        )
+        watch.listeners.append(self._update)
         self._messages: Mapping[str, str] = {}
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             saved = json.loads(self._path.read_bytes())
             if saved["version"] == VERSION:
                 self._messages = {name: str(text) for name, text in saved["cordons"].items()}
-
-    def run(self, stop: threading.Event) -> None:
-        self._informer.run(stop)
-
-    def wait_for_first(self) -> None:
-        self._informer.settled.wait(_FIRST_LIST_SECONDS)
 
     def fault(self, offer: Offer) -> Fault | None:
         """A VF is out of service with its PF, since they have one cable."""
@@ -57,7 +40,9 @@ class Cordons:
         return Fault(Reason.CORDONED, message) if message else None
 
     def _update(self) -> None:
-        messages = self._informer.items().get(self._key, {})
+        item = self._watch.item
+        cordons = item.get("spec", {}).get("cordons", {}) if item else {}
+        messages = {name: _message(each) for name, each in cordons.items()}
         if messages == self._messages:
             return
         for name in messages.keys() ^ self._messages.keys():
@@ -69,10 +54,6 @@ class Cordons:
             files.replace(str(self._path), data, durable=True)
         except OSError as error:
             log.warning("cannot record the cordons in %s: %s", self._path, error.strerror)
-
-
-def _digest(item: RdmaNode) -> dict[str, str]:
-    return {name: _message(each) for name, each in item.get("spec", {}).get("cordons", {}).items()}
 
 
 def _message(cordon: Cordon) -> str:

@@ -19,5 +19,9 @@ class DriverGate:
         self._watch = node
 
     def fault(self, offer: Offer) -> Fault | None:
-        node = self._watch.node
-        return _NOT_READY if node and node.labels.get(LABEL) == "true" else None
+        return _NOT_READY if is_closed(self._watch) else None
+
+
+def is_closed(watch: NodeWatch) -> bool:
+    node = watch.node
+    return node is not None and node.labels.get(LABEL) == "true"

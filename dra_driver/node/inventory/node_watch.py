@@ -19,6 +19,7 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
     zeroed: frozenset[str]  # These resources are in its status with a capacity of 0.
+    uid: str = ""
 
 
 class NodeWatch:
@@ -51,4 +52,5 @@ class NodeWatch:
 def _digest(node: objects.Node) -> Node:
     metadata, amounts = node["metadata"], fields.amounts(node)
     zeroed = frozenset(name for name, amount in amounts.items() if amount == "0")
-    return Node(metadata.get("labels", {}), metadata.get("annotations", {}), zeroed)
+    labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
+    return Node(labels, annotations, zeroed, metadata["uid"])

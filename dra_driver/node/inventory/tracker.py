@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -65,7 +65,9 @@ class Inventory:
         ledger: Ledger,
         sources: Sequence[FaultSource] = (),
         boot: str = "",
+        leaves: Callable[[], Mapping[str, str]] = dict,
     ) -> None:
+        """`leaves` names each physical function's switch. One of `sources` says when it changes."""
         self.changed = Signal()
         self.snapshot = Snapshot()
         self._host = host
@@ -73,6 +75,7 @@ class Inventory:
         self._ledger = ledger
         self._sources = sources
         self._boot = boot
+        self._leaves = leaves
         self._wake = threading.Event()
         self._scanner = scanner.Scanner(host)
         self._memory = MemoryFile(ledger)
@@ -179,7 +182,8 @@ class Inventory:
         memory.learn(present.values(), gpus)
         self._scanner.used_ports = memory.used_ports()
         readings = [*self._absent(present), *present.values()]
-        self._present, self._placed = present, placement.place(config, readings, memory, gpus)
+        placed = placement.place(config, readings, memory, gpus, self._leaves())
+        self._present, self._placed = present, placed
 
     def _absent(self, present: Mapping[str, Reading]) -> list[Reading]:
         """Returns the devices that are held, that left lately, or that the node should have."""

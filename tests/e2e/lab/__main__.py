@@ -12,8 +12,10 @@ from tests.e2e.lab import cache, cluster, lifecycle, topology
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tests.e2e.lab", description=__doc__)
+    parser.add_argument("--variant", choices=topology.VARIANTS, default="standard")
+    text = "the one-node lab in exclusive RDMA netns mode"
     parser.add_argument(
-        "--exclusive", action="store_true", help="the one-node lab in exclusive RDMA netns mode"
+        "--exclusive", dest="variant", action="store_const", const="exclusive", help=text
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("build", help="install and build all that the lab needs")
@@ -42,7 +44,7 @@ def _running(variant: topology.Variant) -> cluster.Lab:
 
 
 def _dispatch(options: argparse.Namespace) -> None:
-    variant = topology.EXCLUSIVE if options.exclusive else topology.STANDARD
+    variant = topology.VARIANTS[options.variant]
     if options.command == "node":
         print(_running(variant).node(options.number).run(options.script), end="")
         return
@@ -61,8 +63,8 @@ def _dispatch(options: argparse.Namespace) -> None:
             case "reload":
                 lifecycle.reload(_running(variant))
             case "down":
-                lifecycle.stop(topology.STANDARD)
-                lifecycle.stop(topology.EXCLUSIVE)
+                for each in topology.VARIANTS.values():
+                    lifecycle.stop(each)
 
 
 if __name__ == "__main__":

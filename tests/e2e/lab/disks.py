@@ -29,17 +29,30 @@ def kernel(suite: str) -> Path:
     return cache.cached(f"kernel-{suite}", [*scripts], fill)
 
 
-def root() -> Path:
+def root(containerd_suite: str = "") -> Path:
+    """With a Debian suite, such as sid, the nodes have that suite's containerd and runc."""
+
     def fill(directory: Path) -> None:
         images.with_root(
             images.build_stage("node"),
-            'cp "$2" "$root/usr/local/bin/" && mkfs.ext4 -O ^has_journal -d "$root" "$1" 8G',
+            """
+            if [ -n "$3" ]; then
+                cp --remove-destination /etc/resolv.conf /etc/hosts "$root/etc/"
+                mount --rbind /dev "$root/dev"
+                sed -i "s/trixie/$3/" "$root/etc/apt/sources.list"
+                chroot "$root" apt-get update
+                chroot "$root" apt-get install -y --no-install-recommends containerd runc
+                umount --lazy "$root/dev"
+            fi
+            cp "$2" "$root/usr/local/bin/" && mkfs.ext4 -O ^has_journal -d "$root" "$1" 8G
+            """,
             directory / "disk",
             binaries.find("kubelet"),
+            containerd_suite,
         )
 
     inputs = [images.CONTAINERFILE, binaries.KUBERNETES_VERSION]
-    return cache.cached("root-disk", inputs, fill) / "disk"
+    return cache.cached(f"root-disk{containerd_suite}", inputs, fill) / "disk"
 
 
 def containerd(preloaded: list[images.Image], layers: list[str]) -> Path:

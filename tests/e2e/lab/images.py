@@ -19,6 +19,7 @@ from tests.e2e.lab import cache, toolchain
 DRIVER_REPOSITORY = "localhost/rdma-dra"
 DRIVER_TAG = "lab"
 DRIVER = f"{DRIVER_REPOSITORY}:{DRIVER_TAG}"
+RELEASE = "828e34b"  # The upgrade test starts from this commit, whose image has it as its tag.
 VERBS = "localhost/verbs:lab"
 PAUSE = "localhost/pause:lab"
 CONTAINERFILE = cache.GUEST_FILES / "Containerfile"
@@ -80,6 +81,20 @@ def driver() -> Image:
 
     names = [str(file.relative_to(cache.PROJECT)) for file in files]
     return Image(DRIVER, cache.cached("driver-image", [*names, *files], fill))
+
+
+def release() -> Image:
+    """The image of the released commit. Its source is in the directory `source` beside it."""
+    name = f"{DRIVER_REPOSITORY}:{RELEASE}"
+
+    def fill(directory: Path) -> None:
+        source = directory / "source"
+        unpack = 'mkdir "$3" && git -c safe.directory="$1" -C "$1" archive "$2" | tar -x -C "$3"'
+        toolchain.script(unpack, cache.PROJECT, RELEASE, source)
+        _build(name, source, f"--file={source}/deploy/Dockerfile", *_pip_mounts())
+        _export(name, directory / "image")
+
+    return Image(name, cache.cached("release-image", [RELEASE], fill) / "image")
 
 
 def workload(name: str) -> Image:

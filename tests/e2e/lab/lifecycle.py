@@ -27,11 +27,14 @@ def turn() -> AbstractContextManager[None]:
 def build(variant: topology.Variant) -> tuple[Path, list[Path]]:
     """The kernel's directory and the disks, made anew only where they are out of date."""
     toolchain.install()
-    workloads = [images.workload(images.VERBS), images.workload(images.PAUSE)]
+    workloads = [images.workload(images.VERBS), images.workload(images.PAUSE), images.release()]
     driver = images.driver()
     # The driver's last layer is its source, which `reload` brings up to date after the boot.
     layers = [*(image.digest for image in workloads), *driver.layers[:-1]]
-    made = [disks.root(), disks.containerd([*workloads, driver], layers)]
+    made = [
+        disks.root(os.environ.get("LAB_CONTAINERD_SUITE", "")),
+        disks.containerd([*workloads, driver], layers),
+    ]
     return disks.kernel(variant.kernel_suite), made
 
 

@@ -51,3 +51,8 @@ readinessProbe:
   periodSeconds: 5
   timeoutSeconds: 5
 {{- end -}}
+
+{{/* `helm upgrade --reuse-values` from an earlier chart has no `probes`. A bare off reads as false. */}}
+{{- define "rdma-dra.probeMode" -}}
+{{- dig "probes" "mode" "report" .Values.AsMap | default "off" -}}
+{{- end -}}

@@ -13,9 +13,14 @@ metadata:
   name: {{ $name }}
   labels: {{- include "rdma-dra.labels" . | nindent 4 }}
 rules:
+  # patch is for the fabric and block labels.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
+  # To give each NIC its peers.
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes]
+    verbs: [list, watch, patch]
   # It watches only pods that are not scheduled. get finds the holder of an extended resource.
   - apiGroups: [""]
     resources: [pods]

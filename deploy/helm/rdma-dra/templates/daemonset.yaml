@@ -49,6 +49,7 @@ spec:
             - {name: RDMA_DRA_KUBELET_DIR, value: {{ quote $kubelet }}}
             - {name: RDMA_DRA_NRI_SOCKET, value: {{ printf "/var/run/nri/%s" (base .Values.nri.socket) | quote }}}
             - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "{{ .Values.nri.unlimitedMemlock }}"}
+            - {name: RDMA_DRA_PROBES, value: {{ include "rdma-dra.probeMode" . | quote }}}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
             - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
             - {name: RDMA_DRA_LOG_FORMAT, value: {{ .Values.log.format }}}

@@ -17,6 +17,10 @@ spec:
         apiVersions: ["*"]
         operations: [UPDATE]
         resources: [nodes/status]
+      - apiGroups: [rdma.dra.internal]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [rdmanodes, rdmanodes/status]
   matchConditions:
     - name: agent
       expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $name }}"
@@ -36,6 +40,11 @@ spec:
       messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
     - expression: request.resource.resource != "nodes" || request.name == variables.node
       messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+    - expression: >-
+        request.resource.resource != "rdmanodes" ||
+        (variables.target.metadata.name == variables.node &&
+        (request.operation != "CREATE" || !has(variables.target.spec)))
+      messageExpression: '"the agent on " + variables.node + " may write only the status of its own RdmaNode"'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -33,6 +33,15 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [devicetaintrules]
     verbs: [list, watch]
+  {{- if ne .Values.mode "device-plugin" }}
+  # To report its neighbours and its probes.
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes]
+    verbs: [create]
+  - apiGroups: [rdma.dra.internal]
+    resources: [rdmanodes/status]
+    verbs: [patch]
+  {{- end }}
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

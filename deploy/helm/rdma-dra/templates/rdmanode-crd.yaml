@@ -14,6 +14,8 @@ spec:
   - name: v1alpha1
     served: true
     storage: true
+    subresources:
+      status: {}
     schema:
       openAPIV3Schema:
         description: What a node and the cluster tell each other. It has its Node's
@@ -39,3 +41,186 @@ spec:
                     at:
                       type: string
                       format: date-time
+              probes:
+                description: The controller's orders
+                type: object
+                x-kubernetes-map-type: atomic
+                properties:
+                  version:
+                    description: The format of this part. A reader ignores one that
+                      it does not know
+                    type: integer
+                  peers:
+                    description: For each device, the NICs that it probes, as node/device,
+                      and their addresses
+                    type: object
+                    maxProperties: 256
+                    additionalProperties:
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: string
+                        maxLength: 80
+                  inquiries:
+                    description: Probes to send now, by inquiry and device
+                    type: object
+                    maxProperties: 64
+                    additionalProperties:
+                      type: object
+                      maxProperties: 256
+                      additionalProperties:
+                        type: object
+                        properties:
+                          address:
+                            type: string
+                            maxLength: 80
+                          peers:
+                            type: object
+                            maxProperties: 16
+                            additionalProperties:
+                              type: string
+                              maxLength: 80
+                          rounds:
+                            type: integer
+                            minimum: 1
+                            maximum: 40
+                  verdicts:
+                    description: The NICs that are proven unreachable, by device
+                    type: object
+                    maxProperties: 256
+                    additionalProperties:
+                      type: object
+                      properties:
+                        episode:
+                          type: string
+                          maxLength: 32
+                        witnesses:
+                          type: array
+                          maxItems: 4
+                          items:
+                            type: string
+                            maxLength: 320
+                        withhold:
+                          type: boolean
+              checks:
+                description: Probes that `rdma-dra check` wants now, by check and
+                  device
+                type: object
+                maxProperties: 16
+                additionalProperties:
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    properties:
+                      address:
+                        type: string
+                        maxLength: 80
+                      peers:
+                        type: object
+                        maxProperties: 16
+                        additionalProperties:
+                          type: string
+                          maxLength: 80
+                      rounds:
+                        type: integer
+                        minimum: 1
+                        maximum: 40
+          status:
+            description: The agent's report
+            type: object
+            properties:
+              version:
+                description: The format of this part. A reader ignores one that it
+                  does not know
+                type: integer
+              probes:
+                description: off, report or enforce
+                type: string
+                maxLength: 16
+              nics:
+                description: Each physical function, by device name
+                type: object
+                maxProperties: 256
+                additionalProperties:
+                  type: object
+                  properties:
+                    rdmaDevice:
+                      type: string
+                      maxLength: 64
+                    rail:
+                      description: Absent for a front-end NIC
+                      type: string
+                      maxLength: 64
+                    neighbour:
+                      description: The switch port at the far end of its cable
+                      type: object
+                      properties:
+                        id:
+                          type: string
+                          maxLength: 64
+                        name:
+                          type: string
+                          maxLength: 64
+                        port:
+                          type: string
+                          maxLength: 64
+                        uplinks:
+                          type: array
+                          maxItems: 8
+                          items:
+                            type: string
+                            maxLength: 64
+                    down:
+                      type: boolean
+                    network:
+                      description: Its IP subnet, or its InfiniBand subnet and partition
+                      type: string
+                      maxLength: 64
+                    address:
+                      description: Where its prober answers
+                      type: string
+                      maxLength: 80
+                    unprobed:
+                      description: Why it has no address
+                      type: string
+                      maxLength: 320
+                    paths:
+                      description: 'For each peer: ok, small, lost, never or idle'
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: string
+                        maxLength: 16
+                    episode:
+                      description: Names the present spell in which no peer has answered
+                      type: string
+                      maxLength: 32
+                    verdict:
+                      description: The episode whose verdict the node has accepted
+                      type: string
+                      maxLength: 32
+                x-kubernetes-map-type: atomic
+              surveys:
+                description: The results of inquiries and checks, by name, device
+                  and peer
+                type: object
+                maxProperties: 80
+                additionalProperties:
+                  type: object
+                  maxProperties: 256
+                  additionalProperties:
+                    type: object
+                    maxProperties: 16
+                    additionalProperties:
+                      type: object
+                      properties:
+                        sent:
+                          type: integer
+                        small:
+                          type: integer
+                        full:
+                          type: integer
+                        microseconds:
+                          type: integer
+                x-kubernetes-map-type: atomic

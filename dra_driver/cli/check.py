@@ -1,0 +1,153 @@
+"""`rdma-dra check`. It asks the agents through their RdmaNodes, and needs no controller."""
+
+import argparse
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from dra_driver import phrases
+from dra_driver.cli import cluster, flags, rdma_nodes, terminal
+from dra_driver.config.schema import did_you_mean
+from dra_driver.controller.cache.rdma_nodes import RdmaNode
+from dra_driver.fabric import checks, documents, findings
+from dra_driver.fabric.checks import Outcome, Plan
+from dra_driver.fabric.reports import CORDONED, Nic, Tallies, all_nics, nic_id, node_of
+from dra_driver.kube.client import RDMA_NODES, ApiError, Client
+from dra_driver.model import Error, UsageError
+
+_NEEDS = "this needs to get, list and patch rdmanodes.rdma.dra.internal"
+_POLL_SECONDS = 0.5
+_ABANDONED_SECONDS = 900  # A check that was killed leaves its order behind.
+_MAX_SECONDS = 600
+_WORKERS = 8
+_SILENT = "its node did not answer in time: check the agent there, or raise --timeout"
+_ALONE = "no other of these nodes has a NIC that can be probed on its rail"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    cluster.configure(parser)
+    text = "by default all; one alone is checked against its usual peers"
+    parser.add_argument("nodes", nargs="*", metavar="NODE", help=text)
+    text = "how long to wait for the nodes"
+    flags.add(parser, "--timeout", type=_seconds, default="30", metavar="SECONDS", help=text)
+
+
+def run(options: argparse.Namespace) -> int:
+    with cluster.connect(options, _NEEDS) as client:
+        items = rdma_nodes.fetch(client)
+        nodes = _choose(items, options.nodes)
+        nics = all_nics({name: items[name].report for name in _with_partners(items, nodes)})
+        plan = checks.plan(nics)
+        tallies = _survey(client, plan, options.timeout)
+    results = [each for each in checks.outcomes(tallies) if set(map(node_of, each.ends)) & nodes]
+    compute = {name: nic for name, nic in nics.items() if nic.rail and node_of(name) in nodes}
+    checked = {name for each in results for name in each.ends}
+    unchecked = {n: _why(n, compute[n], plan, tallies) for n in sorted(compute.keys() - checked)}
+    causes = checks.causes(checks.outcomes(tallies), nics)
+    # No job can get a cordoned NIC, so that alone is no failure.
+    unknown = [why for why in unchecked.values() if why != CORDONED]
+    passed = bool(results) and not unknown and not any(each.problem for each in results)
+    if options.output == "json":
+        paths = [each._asdict() for each in results]
+        report = {"passed": passed, "paths": paths, "causes": causes, "unchecked": unchecked}
+        print(json.dumps(report, indent=2))
+    else:
+        print(_text(results, causes, unchecked, nics))
+    return 0 if passed else 1
+
+
+def _choose(items: Mapping[str, RdmaNode], wanted: Sequence[str]) -> set[str]:
+    known = {name for name, item in items.items() if item.report.nics}
+    if not known:
+        raise Error(rdma_nodes.NONE_YET)
+    for name in wanted:
+        if name not in known:
+            hint = did_you_mean(name, known) or ": see `kubectl rdma fabric -o wide`"
+            raise UsageError(f"no node {name} has reported a NIC{hint}")
+    return set(wanted) or known
+
+
+def _with_partners(items: Mapping[str, RdmaNode], nodes: set[str]) -> set[str]:
+    if len(nodes) > 1:
+        return nodes
+    [node] = nodes
+    usual = {node_of(peer) for peers in items[node].orders.peers.values() for peer in peers}
+    return nodes | set(sorted(usual & items.keys() or items.keys() - nodes)[:4])
+
+
+def _survey(client: Client, plan: Plan, seconds: int) -> dict[str, Tallies]:
+    """Returns the tallies of each NIC that answered in time, and takes its orders back."""
+    name = f"check-{int(time.time())}-{secrets.token_hex(4)}"
+    tallies: dict[str, Tallies] = {}
+
+    def patch(node: str, entries: Mapping[str, object]) -> None:
+        client.merge(RDMA_NODES, {"metadata": {"name": node}, "spec": {"checks": entries}})
+
+    def order(node: str) -> None:
+        earlier = client.get(RDMA_NODES, node).get("spec", {}).get("checks", {})
+        abandoned = dict.fromkeys(filter(_is_abandoned, earlier))
+        patch(node, {**abandoned, **documents.write_surveys({name: plan[node]})})
+
+    def has_answered(node: str) -> bool:
+        report = documents.read_report(client.get(RDMA_NODES, node).get("status", {}))
+        answers = report.surveys.get(name, {})
+        tallies.update({nic_id(node, device): each for device, each in answers.items()})
+        return answers.keys() >= plan[node].keys()
+
+    def withdraw(node: str) -> None:
+        with contextlib.suppress(ApiError):
+            patch(node, {name: None})
+
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        try:
+            list(pool.map(order, plan))
+            waiting, deadline = list(plan), time.monotonic() + seconds
+            while waiting and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+                done = pool.map(has_answered, waiting)
+                waiting = [node for node, over in zip(waiting, done, strict=True) if not over]
+        finally:
+            list(pool.map(withdraw, plan))
+    return tallies
+
+
+def _is_abandoned(name: str) -> bool:
+    began = name.removeprefix("check-").partition("-")[0]
+    return began.isdecimal() and time.time() - int(began) > _ABANDONED_SECONDS
+
+
+def _why(name: str, nic: Nic, plan: Plan, tallies: Mapping[str, Tallies]) -> str:
+    if not nic.address:
+        return nic.unprobed
+    if name in tallies:
+        return "none of its peers' nodes answered"
+    node, _, device = name.partition("/")
+    return _SILENT if device in plan.get(node, {}) else _ALONE
+
+
+def _text(
+    results: list[Outcome], causes: list[str], unchecked: Mapping[str, str], nics: Mapping[str, Nic]
+) -> str:
+    failed = [each for each in results if each.problem]
+    lines = [("FAILED", f"{' <-> '.join(each.ends)}: {each.problem}") for each in failed]
+    lines += [("CAUSE", cause) for cause in causes]
+    lines += [("UNKNOWN", f"{findings.label(n, nics[n])}: {why}") for n, why in unchecked.items()]
+    shown = [
+        terminal.paint(f"{word:<8}", "yellow" if word == "UNKNOWN" else "red")
+        + terminal.paint(line)
+        for word, line in lines
+    ]
+    slowest = max((each.microseconds for each in results), default=0)
+    summary = f"{phrases.count(len(results), 'path')} checked: {len(failed)} failed"
+    summary += f", {phrases.count(len(unchecked), 'NIC')} not checked" if unchecked else ""
+    summary += f". The slowest round trip took {slowest / 1000:.2f} ms" if slowest else ""
+    return "\n".join([*shown, summary])
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_SECONDS:
+        raise ValueError(f"is not a whole number of seconds from 1 to {_MAX_SECONDS}")
+    return int(text)

@@ -1,0 +1,143 @@
+"""`rdma-dra fabric`."""
+
+import argparse
+import json
+from collections import defaultdict
+
+from dra_driver import phrases
+from dra_driver.cli import cluster, rdma_nodes, terminal
+from dra_driver.cli.terminal import Cell
+from dra_driver.controller.cache.rdma_nodes import verdicts
+from dra_driver.fabric import overview, picture, topology
+from dra_driver.fabric.overview import Cable, Node, Overview
+from dra_driver.fabric.reports import Neighbour, nic_id
+from dra_driver.kube.client import NODES, Client, Object
+
+_NEEDS = "this needs to list nodes and rdmanodes.rdma.dra.internal"
+_NAMED = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    cluster.configure(parser, ("table", "wide", "json", "dot", "svg"))
+
+
+def run(options: argparse.Namespace) -> int:
+    with cluster.connect(options, _NEEDS) as client:
+        found = fetch(client)
+    if options.output == "json":
+        print(json.dumps(_document(found), indent=2))
+    elif options.output in ("dot", "svg"):
+        print(picture.dot(found) if options.output == "dot" else picture.svg(found))
+    else:
+        print(text(found, wide=options.output == "wide"))
+    return 0
+
+
+def fetch(client: Client) -> Overview:
+    labels = {
+        node["metadata"]["name"]: topology.labels_in(node["metadata"].get("labels", {}))
+        for node in client.list(NODES)
+    }
+    items = {name: item for name, item in rdma_nodes.fetch(client).items() if name in labels}
+    reports = {name: item.report for name, item in items.items()}
+    return overview.survey(reports, verdicts(items), labels)
+
+
+def text(found: Overview, *, wide: bool = False) -> str:
+    if not found.nodes:
+        return rdma_nodes.NONE_YET
+    problems = [
+        f"{terminal.paint(each.kind, 'red')}: {terminal.paint(each.message)}"
+        for each in found.findings
+    ]
+    table = _by_nic(found) if wide else _by_leaf(found)
+    return "\n\n".join(filter(None, (table, "\n".join(problems), _unprobed(found), _sum(found))))
+
+
+def _by_leaf(found: Overview) -> str:
+    rows: list[list[str | Cell]] = []
+    for labels, nodes in found.blocks().items():
+        leaves: dict[tuple[str, str], list[tuple[Node, Cable]]] = defaultdict(list)
+        for node in nodes:
+            for cable in node.rails:
+                end = cable.nic.neighbour
+                leaves[cable.nic.rail, end.switch if end else "unknown"].append((node, cable))
+        for rail, leaf in sorted(leaves, key=lambda key: (overview.natural(key[0]), key[1])):
+            names, cables = (
+                [n.name for n, _ in leaves[rail, leaf]],
+                [c for _, c in leaves[rail, leaf]],
+            )
+            probed = f"{sum(not cable.unprobed for cable in cables)}/{len(cables)}"
+            where = [labels.fabric, labels.block, rail, leaf]
+            rows.append([*where, phrases.name_some(names, _NAMED), probed, _faults(cables)])
+    return terminal.table(("FABRIC", "BLOCK", "RAIL", "LEAF", "NODES", "PROBED", "FAULTS"), rows)
+
+
+def _by_nic(found: Overview) -> str:
+    rows: list[list[str | Cell]] = []
+    for node in found.nodes:
+        for cable in node.cables:
+            nic, end = cable.nic, cable.nic.neighbour or Neighbour("unknown")
+            peers = "no" if cable.unprobed else phrases.count(len(nic.paths), "peer")
+            names = [node.name, cable.device, nic.rdma_device, node.labels.block, nic.rail]
+            rows.append([*names, end.switch, end.port, peers, _faults([cable])])
+    header = ("NODE", "DEVICE", "RDMA", "BLOCK", "RAIL", "LEAF", "PORT", "PROBED", "FAULTS")
+    return terminal.table(header, rows)
+
+
+def _faults(cables: list[Cable]) -> Cell:
+    kinds = [kind for cable in cables for kind in cable.faults or ["LinkDown"] * cable.nic.down]
+    return Cell(", ".join(dict.fromkeys(kinds)), "red" if kinds else "")
+
+
+def _unprobed(found: Overview) -> str:
+    reasons = defaultdict(list)
+    for node in found.nodes:
+        for cable in node.rails:
+            if cable.unprobed:
+                reasons[cable.unprobed].append(nic_id(node.name, cable.device))
+    lines = [f"Not probed: {phrases.name_some(n, 2)}, as {why}" for why, n in reasons.items()]
+    nics = [cable.nic for node in found.nodes for cable in node.rails]
+    if sum(bool(nic.address) for nic in nics) > 1 and not any(nic.paths for nic in nics):
+        lines.append("No NIC has a peer yet: probes need the controller, and a second node")
+    return "\n".join(map(terminal.paint, lines))
+
+
+def _sum(found: Overview) -> str:
+    ends = [cable.nic.neighbour for node in found.nodes for cable in node.rails]
+    counts = {
+        "node": len(found.nodes),
+        "block": len({node.labels.block for node in found.nodes} - {""}),
+        "NIC": len(ends),
+    }
+    sizes = ", ".join(phrases.count(number, noun) for noun, number in counts.items())
+    unknown = f", {ends.count(None)} with no known switch" if None in ends else ""
+    return f"{sizes}{unknown}: {phrases.count(len(found.findings), 'fault')}"
+
+
+def _document(found: Overview) -> Object:
+    nodes = [
+        {"name": node.name, **node.labels._asdict(), "probes": node.mode}
+        | {"nics": [_nic(cable) for cable in node.cables]}
+        for node in found.nodes
+    ]
+    return {"nodes": nodes, "findings": [each._asdict() for each in found.findings]}
+
+
+def _nic(cable: Cable) -> Object:
+    def end(neighbour: Neighbour | None) -> Object | None:
+        if not neighbour:
+            return None
+        return {"switch": neighbour.switch, "id": neighbour.id, "port": neighbour.port}
+
+    return {
+        "name": cable.device,
+        "rdmaDevice": cable.nic.rdma_device,
+        "rail": cable.nic.rail,
+        "neighbour": end(cable.nic.neighbour),
+        "shouldBe": end(cable.should_be),
+        "linkDown": cable.nic.down,
+        "unprobed": cable.unprobed,
+        "paths": cable.nic.paths,
+        "faults": cable.faults,
+    }

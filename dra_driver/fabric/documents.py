@@ -1,0 +1,142 @@
+"""Reports and orders as the JSON of an RdmaNode, whose schema is api/rdma-node.schema.json.
+
+The API server has checked the types. Text is cleaned here, since any node may have written it.
+"""
+
+from collections.abc import Mapping
+from sys import intern
+from typing import Any
+
+from dra_driver.fabric.reports import (
+    OFF,
+    Neighbour,
+    Nic,
+    Orders,
+    Report,
+    State,
+    Survey,
+    Surveys,
+    Tallies,
+    Tally,
+    Verdict,
+    plain,
+)
+
+Json = Mapping[str, Any]
+
+# A reader takes a part with another version for an empty one, so it can never blame by mistake.
+VERSION = 1
+_MAX_TEXT = 320  # This holds a NIC's ID, or the reason why it is not probed.
+_STATES = {state.value: state for state in State}
+
+
+def write_report(report: Report) -> Json:
+    surveys = {
+        name: {device: write_tallies(tallies) for device, tallies in devices.items()}
+        for name, devices in report.surveys.items()
+    }
+    nics = {device: _write_nic(nic) for device, nic in report.nics.items()}
+    return {"version": VERSION, "probes": report.mode, "nics": nics, "surveys": surveys}
+
+
+def read_report(status: Json) -> Report:
+    if status.get("version") != VERSION:
+        return Report()
+    surveys = {
+        name: {device: read_tallies(tallies) for device, tallies in devices.items()}
+        for name, devices in status.get("surveys", {}).items()
+    }
+    nics = {_text(device): _read_nic(nic) for device, nic in status.get("nics", {}).items()}
+    return Report(_text(status.get("probes", OFF)), nics, surveys)
+
+
+def write_orders(orders: Orders) -> Json:
+    return {
+        "version": VERSION,
+        "peers": orders.peers,
+        "inquiries": write_surveys(orders.inquiries),
+        "verdicts": {device: verdict._asdict() for device, verdict in orders.verdicts.items()},
+    }
+
+
+def read_orders(spec: Json) -> Orders:
+    probes = spec.get("probes", {})
+    if probes.get("version") != VERSION:
+        return Orders()
+    return Orders(
+        {intern(device): _peers(peers) for device, peers in probes.get("peers", {}).items()},
+        read_surveys(probes.get("inquiries", {})),
+        {device: read_verdict(each) for device, each in probes.get("verdicts", {}).items()},
+    )
+
+
+def write_surveys(surveys: Surveys) -> Json:
+    return {
+        name: {device: survey._asdict() for device, survey in devices.items()}
+        for name, devices in surveys.items()
+    }
+
+
+def read_surveys(surveys: Json) -> Surveys:
+    return {
+        name: {device: _read_survey(survey) for device, survey in devices.items()}
+        for name, devices in surveys.items()
+    }
+
+
+def write_tallies(tallies: Tallies) -> Json:
+    return {peer: tally._asdict() for peer, tally in tallies.items()}
+
+
+def read_tallies(tallies: Json) -> Tallies:
+    return {
+        _text(peer): Tally(*(tally.get(field, 0) for field in Tally._fields))
+        for peer, tally in tallies.items()
+    }
+
+
+def read_verdict(item: Json) -> Verdict:
+    witnesses = tuple(map(_text, item.get("witnesses", ())))
+    return Verdict(item.get("episode", ""), witnesses, bool(item.get("withhold")))
+
+
+def read_neighbour(item: Json) -> Neighbour | None:
+    identity, name, port = (intern(plain(item.get(key, ""))) for key in ("id", "name", "port"))
+    uplinks = tuple(intern(plain(each)) for each in item.get("uplinks", ()))
+    return Neighbour(identity, name, port, uplinks) if identity else None
+
+
+def _write_nic(nic: Nic) -> Json:
+    fields = nic._asdict() | {"neighbour": nic.neighbour and nic.neighbour._asdict()}
+    fields["rdmaDevice"] = fields.pop("rdma_device")
+    return {key: value for key, value in fields.items() if value}
+
+
+def _read_nic(item: Json) -> Nic:
+    paths = item.get("paths", {}).items()
+    texts = ("rail", "network", "address", "unprobed", "episode", "verdict")
+    rail, network, address, unprobed, episode, verdict = (_text(item.get(k, "")) for k in texts)
+    return Nic(
+        rdma_device=_text(item.get("rdmaDevice", "")),
+        rail=rail,
+        neighbour=read_neighbour(item.get("neighbour", {})),
+        down=bool(item.get("down")),
+        network=network,
+        address=address,
+        unprobed=unprobed,
+        paths={_text(peer): _STATES[state] for peer, state in paths if state in _STATES},
+        episode=episode,
+        verdict=verdict,
+    )
+
+
+def _read_survey(item: Json) -> Survey:
+    return Survey(item.get("address", ""), _peers(item.get("peers", {})), item.get("rounds", 1))
+
+
+def _peers(peers: Json) -> dict[str, str]:
+    return {_text(peer): _text(address) for peer, address in peers.items()}
+
+
+def _text(value: str) -> str:
+    return intern(plain(value, _MAX_TEXT))

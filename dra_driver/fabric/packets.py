@@ -1,0 +1,70 @@
+"""A prober's address, and the datagrams that probers exchange."""
+
+import functools
+import ipaddress
+import re
+import struct
+from typing import NamedTuple
+
+SMALL_BYTES, MAX_BYTES = 32, 4096
+MAX_KEY = 0x7FFFFFFF  # A Q_Key with the top bit set is reserved.
+
+_MAGIC, _VERSION = b"rdra", 1
+_PROBE, _ANSWER = 1, 2
+_HEADER = struct.Struct(">4sBB2xIQ")  # The rest of a datagram is zeros.
+HEADER_BYTES = _HEADER.size
+_ADDRESS = re.compile(r"([0-9a-f.:]{1,45}),([0-9]{1,8}),([0-9a-f]{1,8}),(256|512|1024|2048|4096)")
+_UNICAST_LIDS, _QUEUES = range(1, 0xC000), range(2, 0xFFFFFF)
+
+
+class Address(NamedTuple):
+    """Address is where one prober's queue pair can be reached, for as long as that lives."""
+
+    host: str  # This is an IP address for RoCE, and a LID in decimal for InfiniBand.
+    queue: int
+    key: int  # The NIC drops a datagram without this Q_Key, which is random and kept from tenants.
+    mtu: int
+
+    def __str__(self) -> str:
+        return f"{self.host},{self.queue},{self.key:x},{self.mtu}"
+
+
+@functools.lru_cache(maxsize=1024)  # Every new order repeats the addresses of the last.
+def address(text: str) -> Address | None:
+    """Returns None unless it is one NIC's own queue pair, and so no group or management one."""
+    if not (found := _ADDRESS.fullmatch(text)):
+        return None
+    host, queue, key = found[1], int(found[2]), int(found[3], 16)
+    valid = _is_unicast(host) and queue in _QUEUES and key <= MAX_KEY
+    return Address(host, queue, key, int(found[4])) if valid else None
+
+
+def _is_unicast(host: str) -> bool:
+    if host.isdecimal():
+        return int(host) in _UNICAST_LIDS
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return not (ip.is_multicast or ip.is_unspecified or ip.is_loopback or ip.is_reserved)
+
+
+class Packet(NamedTuple):
+    """Packet is a probe or its answer. `key` is the Q_Key of the prober that sent it."""
+
+    answer: bool
+    key: int
+    sequence: int
+
+    def encode(self) -> bytes:
+        kind = _ANSWER if self.answer else _PROBE
+        return _HEADER.pack(_MAGIC, _VERSION, kind, self.key, self.sequence)
+
+
+def parse(data: bytes) -> Packet | None:
+    if len(data) < HEADER_BYTES:
+        return None
+    magic, version, kind, key, sequence = _HEADER.unpack_from(data)
+    if magic != _MAGIC or version != _VERSION or kind not in (_PROBE, _ANSWER) or key > MAX_KEY:
+        return None
+    return Packet(kind == _ANSWER, key, sequence)

@@ -1,0 +1,149 @@
+"""The parts of <infiniband/verbs.h> that the prober uses. A test compares them with that header.
+
+A structure that the library allocates is cut short after the last field that we read.
+"""
+
+from ctypes import Structure, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+
+
+class ibv_context(Structure):
+    """Its four calls are inline functions in C, so the library exports no symbol for them."""
+
+    _fields_ = (
+        ("_before", c_void_p * 12),
+        ("poll_cq", c_void_p),
+        ("req_notify_cq", c_void_p),
+        ("_between", c_void_p * 12),
+        ("post_send", c_void_p),
+        ("post_recv", c_void_p),
+        ("_after", c_void_p * 5),
+        ("cmd_fd", c_int),
+        ("async_fd", c_int),
+    )
+
+
+class ibv_port_attr(Structure):
+    _fields_ = (
+        ("state", c_int),
+        ("max_mtu", c_int),
+        ("active_mtu", c_int),
+        ("_between", c_uint8 * 22),
+        ("lid", c_uint16),
+        ("_after", c_uint8 * 92),  # Later releases of the library have added fields.
+    )
+
+
+class ibv_comp_channel(Structure):
+    _fields_ = (("context", c_void_p), ("fd", c_int))
+
+
+class ibv_mr(Structure):
+    _fields_ = (
+        ("_before", c_void_p * 3),
+        ("length", c_size_t),
+        ("handle", c_uint32),
+        ("lkey", c_uint32),
+    )
+
+
+class ibv_qp(Structure):
+    _fields_ = (("_before", c_void_p * 6), ("handle", c_uint32), ("qp_num", c_uint32))
+
+
+class ibv_qp_init_attr(Structure):
+    _fields_ = (
+        ("qp_context", c_void_p),
+        ("send_cq", c_void_p),
+        ("recv_cq", c_void_p),
+        ("srq", c_void_p),
+        ("max_send_wr", c_uint32),
+        ("max_recv_wr", c_uint32),
+        ("max_send_sge", c_uint32),
+        ("max_recv_sge", c_uint32),
+        ("max_inline_data", c_uint32),
+        ("qp_type", c_int),
+        ("sq_sig_all", c_int),
+    )
+
+
+class ibv_qp_attr(Structure):
+    _fields_ = (
+        ("qp_state", c_int),
+        ("_states", c_int * 3),
+        ("qkey", c_uint32),
+        ("_between", c_uint32 * 25),
+        ("pkey_index", c_uint16),
+        ("_limits", c_uint8 * 7),
+        ("port_num", c_uint8),
+        ("_after", c_uint64),
+    )
+
+
+class ibv_ah_attr(Structure):
+    _fields_ = (
+        ("dgid", c_uint64 * 2),
+        ("flow_label", c_uint32),
+        ("sgid_index", c_uint8),
+        ("hop_limit", c_uint8),
+        ("traffic_class", c_uint8),
+        ("dlid", c_uint16),
+        ("sl", c_uint8),
+        ("src_path_bits", c_uint8),
+        ("static_rate", c_uint8),
+        ("is_global", c_uint8),
+        ("port_num", c_uint8),
+    )
+
+
+class ibv_sge(Structure):
+    _fields_ = (("addr", c_uint64), ("length", c_uint32), ("lkey", c_uint32))
+
+
+class ibv_recv_wr(Structure):
+    _fields_ = (("wr_id", c_uint64), ("next", c_void_p), ("sg_list", c_void_p), ("num_sge", c_int))
+
+
+class ibv_send_wr(Structure):
+    _fields_ = (
+        ("wr_id", c_uint64),
+        ("next", c_void_p),
+        ("sg_list", c_void_p),
+        ("num_sge", c_int),
+        ("opcode", c_int),
+        ("send_flags", c_uint32),
+        ("imm_data", c_uint32),
+        ("ah", c_void_p),
+        ("remote_qpn", c_uint32),
+        ("remote_qkey", c_uint32),
+        ("_after", c_uint64 * 9),
+    )
+
+
+class ibv_wc(Structure):
+    _fields_ = (
+        ("wr_id", c_uint64),
+        ("status", c_int),
+        ("opcode", c_int),
+        ("vendor_err", c_uint32),
+        ("byte_len", c_uint32),
+        ("imm_data", c_uint32),
+        ("qp_num", c_uint32),
+        ("src_qp", c_uint32),
+        ("wc_flags", c_uint32),
+        ("pkey_index", c_uint16),
+        ("slid", c_uint16),
+        ("sl", c_uint8),
+    )
+
+
+class ibv_async_event(Structure):
+    _fields_ = (("element", c_void_p), ("event_type", c_int))
+
+
+IBV_ACCESS_LOCAL_WRITE = 1
+IBV_QPT_UD = 4
+IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS = 1, 2, 3
+IBV_QP_STATE, IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY = 1 << 0, 1 << 4, 1 << 5, 1 << 6
+IBV_QP_SQ_PSN = 1 << 16
+IBV_WR_SEND = 2
+IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_DEVICE_FATAL = 0, 1, 8

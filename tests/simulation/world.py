@@ -1,0 +1,252 @@
+"""A cluster on a simulated clock. A NIC that no fault or order has touched only echoes."""
+
+import heapq
+import itertools
+from collections import defaultdict
+
+from dra_driver.fabric import packets, peers
+from dra_driver.fabric.packets import Address, Packet
+from dra_driver.fabric.reports import ENFORCE, Neighbour, Nic, Report, State, nic_id
+from dra_driver.fabric.standing import Standing
+from dra_driver.fabric.station import TICK_SECONDS, Station
+from dra_driver.fabric.verdicts import Judge
+
+RECEIVE_DEPTH = 64
+WRITE_SECONDS = 0.01  # The controller writes one object after another.
+FAILED_ARP_SECONDS = 1.25
+
+
+class Card:
+    """One NIC, with its cable, its prober and the agent's word on it."""
+
+    def __init__(self, host, device, number):
+        self.host, self.world, self.device = host, host.world, device
+        self.name = nic_id(host.name, device)
+        self.address = Address(f"10.{number >> 16}.{number >> 8 & 255}.{number & 255}", 2, 1, 4096)
+        self.loss_out = self.loss_in = 0
+        self.blamed_at = None
+        self.station = self.standing = self._concluded = None
+        self.inbox, self.routes = [], {}
+
+    @property
+    def withheld(self):
+        return bool(self.standing and self.standing.verdict and self.standing.verdict.withhold)
+
+    def wake(self):
+        if not self.standing:
+            self.standing = Standing(self.world.now)
+            self.standing.recall(self.host.nics[self.device].paths)
+            self.start()
+            self.routes = {path.target.host: 0 for path in self.station.paths.values()}
+            self.world.later(self.world.random.uniform(0, TICK_SECONDS), self.tick)
+            self.station.tick()
+
+    def start(self):
+        self.station = Station(self.address, self.send, lambda: self.world.now)
+        self.inbox, self.routes = [], {}
+        self.obey()
+
+    def obey(self):
+        orders = self.host.orders
+        surveys = {n: s[self.device] for n, s in orders.inquiries.items() if self.device in s}
+        if surveys:
+            self.wake()
+        if self.station:
+            self.station.aim(orders.peers.get(self.device, {}), surveys)
+
+    def send(self, to, header, size):
+        world, other = self.world, self.world.cards[to.host]
+        if to.host not in self.routes:
+            dead = 1 in (self.loss_in, self.loss_out, other.loss_in, other.loss_out)
+            self.routes[to.host] = world.now + (FAILED_ARP_SECONDS if dead else TICK_SECONDS)
+        if (wait := self.routes[to.host] - world.now) > 0:
+            if packets.parse(header).answer:
+                world.later(wait + 0.001, self.send, to, header, size)
+            return False
+        self.carry(other, to.key, header, size)
+        return True
+
+    def carry(self, other, key, header, size):
+        chance = (1 - self.loss_out) * (1 - other.loss_in)
+        if key != other.address.key or (chance < 1 and self.world.random.random() >= chance):
+            return
+        if not other.standing:
+            packet = packets.parse(header)
+            if not packet.answer:
+                other.carry(self, packet.key, Packet(True, key, packet.sequence).encode(), size)
+        elif other.station and self.world.now >= other.host.frozen_until:
+            other.station.receive(self.address.host, 2, header, size)
+        elif other.station and len(other.inbox) < RECEIVE_DEPTH:
+            other.inbox.append((self.address.host, 2, header, size))
+
+    def tick(self):
+        world, host = self.world, self.host
+        world.later(max(TICK_SECONDS, host.frozen_until - world.now), self.tick)
+        if not self.station or world.now < host.frozen_until:
+            return
+        inbox, self.inbox = self.inbox, []
+        for arrival in inbox:
+            self.station.receive(*arrival)
+        if len(inbox) >= RECEIVE_DEPTH:
+            self.station.discard_evidence()
+        self.station.tick()
+        self.conclude()
+
+    def conclude(self):
+        host, view, standing = self.host, self.station.view(), self.standing
+        situation = view, dict(self.station.results), host.orders
+        if situation == self._concluded and not standing.verdict:
+            return
+        self._concluded = situation
+        standing.update(view, host.orders.verdicts.get(self.device), self.world.now)
+        if standing.verdict and self.blamed_at is None:
+            self.blamed_at = self.world.now
+        self.world.note(self)
+        nic = host.nics[self.device]._replace(
+            address=view.address,
+            paths=standing.paths(view, host.orders.peers.get(self.device, ())),
+            episode=view.episode,
+            verdict=standing.verdict.episode if standing.verdict else "",
+        )
+        if (nic, self.station.results) != (host.nics[self.device], host.results[self.device]):
+            host.nics[self.device], host.results[self.device] = nic, dict(self.station.results)
+            host.publish()
+
+
+class Host:
+    """One node, with its agent and its RdmaNode."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.cards, self.nics, self.results = {}, {}, defaultdict(dict)
+        self.frozen_until = self.offline_until = 0
+        self.running = True
+        self.orders = self.stored_orders = self.stored_report = None
+        self._publishing = False
+
+    def wake(self):
+        for card in self.cards.values():
+            self.world.wake_around(card)
+
+    def publish(self):
+        if not self._publishing:
+            self._publishing = True
+            self.world.later(self.world.latency(), self._write)
+
+    def _delay(self):
+        return max(self.frozen_until, self.offline_until, self.world.api_until) - self.world.now
+
+    def _write(self):
+        if self._delay() > 0:
+            self.world.later(self._delay() + 0.001, self._write)
+            return
+        self._publishing = False
+        surveys = defaultdict(dict)
+        for device, results in self.results.items():
+            for name, tallies in results.items():
+                surveys[name][device] = tallies
+        self.stored_report = Report(ENFORCE, dict(self.nics), dict(surveys))
+        self.world.writes += 1
+        self.world.later(self.world.latency(), self.world.news.add, self.name)
+
+    def read(self):
+        if self._delay() > 0:
+            self.world.later(self._delay() + 0.001, self.read)
+        elif self.running:
+            self.orders = self.stored_orders
+            for card in self.cards.values():
+                card.obey()
+                if card.station:
+                    card.conclude()
+
+    def kill(self):
+        """Its last report stays in the API server, as a real agent's would."""
+        self.running = False
+        for card in self.cards.values():
+            card.station = None
+
+    def restart(self):
+        self.running, self.orders = True, self.stored_orders
+        for card in self.cards.values():
+            card.address = card.address._replace(key=card.address.key + 1)
+            card.standing = Standing(self.world.now, card.standing.verdict)
+            card.standing.recall(self.stored_report.nics[card.device].paths)
+            card.start()
+
+
+class World:
+    def __init__(self, random, nodes, rails, per_leaf, judge=Judge):
+        self.random, self.now = random, 0.0
+        self.hosts, self.cards, self.named = {}, {}, {}
+        self.news, self.withheld = set(), set()
+        self.writes = self.most_withheld = self.api_until = self.controller_until = 0
+        self._events, self._order = [], itertools.count()
+        self._make_judge, self._judge, self._terms = judge, None, itertools.count()
+        self._writer_free_at = 0
+        nics = {}
+        for number in range(nodes):
+            host = self.hosts[f"node-{number}"] = Host(self, f"node-{number}")
+            for rail in range(rails):
+                card = host.cards[f"nic{rail}"] = Card(host, f"nic{rail}", len(self.cards) + 1)
+                self.cards[card.address.host] = self.named[card.name] = card
+                leaf = Neighbour(f"leaf-{number // per_leaf}-{rail}")
+                nics[card.name] = Nic("", str(rail), leaf, False, "10.0.0.0/8", str(card.address))
+        self.mesh = peers.mesh(nics)
+        for name, card in self.named.items():
+            paths = dict.fromkeys(self.mesh.get(name, ()), State.OK)
+            card.host.nics[card.device] = nics[name]._replace(paths=paths)
+        for host in self.hosts.values():
+            host.stored_report = Report(ENFORCE, dict(host.nics))
+        self._elect()
+        self._judge.step(0)
+        for name, host in self.hosts.items():
+            host.orders = host.stored_orders = self._judge.orders(name)
+        self.later(0.1, self._control)
+
+    def later(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def latency(self):
+        return self.random.uniform(0.02, 0.25)
+
+    def run(self, until):
+        while self._events and self._events[0][0] <= until:
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        self.now = until
+
+    def wake_around(self, card):
+        for name in (card.name, *sorted(self.mesh.get(card.name, ()))):
+            self.named[name].wake()
+
+    def note(self, card):
+        (self.withheld.add if card.withheld else self.withheld.discard)(card.name)
+        self.most_withheld = max(self.most_withheld, len(self.withheld))
+
+    def stop_controller(self, seconds):
+        self._judge, self.controller_until = None, self.now + seconds
+
+    def _elect(self):
+        self._judge = self._make_judge(str(next(self._terms)))
+        for name, host in self.hosts.items():
+            self._judge.observe(name, host.stored_report)
+            if host.stored_orders:
+                self._judge.recall(name, host.stored_orders)
+
+    def _control(self):
+        self.later(0.1, self._control)
+        if self.now < max(self.api_until, self.controller_until):
+            return
+        if not self._judge:
+            self._elect()
+        news = sorted(self.news)
+        self.news.clear()
+        for name in news:
+            self._judge.observe(name, self.hosts[name].stored_report)
+        for name in sorted(self._judge.step(self.now).union(news)):
+            host, orders = self.hosts[name], self._judge.orders(name)
+            if orders != host.stored_orders:
+                self._writer_free_at = max(self._writer_free_at, self.now) + WRITE_SECONDS
+                self.writes += 1
+                host.stored_orders = orders
+                self.later(self._writer_free_at - self.now + self.latency(), host.read)

@@ -1,0 +1,200 @@
+/* A stand-in for libibverbs, on a machine with no RDMA. It is compiled against the real header.
+ *
+ * Each queue pair is a Unix datagram socket in the directory $WIRE, named after its LID. The file
+ * $WIRE/LID.mtu, if there is one, holds the largest datagram that passes that LID's switch port.
+ * $DEVICES lists the devices as "name=LID,name=LID". Only the lab runs the real library.
+ */
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#undef ibv_query_port
+#undef ibv_reg_mr
+#define ROUTING 40
+#define DEPTH 1024
+#define NEW(type) calloc(1, sizeof(type))
+
+struct device { struct ibv_device base; int lid; };
+struct address { struct ibv_ah base; int lid; };
+struct datagram { uint32_t lid, from, to, key; char data[4096]; };
+struct context {
+	struct ibv_context base;
+	int lid, socket, sent, first, last;
+	uint32_t number, key;
+	struct { uint64_t id; struct ibv_sge room; } posted[DEPTH];
+};
+
+static struct sockaddr_un wire(int lid)
+{
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	snprintf(address.sun_path, sizeof address.sun_path, "%s/%d", getenv("WIRE"), lid);
+	return address;
+}
+
+static int passes(int lid, size_t size)
+{
+	char path[256];
+	size_t mtu = 4096;
+	snprintf(path, sizeof path, "%s/%d.mtu", getenv("WIRE"), lid);
+	FILE *file = fopen(path, "r");
+	if (file) {
+		if (fscanf(file, "%zu", &mtu) != 1)
+			mtu = 4096;
+		fclose(file);
+	}
+	return size <= mtu;
+}
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+	struct context *c = (void *)qp->context;
+	struct datagram d = {c->lid, c->number, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey};
+	int lid = ((struct address *)wr->wr.ud.ah)->lid;
+	struct sockaddr_un to = wire(lid);
+	size_t size = 0;
+	if (wr->opcode != IBV_WR_SEND || qp->state != IBV_QPS_RTS)
+		return EINVAL;
+	for (int n = 0; n < wr->num_sge; size += wr->sg_list[n++].length)
+		memcpy(d.data + size, (void *)wr->sg_list[n].addr, wr->sg_list[n].length);
+	if (passes(c->lid, size) && passes(lid, size))
+		sendto(c->socket, &d, offsetof(struct datagram, data) + size, 0, (void *)&to, sizeof to);
+	c->sent++;
+	return 0;
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	struct context *c = (void *)qp->context;
+	c->posted[c->last % DEPTH].id = wr->wr_id;
+	c->posted[c->last++ % DEPTH].room = *wr->sg_list;
+	return 0;
+}
+
+static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *wc)
+{
+	struct context *c = (void *)cq->context;
+	struct datagram d;
+	ssize_t size;
+	int n = 0;
+	for (; !cq->channel && n < most && c->sent; c->sent--)
+		wc[n++] = (struct ibv_wc){.opcode = IBV_WC_SEND};
+	while (cq->channel && n < most && (size = recv(c->socket, &d, sizeof d, 0)) > 0) {
+		if (d.to != c->number || d.key != c->key || c->first == c->last)
+			continue;
+		size -= offsetof(struct datagram, data);
+		memcpy((char *)c->posted[c->first % DEPTH].room.addr + ROUTING, d.data, size);
+		wc[n++] = (struct ibv_wc){.wr_id = c->posted[c->first++ % DEPTH].id, .opcode = IBV_WC_RECV,
+					  .byte_len = ROUTING + size, .src_qp = d.from, .slid = d.lid};
+	}
+	return n;
+}
+
+static int req_notify_cq(struct ibv_cq *cq, int solicited) { return 0; }
+
+struct ibv_device **ibv_get_device_list(int *count)
+{
+	struct ibv_device **list = calloc(64, sizeof *list);
+	const char *text = getenv("DEVICES");
+	for (int n = 0, used = 0; *text; n++, text += used + (text[used] == ',')) {
+		struct device *d = NEW(struct device);
+		sscanf(text, "%63[^=]=%d%n", d->base.name, &d->lid, &used);
+		list[n] = &d->base;
+	}
+	return list;
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+	struct context *c = NEW(struct context);
+	struct sockaddr_un own = wire(c->lid = ((struct device *)device)->lid);
+	c->socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0);
+	unlink(own.sun_path);
+	if (bind(c->socket, (void *)&own, sizeof own))
+		return NULL;
+	c->base.async_fd = eventfd(0, 0);
+	c->base.ops.poll_cq = poll_cq;
+	c->base.ops.req_notify_cq = req_notify_cq;
+	c->base.ops.post_send = post_send;
+	c->base.ops.post_recv = post_recv;
+	return &c->base;
+}
+
+int ibv_close_device(struct ibv_context *context)
+{
+	struct context *c = (void *)context;
+	struct sockaddr_un own = wire(c->lid);
+	close(c->socket);
+	close(context->async_fd);
+	return unlink(own.sun_path);
+}
+
+int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *found)
+{
+	((struct ibv_port_attr *)found)->lid = ((struct context *)context)->lid;
+	((struct ibv_port_attr *)found)->active_mtu = IBV_MTU_4096;
+	return 0;
+}
+
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+	struct ibv_comp_channel *channel = NEW(*channel);
+	channel->fd = ((struct context *)context)->socket;
+	return channel;
+}
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *own,
+			     struct ibv_comp_channel *channel, int vector)
+{
+	struct ibv_cq *cq = NEW(*cq);
+	cq->context = context;
+	cq->channel = channel;
+	return cq;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
+{
+	struct ibv_qp *qp = NEW(*qp);
+	qp->context = wanted->recv_cq->context;
+	qp->qp_num = ((struct context *)qp->context)->number = 2 + getpid() % 60000;
+	return wanted->qp_type == IBV_QPT_UD ? qp : NULL;
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask)
+{
+	if (mask & IBV_QP_QKEY)
+		((struct context *)qp->context)->key = wanted->qkey;
+	if (wanted->qp_state != qp->state + 1 || (mask & IBV_QP_PORT && wanted->port_num != 1))
+		return EINVAL;
+	qp->state = wanted->qp_state;
+	return 0;
+}
+
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *wanted)
+{
+	struct address *address = NEW(*address);
+	address->lid = wanted->dlid;
+	return &address->base;
+}
+
+const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) { return NEW(struct ibv_pd); }
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *at, size_t size, int access) { return NEW(struct ibv_mr); }
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **own) { return 0; }
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) { return -1; }
+void ibv_ack_async_event(struct ibv_async_event *event) {}
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) {}
+void ibv_free_device_list(struct ibv_device **list) { free(list); }
+
+#define FREES(name, type) int name(struct type *it) { free(it); return 0; }
+FREES(ibv_dealloc_pd, ibv_pd)
+FREES(ibv_dereg_mr, ibv_mr)
+FREES(ibv_destroy_ah, ibv_ah)
+FREES(ibv_destroy_comp_channel, ibv_comp_channel)
+FREES(ibv_destroy_cq, ibv_cq)
+FREES(ibv_destroy_qp, ibv_qp)

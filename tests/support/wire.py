@@ -1,0 +1,53 @@
+"""A stand-in InfiniBand fabric, on which real probers run over verbs_stand_in.c."""
+
+import itertools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support import packages
+
+
+class Wire:
+    def __init__(self):
+        packages.need("gcc", "libc6-dev", "libibverbs-dev")
+        self._temporary = tempfile.TemporaryDirectory(prefix="wire-", dir="/tmp")
+        self.directory = Path(self._temporary.name)
+        self._lids = {}
+        self._numbers = itertools.count(1)
+        source, library = Path(__file__).with_name("verbs_stand_in.c"), "libibverbs.so.1"
+        command = ["gcc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", source, "-o", library]
+        subprocess.run(command, cwd=self.directory, check=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._temporary.cleanup()
+
+    def plug(self, host):
+        """Connects a tree's InfiniBand NICs, and returns the environment for its agent."""
+        names = []
+        for name, nic in host.nics.items():
+            if (nic.directory / "ports/1/link_layer").read_text().strip() == "InfiniBand":
+                [verbs] = (nic.parent / "infiniband_verbs").iterdir()
+                node = host.root / "dev/infiniband" / verbs.name
+                node.unlink()
+                node.symlink_to("/dev/null")  # The agent probes only through a character device.
+                names.append(
+                    f"{name}={self._lids.setdefault((host.root, name), next(self._numbers))}"
+                )
+        directory = str(self.directory)
+        return {"LD_LIBRARY_PATH": directory, "WIRE": directory, "DEVICES": ",".join(names)}
+
+    def set_mtu(self, host, name, size):
+        """With 0, the NIC's switch port is a black hole."""
+        (self.directory / f"{self._lids[host.root, name]}.mtu").write_text(str(size))
+
+    def is_open(self, host, name):
+        return (self.directory / str(self._lids[host.root, name])).exists()
+
+
+def prober_pid(log):
+    return int(re.findall(r"started the prober as process (\d+)", log)[-1])

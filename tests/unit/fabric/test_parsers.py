@@ -1,0 +1,163 @@
+"""The three parsers of what others send us: LLDP, management packets and probes."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dra_driver.cli import fabric
+from dra_driver.fabric import documents, lldp, overview, packets, picture, smp
+from dra_driver.fabric.packets import Address, Packet
+from dra_driver.fabric.reports import Neighbour, plain
+from tests.support import fabrics
+
+ETHERNET = lldp.NEAREST_BRIDGE + bytes(6) + b"\x88\xcc"
+NASTY = [b"\x1b[2Jleaf\n", b'"];x--y[<script>&', "a\u202eb\uffff".encode(), b"\xff" * 255, b"\\"]
+words = st.binary(max_size=255) | st.sampled_from(NASTY) | st.text(max_size=60).map(str.encode)
+
+
+def field(kind, value):
+    return (kind << 9 | len(value)).to_bytes(2) + value
+
+
+def frame(chassis=b"\x04\x02\0\0\0\0\x01", port=b"\x05swp7", seconds=120, rest=b""):
+    return ETHERNET + field(1, chassis) + field(2, port) + field(3, seconds.to_bytes(2)) + rest
+
+
+def assert_plain(neighbour):
+    for text in (neighbour.id, neighbour.name, neighbour.port, *neighbour.uplinks):
+        assert text.isprintable() and len(text.encode()) <= 64
+
+
+def test_an_announcement_gives_the_switch_and_its_port():
+    heard = lldp.parse(frame(rest=field(5, b"leaf1") + field(127, b"vendor") + field(0, b"")))
+    assert heard == (Neighbour("02:00:00:00:00:01", "leaf1", "swp7"), 120)
+
+
+def test_a_port_that_is_known_by_its_mac_goes_by_its_description():
+    heard = lldp.parse(frame(port=b"\x03" + bytes(6), rest=field(4, b"Ethernet4")))
+    assert heard.neighbour.port == "Ethernet4"
+
+
+@pytest.mark.parametrize("name", [b"sonic", b"Quantum Mellanox Technologies", b""])
+def test_a_switch_with_its_factory_name_goes_by_its_id(name):
+    assert lldp.parse(frame(rest=field(5, name))).neighbour.switch == "02:00:00:00:00:01"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        frame(rest=field(7, b"\0\x94\0\x80")),
+        frame(rest=field(5, b"leaf1")[:-1]),
+        frame(chassis=b"\x04"),
+        bytes(6) + frame()[6:],
+        ETHERNET + field(2, b"\x05a") + field(1, b"\x07a") + field(3, b"\0\1"),
+    ],
+    ids=["a host", "cut short", "no chassis", "forwarded", "out of order"],
+)
+def test_what_is_not_a_switchs_announcement_is_dropped(data):
+    assert lldp.parse(data) is None
+
+
+@given(st.binary(max_size=300), st.integers(0, 60))
+def test_no_frame_breaks_the_lldp_parser(noise, keep):
+    if heard := lldp.parse(frame(rest=field(5, b"leaf1"))[:keep] + noise):
+        assert_plain(heard.neighbour)
+
+
+@given(st.integers(0, 7), words, words, words)
+def test_a_switchs_text_stays_text_all_the_way_to_each_output(subtype, chassis, port, name):
+    heard = lldp.parse(
+        frame(bytes([subtype]) + chassis, bytes([subtype]) + port, 1, field(5, name))
+    )
+    end = heard.neighbour if heard else Neighbour("id", plain(name))
+    assert_plain(end)
+    reports = fabrics.rails(1, 3, 2)
+    fabrics.change(reports, "n0/nic0", neighbour=end)
+    stored = {n: json.loads(json.dumps(documents.write_report(r))) for n, r in reports.items()}
+    assert {n: documents.read_report(each) for n, each in stored.items()} == reports
+    found = overview.survey(reports, {}, {})
+    assert fabric.text(found).replace("\n", "").isprintable()
+    drawing = ElementTree.fromstring(picture.svg(found))
+    assert {each.tag.partition("}")[2] for each in drawing.iter()} == {
+        *["svg", "g", "rect", "line", "text"]
+    }
+    assert end.switch in [each.text for each in drawing.iter()]
+    bare = picture.dot(found).replace("\\\\", "").replace('\\"', "")
+    assert "".join(bare.split('"')[::2]).count("--") == 6
+
+
+def test_what_another_node_reports_is_cleaned_too():
+    nic = {"unprobed": "\x1b[2Jx", "neighbour": {"id": "a\nb"}, "paths": {"p": "later"}}
+    [read] = documents.read_report({"version": 1, "nics": {"d": nic}}).nics.values()
+    assert (read.unprobed, read.neighbour.id, read.paths) == ("[2Jx", "ab", {})
+    assert not documents.read_report({"version": 2, "nics": {"d": nic}}).nics
+
+
+def reply(request, data, status=0x8000):
+    head = request[:3] + b"\x81" + status.to_bytes(2) + request[6:8] + b"\1\2\3\4" + request[12:64]
+    return head + data.ljust(64, b"\0")[:64] + request[128:]
+
+
+@given(
+    st.integers(0, 2**32 - 1), st.lists(st.integers(1, 255), max_size=63), st.binary(max_size=64)
+)
+def test_only_a_successful_answer_to_our_own_request_is_read(transaction, route, data):
+    request = smp.request(transaction, smp.NODE_INFO, route)
+    assert (len(request), request[3], request[7]) == (256, 1, len(route))
+    assert list(request[129 : 129 + len(route)]) == route
+    assert smp.payload(reply(request, data), transaction, smp.NODE_INFO) == data.ljust(64, b"\0")
+    for wrong in (request, reply(request, data, 0x800C), reply(request, data)[:100]):
+        assert smp.payload(wrong, transaction, smp.NODE_INFO) is None
+    assert smp.payload(reply(request, data), transaction ^ 1, smp.NODE_INFO) is None
+    assert smp.payload(reply(request, data), transaction, smp.PORT_INFO) is None
+
+
+@given(st.lists(words | st.none(), min_size=1, max_size=8), st.integers(0, 255))
+def test_no_switch_breaks_the_walk_or_keeps_it_going(answers, ports):
+    asked = []
+
+    def exchange(request):
+        asked.append(request)
+        data = answers[len(asked) % len(answers)]
+        if len(asked) == 1:
+            data = bytes([1, 1, 2, ports]) + (data or b"")
+        return b"" if data is None else reply(request, data)
+
+    assert_plain(smp.Walk(exchange, 1).neighbour())
+    assert len(asked) <= 2 + 2 * ports and {request[3] for request in asked} == {1}
+
+
+@given(st.booleans(), st.integers(0, packets.MAX_KEY), st.integers(0, 2**64 - 1), st.binary())
+def test_a_probe_reads_back_as_it_was_written(answer, key, sequence, padding):
+    packet = Packet(answer, key, sequence)
+    assert packets.parse(packet.encode() + padding) == packet
+    assert packets.parse(packet.encode()[:-1]) is None
+
+
+@given(st.binary(max_size=40) | st.binary(max_size=30).map(b"rdra\1".__add__))
+def test_no_datagram_breaks_the_probe_parser(data):
+    if packet := packets.parse(data):
+        assert (packet.encode()[:6], packet.encode()[8:]) == (data[:6], data[8:20])
+
+
+@given(st.text(max_size=30) | st.from_regex(r"[0-9.:a-f]{1,12},[0-9]{1,8},[0-9a-f]{1,8},1024"))
+def test_an_address_is_refused_or_reads_back_the_same(text):
+    assert (found := packets.address(text)) is None or packets.address(str(found)) == found
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "224.0.0.1,5,1,1024",
+        "255.255.255.255,5,1,1024",
+        "49152,5,1,1024",
+        "7,1,1,1024",
+        "7,5,80010000,1024",
+    ],
+)
+def test_no_node_can_aim_our_probes_at_a_group_or_a_management_queue(text):
+    assert packets.address(text) is None
+    assert packets.address("fd00::7,5,1,1024") == Address("fd00::7", 5, 1, 1024)

@@ -1,0 +1,160 @@
+"""Blocks, fabrics, wrong cables, and what is reported of them."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dra_driver.fabric import checks, findings, topology
+from dra_driver.fabric.findings import Kind
+from dra_driver.fabric.reports import Neighbour, State, Tally, Verdict, all_nics
+from tests.support import fabrics
+
+
+def found(reports, verdicts=None):
+    return findings.find(reports, verdicts or {}, topology.lay_out(reports, {}))
+
+
+def groups(labels, key):
+    values = {getattr(each, key) for each in labels.values()}
+    return sorted(sorted(n for n in labels if getattr(labels[n], key) == value) for value in values)
+
+
+def test_nodes_that_share_their_leaves_are_a_block_and_a_spine_joins_blocks():
+    reports = fabrics.rails(2, 2, 4)
+    labels = topology.lay_out(reports, {}).labels
+    assert groups(labels, "block") == [["n0", "n1"], ["n2", "n3"]]
+    assert groups(labels, "fabric") == [["n0", "n1", "n2", "n3"]]
+    assert not found(reports)
+    for name, nic in all_nics(reports).items():
+        fabrics.change(reports, name, neighbour=nic.neighbour._replace(uplinks=()))
+    assert groups(topology.lay_out(reports, {}).labels, "fabric") == [["n0", "n1"], ["n2", "n3"]]
+    fabrics.set_path(reports, "n0/nic0", "n3/nic0", State.LOST)
+    assert len(groups(topology.lay_out(reports, {}).labels, "fabric")) == 1
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "rails"),
+    [
+        ("n1/nic0", "n1/nic1", 2),
+        ("n1/nic0", "n1/nic7", 8),
+        ("n0/nic2", "n4/nic2", 4),
+        ("n0/nic0", "n2/nic1", 4),
+    ],
+)
+def test_two_swapped_cables_are_named_with_where_each_is_and_belongs(one, other, rails):
+    reports = fabrics.rails(2, 3, rails)
+    right = {name: fabrics.nic(reports, name).neighbour for name in (one, other)}
+    fabrics.swap(reports, one, other)
+    messages = {each.subject: each.message for each in found(reports)}
+    assert messages.keys() == right.keys()
+    assert f"cabled to {right[other]}," in messages[one]
+    assert all(messages[name].endswith(f"move the cable to {right[name]}") for name in right)
+
+
+def test_no_cable_is_blamed_without_a_clear_majority():
+    pair = fabrics.rails(1, 2, 4)
+    fabrics.swap(pair, "n0/nic0", "n0/nic1")
+    designed = fabrics.rails(1, 12, 4)
+    for number in range(4):
+        fabrics.change(designed, f"n{number}/nic3", neighbour=Neighbour("second-leaf"))
+    assert not found(pair) and not found(designed)
+
+
+@given(st.sampled_from([2, 4, 8]), st.integers(2, 5), st.data())
+def test_labels_stay_through_one_wrong_cable_and_any_silence(rails, per_block, data):
+    reports = fabrics.rails(3, per_block, rails)
+    before = topology.lay_out(reports, {}).labels
+    names = st.sampled_from(sorted(all_nics(reports)))
+    elsewhere = fabrics.nic(reports, data.draw(names)).neighbour
+    fabrics.change(reports, data.draw(names), neighbour=elsewhere)
+    for name in data.draw(st.lists(names)):
+        fabrics.change(reports, name, neighbour=None)
+    assert topology.lay_out(reports, before).labels == before
+
+
+def test_a_node_that_is_moved_joins_its_new_block_and_a_new_leaf_renames_none():
+    reports = fabrics.rails(2, 3, 4)
+    before = topology.lay_out(reports, {}).labels
+    reports["n0"] = reports["n5"]
+    for name in fabrics.on_leaf(reports, "leaf-1-0"):
+        fabrics.change(reports, name, neighbour=Neighbour("replacement", "other"))
+    assert topology.lay_out(reports, before).labels == {**before, "n0": before["n5"]}
+
+
+@given(st.text(max_size=64))
+def test_a_label_is_valid_whatever_the_switch_is_called(name):
+    reports = fabrics.rails(1, 1, 1)
+    fabrics.change(reports, "n0/nic0", neighbour=Neighbour("id", name))
+    for value in topology.lay_out(reports, {}).labels["n0"]:
+        assert re.fullmatch("[a-z0-9][a-z0-9-]{0,61}[a-z0-9]", value)
+
+
+@pytest.fixture
+def reports():
+    return fabrics.rails(4, 4, 2, probed=True)
+
+
+@pytest.mark.parametrize("how", ["black hole", "links down", "uplinks down"])
+def test_a_switch_whose_nics_all_fail_is_named_once_in_their_place(reports, how):
+    names = fabrics.on_leaf(reports, "leaf-1-0")
+    for name in names:
+        if how == "black hole":
+            fabrics.cut_off(reports, name)
+        elif how == "links down":
+            fabrics.change(reports, name, down=True, address="")
+        else:
+            for peer in fabrics.nic(reports, name).paths.keys() - set(names):
+                fabrics.set_path(reports, name, peer, State.LOST)
+    verdicts = {name: Verdict("e1", (), True) for name in names if how == "black hole"}
+    assert [each[:2] for each in found(reports, verdicts)] == [(Kind.SWITCH_FAILED, "leaf-1-0")]
+
+
+def test_a_small_mtu_is_laid_to_the_port_that_all_its_paths_share(reports):
+    for peer in fabrics.nic(reports, "n5/nic1").paths:
+        fabrics.set_path(reports, "n5/nic1", peer, State.SMALL)
+    [finding] = found(reports)
+    assert finding[:2] == (Kind.MTU_TOO_SMALL, "n5/nic1")
+    assert finding.message.endswith("raise the MTU of leaf-1-1 port 2")
+
+
+def test_a_path_is_reported_when_both_ends_say_so_and_a_dead_agent_is_only_silent(reports):
+    peers = sorted(fabrics.nic(reports, "n0/nic0").paths)
+    for peer in peers:
+        fabrics.set_path(reports, peer, "n0/nic0", State.LOST, both=False)
+    assert not found(reports) and findings.is_silent("n0/nic0", all_nics(reports))
+    fabrics.set_path(reports, "n0/nic0", peers[0], State.LOST)
+    assert [each[:2] for each in found(reports)] == [(Kind.PATH_FAILED, f"n0/nic0 {peers[0]}")]
+
+
+def test_hitting_the_limit_is_said(reports):
+    verdicts = {"n0/nic0": Verdict("e", ("a", "b"), True), "n9/nic1": Verdict("e", ("a", "b"))}
+    *unreachable, limit = found(reports, verdicts)
+    assert [each.subject for each in unreachable] == list(verdicts)
+    assert (limit.kind, limit.nics) == (Kind.PROBE_LIMIT, ("n9/nic1",))
+
+
+@pytest.mark.parametrize(("nodes", "peers"), [(2, 1), (9, 8), (200, 8)])
+def test_a_check_costs_each_nic_a_few_peers(nodes, peers):
+    plan = checks.plan(all_nics(fabrics.rails(1, nodes, 2, probed=True)))
+    sizes = [len(survey.peers) for devices in plan.values() for survey in devices.values()]
+    assert sizes == [peers] * 2 * nodes
+
+
+@pytest.mark.parametrize(
+    ("there", "back", "problem"),
+    [
+        ((10, 9), (9, 10), ""),
+        ((4, 4), (10, 10), ""),
+        ((8, 9), (9, 7), "7 of 40 probes were lost"),
+        ((10, 0), (10, 0), "no probe of full size came back"),
+        ((0, 0), (0, 0), "no probe came back"),
+    ],
+)
+def test_a_checked_path_fails_on_what_both_its_ends_saw(there, back, problem):
+    tallies = {
+        "a/0": {"b/0": Tally(10, *there), "c/0": Tally(10, 0, 0)},
+        "b/0": {"a/0": Tally(10, *back)},
+    }
+    assert [each.problem for each in checks.outcomes(tallies)] == [problem]
