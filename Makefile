@@ -17,7 +17,7 @@ test: $(DEV)  ## unit and integration layers
 	$(BIN)/pytest $(ARGS)
 
 e2e: $(DEV)  ## needs root
-	$(BIN)/pytest --verbose --durations=10 tests/e2e $(ARGS)
+	$(BIN)/pytest --verbose --durations=10 tests/privileged tests/e2e $(ARGS)
 
 soak: $(DEV)
 	RDMA_DRA_SOAK_KILLS=200 RDMA_DRA_SOAK_FAULTS=10000 $(BIN)/pytest -k soak -rP --show-capture=stdout

@@ -10,8 +10,7 @@ from pathlib import Path
 import yaml
 
 from dra_driver.config import native, parameters
-from dra_driver.demo import binaries, samples
-from dra_driver.model import DRIVER
+from dra_driver.demo import binaries, objects, samples
 
 ROOT = Path(__file__).resolve().parent.parent
 CHART = ROOT / "deploy/helm/rdma-dra"
@@ -43,18 +42,9 @@ def _with_config(path: Path) -> str:
 
 def definition() -> Iterator[tuple[Path, str]]:
     schema = json.loads((ROOT / "api/rdma-node.schema.json").read_text())
-    version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
-    document = {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"rdmanodes.{DRIVER}"},
-        "spec": {
-            "group": DRIVER,
-            "scope": "Cluster",
-            "names": {"kind": "RdmaNode", "plural": "rdmanodes", "singular": "rdmanode"},
-            "versions": [{**version, "schema": {"openAPIV3Schema": schema}}],
-        },
-    }
+    head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    document = head | objects.rdma_node_definition()
+    document["spec"]["versions"][0]["schema"] = {"openAPIV3Schema": schema}
     header = "# Made from api/rdma-node.schema.json by `make generate`. Do not edit.\n"
     yield CHART / "templates/rdmanode-crd.yaml", header + yaml.safe_dump(document, sort_keys=False)
 

@@ -45,6 +45,43 @@ spec:
             summary: "{{ $labels.counter }} is rising for {{ $labels.device }} on {{ $labels.node }}"
             description: The cable or a transceiver is probably failing.
             runbook_url: docs/troubleshooting.md#rdmalinkerrors
+        - alert: RdmaNicUnreachable
+          expr: rdma_dra_probe_unreachable == 1
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.device }} on {{ $labels.node }} has its link up, and no other NIC can reach it"
+            description: A job on it hangs. Unless probes.mode is enforce, it is still on offer.
+            runbook_url: docs/troubleshooting.md#rdmanicunreachable
+        - alert: RdmaFabricFault
+          expr: max by (kind) (rdma_dra_controller_fabric_faults{kind!="Unreachable"}) > 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: "The fabric has a fault of the kind {{ $labels.kind }}"
+            description: Run `kubectl rdma fabric`, which names the NIC and the switch port.
+            runbook_url: docs/troubleshooting.md#rdmafabricfault
+        - alert: RdmaProbeLoss
+          # Loss to one peer alone, or of every probe, may be no more than a dead agent at the far end.
+          expr: >-
+            count by (node, device) (
+            sum without (size) (rate(rdma_dra_probe_lost_total[5m]))
+            / sum without (size) (rate(rdma_dra_probe_lost_total[5m]) + rate(rdma_dra_probe_answered_total[5m]))
+            > 0.02 < 0.9) > 1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.device }} on {{ $labels.node }} loses probes to several peers"
+            description: Its cable, its switch port or the uplinks of its leaf drop packets.
+            runbook_url: docs/troubleshooting.md#rdmaprobeloss
+        - alert: RdmaProberFailing
+          expr: count by (node) (rdma_dra_probe_active{reason=~".*(prober|ibv_|libibverbs).*"} == 0)
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: "The prober on {{ $labels.node }} does not work"
+            description: Pods still get its NICs, but a black hole there would go unseen.
+            runbook_url: docs/troubleshooting.md#rdmaproberfailing
         - alert: RdmaPodsRefused
           expr: increase(rdma_dra_prepare_errors_total[10m]) > 3 or increase(rdma_dra_allocate_errors_total[10m]) > 0
           labels: {severity: warning}

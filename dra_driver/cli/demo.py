@@ -3,14 +3,17 @@
 import argparse
 import shutil
 import signal
+import sys
 import tempfile
 import textwrap
 import time
 from pathlib import Path
 
-from dra_driver.cli import flags, terminal
+from dra_driver.cli import fabric, flags, terminal
 from dra_driver.demo import binaries, samples, story
 from dra_driver.host.discovery import SIMULATED_MARKER
+from dra_driver.kube import credentials
+from dra_driver.kube.client import Client
 from dra_driver.model import Error
 
 _MAX_TEMPORARY_PATH = 40  # so that the sockets below it fit in a Unix address
@@ -38,6 +41,7 @@ def run(options: argparse.Namespace) -> int:
         story.stage(Path(directory), _say, options.sample) as stage,
     ):
         _tell(stage)
+        _tell_of_fabric(stage)
         if options.keep:
             _keep(stage)
     return 0
@@ -70,6 +74,20 @@ def _tell(stage: story.Stage) -> None:
     _show(stage.run_pod("trainer-1"))
 
 
+def _tell_of_fabric(stage: story.Stage) -> None:
+    _step(f"{len(story.PLACES) - 1} more nodes join, and the controller maps their sample switches")
+    stage.grow()
+    blocks = stage.blocks()
+    for block in sorted(set(blocks.values())):
+        _say(f"block {block}: {' '.join(node for node in blocks if blocks[node] == block)}")
+    for finding in fabric.fetch(Client(credentials.load(str(stage.plane.kubeconfig)))).findings:
+        _say(f"{finding.kind}: {finding.message}")
+
+    _step("A job of 3 pods asks to stay in one block")
+    for node in sorted(stage.run_job("job", 3)):
+        _say(f"scheduler:  {node}, in block {blocks[node]}")
+
+
 def _show(placement: story.Placement) -> None:
     _say(f"scheduler:  {placement.device} on {story.NODE}")
     _say(f"container:  {' '.join(placement.nodes)}")
@@ -81,6 +99,7 @@ def _keep(stage: story.Stage) -> None:
     _step("The cluster stays up until Ctrl-C. In another terminal:")
     _say(f"export KUBECONFIG={stage.plane.kubeconfig}")
     _say(f"{binaries.find('kubectl')} get resourceslices,resourceclaims")
+    _say(f"{sys.executable} -m dra_driver fabric")
     _say(f"echo '4: ACTIVE' > {stage.host.sys}/class/infiniband/{stage.failed[0]}/ports/1/state")
     try:
         while True:

@@ -76,16 +76,18 @@ class Leader:
         # One after another, because a page of raw objects is larger than all of the digests.
         for kind in self.cache.kinds:
             self._loop(kind.name, kind.run)
-            while not kind.synced.wait(1):
-                if self.ended.is_set():
-                    return
+            if not self._wait_for(kind.synced):
+                return
         self._loop("devicetaintrules", self.cache.taint_rules.run)
-        self._loop("rdmanodes", self.cache.rdma_nodes.run)
-        self._loop("judge", self._probes.judge)
-        self._loop("map", self.fabric.draw)
         for reconciler in self._reconcilers:
             self._loop(reconciler.queue.name, reconciler.run)
         self._loop("addresses", self._sweeper.run)
+        # The fabric comes last, since no news of a failed device should wait for it.
+        self._loop("rdmanodes", self.cache.rdma_nodes.run)
+        if not self._wait_for(self.cache.rdma_nodes.settled):
+            return
+        self._loop("judge", self._probes.judge)
+        self._loop("map", self.fabric.draw)
         self._synced = True
         log.info("synced in %.1f s", time.monotonic() - started)
 
@@ -94,6 +96,13 @@ class Leader:
         problems = [condition.problem for condition in conditions if condition.problem]
         current = self._synced and self.cache.current
         return problems or ([] if current else ["the copy of the cluster is not current yet"])
+
+    def _wait_for(self, listed: threading.Event) -> bool:
+        """Returns False if the term ends first."""
+        while not listed.wait(1):
+            if self.ended.is_set():
+                return False
+        return True
 
     def _loop(self, name: str, run: Callable[[threading.Event], None]) -> None:
         self._supervisor.spawn(name, lambda: run(self.ended))

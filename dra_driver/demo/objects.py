@@ -33,6 +33,19 @@ def compute_class() -> Object:
     return manifest
 
 
+def rdma_node_definition() -> Object:
+    """Returns the chart's CRD without its schema, for a cluster that has no chart."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    version = {"name": "v1alpha1", "served": True, "storage": True, "subresources": {"status": {}}}
+    spec = {
+        "group": DRIVER,
+        "scope": "Cluster",
+        "names": {"kind": "RdmaNode", "plural": "rdmanodes", "singular": "rdmanode"},
+        "versions": [version | {"schema": schema}],
+    }
+    return {"metadata": {"name": f"rdmanodes.{DRIVER}"}, "spec": spec}
+
+
 def devices(class_name: str = "rdma", *, count: int = 1, cel: str = "") -> Object:
     """A claim's spec, with one request called `nic`."""
     request: Object = {"deviceClassName": class_name, "count": count}

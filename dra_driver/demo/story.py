@@ -3,31 +3,46 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from dra_driver.demo import hosts, objects, samples
+from dra_driver.demo import hosts, objects, samples, switches
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
+from dra_driver.fabric.topology import BLOCK_LABEL
 from dra_driver.kube import credentials, device_status, fields
 from dra_driver.kube.client import (
     CLAIM_TEMPLATES,
     CLAIMS,
     DEVICE_CLASSES,
+    NODES,
     PODS,
     SLICES,
     Client,
     Object,
+    Resource,
 )
-from dra_driver.kube.objects import Pod
+from dra_driver.kube.objects import Pod, Stored
 from dra_driver.model import DRIVER, Error, Value
 
 T = TypeVar("T")
 
 NODE = "gpu-node"
+# Each has a block and a port on that block's leaves. The first of them is NODE.
+PLACES = {
+    NODE: ("a", 1),
+    **{
+        f"gpu-{block}{port}": (block, port)
+        for block in "ab"
+        for port in (1, 2, 3)
+        if (block, port) != ("a", 1)
+    },
+}
+MISCABLED = "gpu-b2"
+_DEFINITIONS = Resource[Stored]("apiextensions.k8s.io/v1", "customresourcedefinitions")
 SELECTOR = f'device.attributes["{DRIVER}"].rateGbps >= 100'
 _PATIENCE_SECONDS = 120
 
@@ -53,6 +68,9 @@ class Stage:
         self._kubelet = kubelet
         self._agent = agent
         self._client = Client(credentials.load(str(plane.kubeconfig)))
+        self.grow: Callable[[], None] = lambda: (
+            None
+        )  # This starts the other nodes and the controller.
 
     def set_up(self) -> None:
         objects.add_node(self._client, NODE)
@@ -68,7 +86,7 @@ class Stage:
         """Returns the attributes of each device in the node's slices."""
         return {
             device["name"]: fields.attributes(device)
-            for item in self._client.list(SLICES)
+            for item in self._client.list(SLICES, fieldSelector=f"spec.nodeName={NODE}")
             for device in item["spec"]["devices"] or ()
         }
 
@@ -106,6 +124,39 @@ class Stage:
 
         return self._until(f"Ready={status} on {claim}", find)
 
+    def blocks(self) -> dict[str, str]:
+        """Waits until every agent has reported, and the controller has labelled every node."""
+
+        def find() -> dict[str, str] | None:
+            nodes = (item["metadata"] for item in self._client.list(NODES))
+            found = {each["name"]: each["labels"].get(BLOCK_LABEL, "") for each in nodes}
+            return found if all(found.values()) and len(set(found.values())) == 2 else None
+
+        return self._until("the nodes' labels", find)
+
+    def run_job(self, name: str, size: int) -> list[str]:
+        """Returns the nodes of pods that want a node each, and all of them one block."""
+        self._client.create(
+            CLAIM_TEMPLATES, objects.template("default", name, objects.devices("rdma-compute"))
+        )
+        members = {"labelSelector": {"matchLabels": {"job": name}}}
+        required = "requiredDuringSchedulingIgnoredDuringExecution"
+        affinity = {
+            "podAffinity": {required: [members | {"topologyKey": BLOCK_LABEL}]},
+            "podAntiAffinity": {required: [members | {"topologyKey": "kubernetes.io/hostname"}]},
+        }
+        for n in range(size):
+            pod = objects.pod("default", f"{name}-{n}", template=name, affinity=affinity)
+            pod["metadata"]["labels"] = {"job": name}
+            self._client.create(PODS, pod)
+
+        def placed() -> list[str] | None:
+            pods = self._client.list(PODS, "default", labelSelector=f"job={name}")
+            nodes = [pod["spec"].get("nodeName", "") for pod in pods]
+            return nodes if all(nodes) else None
+
+        return self._until(f"the scheduler to place {name}", placed)
+
     def check(self) -> None:
         self.plane.check()
         self._agent.check()
@@ -126,23 +177,44 @@ def stage(
 ) -> Iterator[Stage]:
     with ExitStack() as stack:
         plane = stack.enter_context(ControlPlane(directory / "cluster", progress=progress))
-        host = samples.build(sample, directory / "host")
-        kubelet = stack.enter_context(StandInKubelet(directory / "k", directory / "cdi"))
-        flags = {
-            "node-name": NODE,
-            "host-root": host.root,
-            "kubeconfig": plane.kubeconfig,
-            "kubelet-dir": kubelet.paths.root,
-            "cdi-dir": kubelet.cdi_directory,
-            "nri-socket": directory / "nri.sock",
-        }
-        command = [sys.executable, "-m", "dra_driver", "node"]
-        command += [f"--{flag}={value}" for flag, value in flags.items()]
-        # The user's own RDMA_DRA_* settings are for a real node.
-        env = {key: value for key, value in os.environ.items() if not key.startswith("RDMA_DRA_")}
-        agent = stack.enter_context(
-            Process(command, directory / "agent.log", name="the agent", env=env)
-        )
-        running = Stage(plane, host, kubelet, agent)
+        client = Client(credentials.load(str(plane.kubeconfig)))
+        client.create(_DEFINITIONS, objects.rdma_node_definition())
+        plane.kubectl("wait", "--for=condition=Established", "crd", "--all")
+
+        def run(command: str, log: Path, flags: Mapping[str, object]) -> Process:
+            words = [
+                sys.executable,
+                "-m",
+                "dra_driver",
+                command,
+                f"--kubeconfig={plane.kubeconfig}",
+            ]
+            words += [f"--{flag}={value}" for flag, value in flags.items()]
+            # The user's own RDMA_DRA_* settings are for a real node.
+            env = {k: value for k, value in os.environ.items() if not k.startswith("RDMA_DRA_")}
+            return stack.enter_context(Process(words, log, name=f"the {log.stem}", env=env))
+
+        def add_agent(name: str, home: Path) -> tuple[hosts.HostTree, StandInKubelet, Process]:
+            host = samples.build(sample, home / "host")
+            kubelet = stack.enter_context(StandInKubelet(home / "k", home / "cdi"))
+            memory = kubelet.paths.plugin_directory
+            switches.connect(host.root, memory, *PLACES[name], swapped=name == MISCABLED)
+            flags = {
+                "node-name": name,
+                "host-root": host.root,
+                "kubelet-dir": kubelet.paths.root,
+                "cdi-dir": kubelet.cdi_directory,
+                "nri-socket": home / "nri.sock",
+            }
+            return host, kubelet, run("node", home / "agent.log", flags)
+
+        def grow() -> None:
+            for number, name in enumerate(list(PLACES)[1:]):
+                objects.add_node(client, name)
+                add_agent(name, directory / str(number))
+            run("controller", directory / "controller.log", {"leader-elect": "false"})
+
+        running = Stage(plane, *add_agent(NODE, directory))
+        running.grow = grow
         running.set_up()
         yield running

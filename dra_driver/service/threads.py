@@ -80,6 +80,7 @@ class Signal:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._listeners: tuple[threading.Event, ...] = ()
+        self._postponing: set[int] = set()
 
     def connect(self, wake: threading.Event) -> None:
         with self._lock:
@@ -94,7 +95,20 @@ class Signal:
             with self._lock:
                 self._listeners = tuple(other for other in self._listeners if other is not wake)
 
+    @contextmanager
+    def postponed(self, later: Callable[[Callable[[], None]], bool]) -> Iterator[None]:
+        """Folds this thread's sends into one, which `later` makes, or declines by returning False."""
+        self._postponing.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._postponing.discard(threading.get_ident())
+            if not later(self.send):
+                self.send()
+
     def send(self) -> None:
+        if threading.get_ident() in self._postponing:
+            return
         for wake in self._listeners:
             if not wake.is_set():
                 wake.set()

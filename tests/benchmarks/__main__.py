@@ -1,24 +1,29 @@
 """Measures the node agent as a process against a real API server. See docs/performance.md."""
 
 import argparse
+import os
+import subprocess
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
 from dra_driver.demo.control_plane import ControlPlane
-from dra_driver.demo.hosts import HostTree
-from dra_driver.host.discovery import Host
+from dra_driver.demo.hosts import link
+from dra_driver.demo.process import Process
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
-from tests.benchmarks.contenders import Floor, Ours, Peer, add_functions
-from tests.benchmarks.usage import cpu_seconds, rss_mib
+from dra_driver.rpc import device_plugin_pb2
+from tests.benchmarks.contenders import Floor, Ours, Peer
+from tests.benchmarks.usage import cpu_seconds, idle_percent, rss_mib
+from tests.support import hosts
+from tests.support.cluster import Cluster
+from tests.support.node import IB_RESOURCE
 
-ROUNDS = 20
-CALLS_A_ROUND = 20
-IDLE_SECONDS = 60
+CALLS = 400
 
 
 def report(measure, ours, other=None, unit="ms", against=""):
@@ -29,8 +34,8 @@ def report(measure, ours, other=None, unit="ms", against=""):
     print(line.rstrip(), flush=True)
 
 
-def prepare_medians(holding, *, gap=0.0, calls=CALLS_A_ROUND):
-    """The p50 of each (contender, claims held), in alternating runs, which share the noise."""
+def prepare_medians(holding, gap=0.02):
+    """The p50 of each (contender, claims held). They take turns, and so share the noise."""
     with ExitStack() as stack:
         probes, samples = [], [[] for _ in holding]
         for contender, held in holding:
@@ -39,37 +44,37 @@ def prepare_medians(holding, *, gap=0.0, calls=CALLS_A_ROUND):
             for claim in others:
                 contender.prepare(claim)
         time.sleep(3 + max(held for _, held in holding) / 50)  # for the claims' status writes
-        for _ in range(ROUNDS):
+        for _ in range(CALLS):
             for (contender, _), probe, times in zip(holding, probes, samples, strict=True):
-                for _ in range(calls):
-                    times.append(contender.prepare(probe))
-                    contender.unprepare(probe)
-                    time.sleep(gap)
-                time.sleep(0.2)  # or its background work would be charged to the next contender
+                time.sleep(gap)
+                times.append(contender.prepare(probe))
+                contender.unprepare(probe)
     return [median(times) for times in samples]
 
 
 def prepare(bench):
-    rival, name = bench.rival, bench.rival_name
-    report(
-        "Prepare p50, 1 held",
-        *prepare_medians([(Ours(bench, 8), 1), (rival(bench, 8), 1)]),
-        against=name,
-    )
-    for label, options in (("close together", {}), ("100 ms apart", {"gap": 0.1, "calls": 5})):
-        pair = [(Ours(bench, 101), 100), (rival(bench, 101), 100)]
-        report(
-            f"Prepare p50, 100 held, calls {label}", *prepare_medians(pair, **options), against=name
-        )
+    for held in (1, 100):
+        pair = [(Ours(bench, 101), held), (bench.rival(bench, 101), held)]
+        report(f"Prepare p50, {held} held", *prepare_medians(pair), against=bench.rival_name)
 
 
 def thousand(bench):
-    pair = [(Ours(bench, 1001), 1000), (Ours(bench, 8), 1)]
-    report("Prepare p50, 1,000 held", *prepare_medians(pair), against="ours, 1 held")
-    with Ours(bench, 1000) as ours:
-        ours.prepare(*ours.claims(1000))
-        time.sleep(30)  # for the claims' status writes, and some rescans
-        report("RSS, 1,000 devices held", rss_mib(ours.process), unit="MiB")
+    with Ours(bench, 1024, hosts.add_virtual_functions) as ours:
+        report("Idle CPU, 1,024 VFs", idle_percent([ours.process], 10)[0], unit="%")
+        units = list(ours.kubelet.units[IB_RESOURCE])
+        request = device_plugin_pb2.PreferredAllocationRequest()
+        request.container_requests.add(available_deviceIDs=units, allocation_size=32)
+        before = cpu_seconds(ours.process)
+        for _ in range(20):
+            ours.kubelet.call_plugin(IB_RESOURCE, "GetPreferredAllocation", request)
+        report(
+            "GetPreferredAllocation, 32 of 1,024, CPU", (cpu_seconds(ours.process) - before) / 20
+        )
+        claims = ours.claims(1024)
+        for first in range(0, len(claims), 64):
+            ours.prepare(*claims[first : first + 64])
+        report("Idle CPU, 1,024 VFs, all held", idle_percent([ours.process], 30)[0], unit="%")
+        report("RSS, 1,024 VFs, all held", rss_mib(ours.process), unit="MiB")
 
 
 def burst(bench):
@@ -97,46 +102,49 @@ def start(bench):
 
 def idle(bench):
     with ExitStack() as stack:
-        running = [stack.enter_context(kind(bench, 8)) for kind in bench.processes]
-        time.sleep(30)
-        writes = running[0].process.metric("rdma_dra_api_writes_total")
-        before = [cpu_seconds(contender.process) for contender in running]
-        time.sleep(IDLE_SECONDS)
-        used = [
-            cpu_seconds(c.process) - seconds for c, seconds in zip(running, before, strict=True)
-        ]
-        report(
-            "Idle RSS",
-            *(rss_mib(contender.process) for contender in running),
-            unit="MiB",
-            against="peer",
-        )
-        report("Idle CPU, 8 NICs", 100 * used[0] / IDLE_SECONDS, unit="%")
-        report(
-            "Idle API writes",
-            running[0].process.metric("rdma_dra_api_writes_total") - writes,
-            unit="",
-        )
+        running = [stack.enter_context(kind(bench, 8)).process for kind in bench.processes]
+        time.sleep(10)
+        writes = running[0].metric("rdma_dra_api_writes_total")
+        report("Idle CPU, 8 NICs", *idle_percent(running, 20), unit="%", against="peer")
+        report("Idle RSS", *map(rss_mib, running), unit="MiB", against="peer")
+        report("Idle API writes", running[0].metric("rdma_dra_api_writes_total") - writes, unit="")
 
 
-def discovery(bench):
-    seconds = {}
-    for count in (1024, 100):
-        host = Host(add_functions(HostTree(bench.directory / f"vfs-{count}"), count).root)
-        times = []
-        for _ in range(7):
-            started = time.perf_counter()
-            assert len(host.discover()) == count
-            times.append(time.perf_counter() - started)
-        seconds[count] = median(times) / count
-    report("Discovery of each of 1,024 functions", *seconds.values(), against="each of 100")
+def link_events(bench):
+    """A veth gives the kernel's own event, and a file stands in for the port's state."""
+    if os.geteuid():
+        print("Link down with an event: not measured, as it needs root")
+        return
+    with Process(["unshare", "--net", "sleep", "infinity"], bench.directory / "netns.log") as host:
+        namespace = Path(f"/proc/{host.pid}/ns/net")
+        host.wait_until(lambda: namespace.readlink() != Path("/proc/self/ns/net").readlink())
+
+        def ip(command):
+            subprocess.run(["nsenter", f"--net={namespace}", "ip", *command.split()], check=True)
+
+        def fail(n):
+            ours.host.nics[f"mlx5_{n}"].set_state("DOWN")
+            ip(f"link set far{n} down")
+
+        ours, times = Ours(bench, 16), []
+        link(ours.host.root / "proc/1/ns/net", namespace)
+        for n in range(16):
+            ip(f"link add ib{n} up type veth peer name far{n}")
+            ip(f"link set far{n} up")
+        with ours:
+            for n in range(16):
+                time.sleep(1.1 + n / 16)
+                times.append(ours.time_slices(partial(fail, n), listed(15 - n)))
+    report("Link down with an event, to withdrawn, median", median(times))
+    report("Link down with an event, to withdrawn, worst", max(times))
+
+
+def listed(count):
+    return lambda event: len(event["object"]["spec"]["devices"] or ()) == count
 
 
 def reactions(bench):
     """The worst of 8 tries each, spread over the poll's phase."""
-
-    def listed(count):
-        return lambda event: len(event["object"]["spec"]["devices"] or ()) == count
 
     def kubelet_restart():
         ours.kubelet.stop()
@@ -170,7 +178,7 @@ def reactions(bench):
             report(f"{name}, worst", max(times))
 
 
-MEASURES = {f.__name__: f for f in (prepare, thousand, burst, start, idle, discovery, reactions)}
+MEASURES = {f.__name__: f for f in (prepare, thousand, burst, start, idle, link_events, reactions)}
 
 
 def main():
@@ -186,6 +194,7 @@ def main():
             Path(directory, "cluster"), scheduler=False, controller_manager=False
         ) as plane,
     ):
+        Cluster(plane)  # This installs the CRD, so that our agent reports its NICs.
         bench = SimpleNamespace(
             directory=Path(directory),
             tmpfs=Path(tmpfs),

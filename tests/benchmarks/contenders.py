@@ -54,7 +54,7 @@ class Contender:
         registered = self.kubelet.registrations.count(self.driver)
         seconds = self.time_slices(self.spawn, lambda event: event["type"] == "ADDED")
         eventually(lambda: self.kubelet.registrations.count(self.driver) > registered)
-        eventually(lambda: len(self.devices()) == self.size)
+        eventually(lambda: len(self.devices()) >= self.size)
         return seconds
 
     def time_slices(self, action, happened):
@@ -108,12 +108,15 @@ class Contender:
 
 
 class Ours(Contender):
-    def __init__(self, bench, devices):
+    def __init__(self, bench, devices, populate=None):
         super().__init__(bench, devices)
-        root = self.directory / "host"
-        self.host = (
-            hosts.gpu_server(root) if devices == 8 else add_functions(hosts.HostTree(root), devices)
-        )
+        self.host = hosts.HostTree(self.directory / "host")
+        if populate:
+            populate(self.host)
+        elif devices == 8:
+            self.host = hosts.gpu_server(self.host.root)
+        else:
+            add_functions(self.host, devices)
 
     def spawn(self):
         flags = {

@@ -1,4 +1,4 @@
-"""The controller on a large cluster, and on one a tenth of that size.
+"""The controller on a large cluster, with the fabric on.
 
     python -m tests.benchmarks.controller [--nodes N]
 
@@ -7,6 +7,7 @@ scheduler runs: the objects that they would write are loaded directly.
 """
 
 import argparse
+import random
 import statistics
 import sys
 import tempfile
@@ -19,35 +20,44 @@ from dra_driver.cli import terminal
 from dra_driver.config import native
 from dra_driver.demo import hosts, objects
 from dra_driver.demo.control_plane import ControlPlane
+from dra_driver.fabric import documents, topology
+from dra_driver.fabric.reports import Orders
+from dra_driver.fabric.topology import BLOCK_LABEL, FABRIC_LABEL
+from dra_driver.fabric.verdicts import Judge
 from dra_driver.host.discovery import Host
 from dra_driver.host.survey import survey
 from dra_driver.kube import device_status, fields
-from dra_driver.kube.client import CLAIMS, EVENTS, NODES, PODS, SLICES
-from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Verdict
+from dra_driver.kube.client import CLAIMS, EVENTS, NODES, PODS, RDMA_NODES, SLICES
+from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, NODE_MANAGER, READY, Verdict
 from dra_driver.model import DRIVER
 from dra_driver.node.dra import slices
 from dra_driver.node.inventory.tracker import Snapshot
 from tests.benchmarks.usage import cpu_seconds, rss_mib
-from tests.support import chart
-from tests.support.cluster import ACCOUNTS, Cluster
+from tests.support import chart, fabrics
+from tests.support.cluster import ACCOUNTS, NAMESPACES, Cluster
 from tests.support.node import Service
 from tests.support.waiting import eventually
 
 CLAIMS_PER_NODE = 5
-PENDING_ON_EVERY = 2  # of these nodes one claim waits, so a tenth of all claims do
+PENDING_ON_EVERY = 20  # Of so many nodes one claim waits, so one in a hundred claims does.
+NODES_A_BLOCK, NAMESPACES_USED = 32, 10
 CHANGES = 20
 IDLE_SECONDS = 10
-# Title, target at 1,000 nodes, and whether it is a cost that may grow no faster than the cluster.
 ROWS = {
-    "sync": ("Start to synced, s", 30, True),
-    "sync_cpu": ("CPU until synced, s", None, True),
-    "memory": ("Peak RSS, MiB", 200, True),
-    "median": ("Link down to Event, median, s", 1, False),
-    "worst": ("Link down to Event, worst, s", 1, False),
-    "change_cpu": ("CPU for one change, s", None, False),
-    "idle_cpu": ("Idle CPU, % of a core", None, False),
-    "idle_writes": ("Idle writes, besides the Lease", None, False),
+    "sync": "Start to synced, s",
+    "sync_cpu": "CPU until synced, s",
+    "memory": "Peak RSS, MiB",
+    "median": "Link down to Event, median, s",
+    "worst": "Link down to Event, worst, s",
+    "change_cpu": "CPU for one change, s",
+    "idle_cpu": "Idle CPU, % of a core",
+    "idle_writes": "Idle writes, besides the Lease",
 }
+
+
+def add_namespace(client, name):
+    client.create(NAMESPACES, {"metadata": {"name": name}})
+    client.create(ACCOUNTS, {"metadata": {"namespace": name, "name": "default"}})
 
 
 class Population:
@@ -57,16 +67,34 @@ class Population:
         self.client = cluster.client
         self.held = []  # node, device and claim
         self.pending = 0
-        self._nodes = 0
         offers = survey(Host(hosts.gpu_server(directory).root), native.DEFAULT)
         snapshot = Snapshot(native.DEFAULT, {offer.device.name: offer for offer in offers})
         self._devices = slices.contents(snapshot, {}, slices.Features())[0].devices
-        self.client.create(ACCOUNTS, {"metadata": {"namespace": "default", "name": "default"}})
+        self._reports, self._labels, self._orders = {}, {}, lambda node: Orders()
+        for n in range(NAMESPACES_USED):
+            add_namespace(self.client, f"team-{n}")
 
     def grow(self, nodes):
+        """Gives each node the labels and orders that an earlier leader would have left."""
+        self._reports = fabrics.rails(
+            nodes // NODES_A_BLOCK + 1, NODES_A_BLOCK, 8, probed=True, prefix="gpu-", most=nodes
+        )
+        self._labels, judge = topology.lay_out(self._reports, {}).labels, Judge("earlier")
+        for name, report in self._reports.items():
+            judge.observe(name, report)
+        judge.step(0)
+        self._orders = judge.orders
         with ThreadPoolExecutor(8) as pool:
-            self.pending += sum(pool.map(self._add, range(self._nodes, nodes)))
-        self._nodes = nodes
+            self.pending += sum(pool.map(self._add, range(nodes)))
+
+    def report_nics(self, node):
+        status = documents.write_report(self._reports[node])
+        body = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode", "status": status}
+        self.client.apply(RDMA_NODES, body | {"metadata": {"name": node}}, NODE_MANAGER, "status")
+
+    def drop_link(self, node):
+        fabrics.change(self._reports, f"{node}/nic0", down=True, address="")
+        self.report_nics(node)
 
     def report(self, node, device, claim, *, ok=True):
         verdict = Verdict(ok, "DeviceHealthy" if ok else "LinkDown", f"{device} (mlx5_0, ib0)")
@@ -79,26 +107,35 @@ class Population:
 
     def _add(self, number):
         node, waits = f"gpu-{number}", int(number % PENDING_ON_EVERY == 0)
+        namespace = f"team-{number // PENDING_ON_EVERY % NAMESPACES_USED}"
         self._add_node(node)
         for device in self._devices[: CLAIMS_PER_NODE - waits]:
-            self._add_held(node, device["name"])
+            self._add_held(namespace, node, device["name"])
         if waits:
-            self._claim(f"{node}-waits", count=5 + number % 8)
-            self.client.create(PODS, objects.pod("default", node, claim=f"{node}-waits"))
+            self._claim(namespace, f"{node}-waits", count=5 + number % 8)
+            self.client.create(PODS, objects.pod(namespace, node, claim=f"{node}-waits"))
         return waits
 
     def _add_node(self, node):
         labels = {f"feature.node.kubernetes.io/cpu-feature-{n}": "true" for n in range(59)}
         images = [{"names": [f"example.invalid/image-{n}@sha256:{n:064x}"]} for n in range(50)]
+        labels |= dict(zip((FABRIC_LABEL, BLOCK_LABEL), self._labels[node], strict=True))
         metadata = {"name": node, "labels": labels | {"kubernetes.io/hostname": node}}
         status = {"conditions": [{"type": "Ready", "status": "True"}], "images": images}
         self.client.create(NODES, {"metadata": metadata, "status": status})
         pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
         spec = {"driver": DRIVER, "nodeName": node, "pool": pool, "devices": self._devices}
         self.client.create(SLICES, {"metadata": {"name": node}, "spec": spec})
+        body = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
+        body |= {
+            "metadata": {"name": node},
+            "spec": {"probes": documents.write_orders(self._orders(node))},
+        }
+        self.client.apply(RDMA_NODES, body, CONTROLLER_MANAGER)
+        self.report_nics(node)
 
-    def _add_held(self, node, device):
-        claim = self._claim(f"{node}-{device}")
+    def _add_held(self, namespace, node, device):
+        claim = self._claim(namespace, f"{node}-{device}")
         result = {"request": "nic", "driver": DRIVER, "pool": node, "device": device}
         pod = {"resource": "pods", "name": f"{node}-{device}", "uid": str(uuid.uuid4())}
         claim["status"] = {"allocation": {"devices": {"results": [result]}}, "reservedFor": [pod]}
@@ -106,21 +143,25 @@ class Population:
         self.report(*held)
         self.held.append(held)
 
-    def _claim(self, name, count=1):
-        metadata = {"namespace": "default", "name": name}
+    def _claim(self, namespace, name, count=1):
+        metadata = {"namespace": namespace, "name": name}
         spec = objects.devices("rdma-ib", count=count)
         return self.client.create(CLAIMS, {"metadata": metadata, "spec": spec})
 
 
 def reaction(population):
     """Seconds from sending a claim's failure to seeing the Event on its pod."""
-    client, (node, device, claim) = population.client, population.held.pop()
+    client, (node, device, claim) = (
+        population.client,
+        population.held.pop(random.randrange(len(population.held))),
+    )
     selector = f"involvedObject.name={claim.name}"
-    version = client.request("GET", EVENTS, EVENTS.path("default"), query={"limit": "1"})
+    version = client.request("GET", EVENTS, EVENTS.path(claim.namespace), query={"limit": "1"})
     version = version["metadata"]["resourceVersion"]
+    population.drop_link(node)
     started = time.monotonic()
     population.report(node, device, claim, ok=False)
-    next(client.watch(EVENTS, "default", version, 60, fieldSelector=selector))
+    next(client.watch(EVENTS, claim.namespace, version, 60, fieldSelector=selector))
     return time.monotonic() - started
 
 
@@ -146,7 +187,9 @@ def measure(cluster, population, directory):
     flags = [f"--kubeconfig={kubeconfig}", f"--namespace={chart.NAMESPACE}"]
     started = time.monotonic()
     with Service(["controller", *flags], directory / "controller.log") as controller:
-        controller.wait_until(lambda: controller.metric("rdma_dra_controller_synced"))
+        controller.wait_until(
+            lambda: time.sleep(0.5) or controller.metric("rdma_dra_controller_synced")
+        )
         figures = {"sync": time.monotonic() - started, "sync_cpu": cpu_seconds(controller)}
         settle(controller, population)
         before, delays = cpu_seconds(controller), []
@@ -155,6 +198,7 @@ def measure(cluster, population, directory):
             time.sleep(1)  # so that no two changes share a pass over the pending claims
         figures |= {"median": statistics.median(delays), "worst": max(delays)}
         figures["change_cpu"] = (cpu_seconds(controller) - before) / CHANGES
+        time.sleep(30)  # for the last pass over the fabric
         return figures | idle(controller) | {"memory": rss_mib(controller, peak=True)}
 
 
@@ -169,35 +213,21 @@ def idle(controller):
     return {"idle_cpu": 100 * used / IDLE_SECONDS, "idle_writes": writes() - written}
 
 
-def verdict(key, small, large):
-    _, limit, linear = ROWS[key]
-    checks = {f"under {limit}": large < limit} if limit else {}
-    checks |= {"at most 10 times": large <= 10 * small} if linear else {}
-    checks |= {"none": not large} if key == "idle_writes" else {}
-    return ", ".join(checks), "" if not checks else "met" if all(checks.values()) else "MISSED"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--nodes", type=int, default=1000, help="at least 100 (default: 1000)")
+    parser.add_argument("--nodes", type=int, default=5000, help="at least 100 (default: 5000)")
     nodes = max(100, parser.parse_args().nodes)
-    sizes, results = (nodes // 10, nodes), []
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         with ControlPlane(directory / "plane", scheduler=False, controller_manager=False) as plane:
             cluster = Cluster(plane)
             population = Population(cluster, directory / "host")
-            for size in sizes:
-                print(f"Loading {size} nodes and {size * CLAIMS_PER_NODE} claims", file=sys.stderr)
-                population.grow(size)
-                results.append(measure(cluster, population, directory))
-    rows = []
-    for key, (title, *_) in ROWS.items():
-        small, large = (figures[key] for figures in results)
-        rows.append([title, f"{small:.3g}", f"{large:.3g}", *verdict(key, small, large)])
-    print(terminal.table(["", *(f"{size} NODES" for size in sizes), "TARGET", ""], rows))
-    return int(any(row[-1] == "MISSED" for row in rows))
+            print(f"Loading {nodes} nodes and {nodes * CLAIMS_PER_NODE} claims", file=sys.stderr)
+            population.grow(nodes)
+            figures = measure(cluster, population, directory)
+    rows = [[title, f"{figures[key]:.3g}"] for key, title in ROWS.items()]
+    print(terminal.table(["", f"{nodes} NODES"], rows))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -15,10 +15,10 @@ from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, PODS
-from tests.benchmarks.controller import Population
+from tests.benchmarks.controller import Population, add_namespace
 from tests.benchmarks.usage import rss_mib
 from tests.support import chart
-from tests.support.cluster import ACCOUNTS, NAMESPACES, Cluster
+from tests.support.cluster import Cluster
 from tests.support.controller import wait_told
 from tests.support.node import Service
 from tests.support.scenarios import NIC
@@ -54,11 +54,6 @@ LOADS = {
     "20 claims of 32 requests with 8 alternatives": [costly(n) for n in range(20)],
     "1,500 pending pods, each with its own selector": [too_fast(n) for n in range(100, 1600)],
 }
-
-
-def add_namespace(client, name):
-    client.create(NAMESPACES, {"metadata": {"name": name}})
-    client.create(ACCOUNTS, {"metadata": {"namespace": name, "name": "default"}})
 
 
 def submit(client, namespace, name, spec):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 
@@ -14,3 +15,13 @@ def cpu_seconds(process):
 def rss_mib(process, *, peak=False):
     status = Path(f"/proc/{process.pid}/status").read_text()
     return int(re.search(rf"{'VmHWM' if peak else 'VmRSS'}:\s+(\d+)", status)[1]) / 1024
+
+
+def idle_percent(processes, settle, seconds=60):
+    """The share of a core that each uses over a whole cycle of the agent's reads."""
+    time.sleep(settle)
+    before = [cpu_seconds(process) for process in processes]
+    time.sleep(seconds)
+    return [
+        100 * (cpu_seconds(p) - used) / seconds for p, used in zip(processes, before, strict=True)
+    ]

@@ -2,9 +2,11 @@
 
 import json
 import secrets
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from dra_driver.demo import objects
+from dra_driver.demo import binaries, objects
 from dra_driver.model import DRIVER
 from tests.e2e.lab import images
 from tests.support.chart import CHART, NAMESPACE
@@ -14,14 +16,14 @@ ROCE = "nvidia.com/rdma0"
 _installed = {}  # the values in force, by lab
 
 
-def install(lab, **values):
+def install(lab, chart=CHART, tag=images.DRIVER_TAG, **values):
     """Installs or upgrades the chart, and returns once every agent runs with these values."""
-    if _installed.get(lab.pid) == values:
+    if _installed.get(lab.pid) == (tag, values):
         return
     system = lab.in_namespace(NAMESPACE)
     image = {
         "repository": images.DRIVER_REPOSITORY,
-        "tag": images.DRIVER_TAG,
+        "tag": tag,
         "pullPolicy": "Never",
     }
     # A fresh annotation restarts the agents, which is quicker than the kubelet's ConfigMap sync.
@@ -31,9 +33,21 @@ def install(lab, **values):
     }
     file = lab.directory / "values.json"
     file.write_text(json.dumps({"image": image, "node": node, **values}))
-    system.helm("upgrade", "--install", "rdma-dra", CHART, f"--values={file}")
+    system.helm("upgrade", "--install", "rdma-dra", chart, f"--values={file}")
     wait_rolled_out(lab)
-    _installed[lab.pid] = values
+    _installed[lab.pid] = tag, values
+
+
+def helm(lab, command, *arguments):
+    """Changes the release in some other way than `install` does."""
+    _installed.pop(lab.pid, None)
+    lab.in_namespace(NAMESPACE).helm(command, "rdma-dra", *arguments)
+
+
+def plugin(lab, *arguments):
+    """Runs `kubectl rdma` through the real kubectl."""
+    path = f"PATH={Path(sys.executable).parent}"
+    return lab.run("env", path, binaries.find("kubectl"), "rdma", *arguments)
 
 
 def wait_rolled_out(lab):

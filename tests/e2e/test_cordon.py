@@ -1,26 +1,16 @@
 """One NIC taken out of service under a running pod, with `kubectl rdma`."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
-from dra_driver.demo import binaries
 from tests.e2e import driver
-from tests.e2e.driver import ROCE, pod, with_claim, with_resource
+from tests.e2e.driver import ROCE, plugin, pod, with_claim, with_resource
 
 
 @pytest.fixture(autouse=True)
 def chart(cluster):
     driver.install(cluster)
-
-
-def plugin(lab, *arguments):
-    path = f"PATH={Path(sys.executable).parent}"
-    output = lab.run("env", path, binaries.find("kubectl"), "rdma", *arguments)
-    print("$ kubectl rdma", *arguments, f"\n{output}")
-    return output
 
 
 def test_a_nic_is_cordoned_under_a_running_pod_drained_and_returned(lab):

@@ -53,7 +53,9 @@ def test_a_sound_node_passes_and_pods_learn_what_they_have(lab):
     lab.wait_ready("held", "bare")
     status, checks = doctor(lab, "held", "--in-pod")
     assert status == 0
-    assert set().union(*statuses(checks).values()) == {"ok"}
+    # On the host's network, libfabric is told no GID, and takes the link-local one.
+    amiss = [each for found in checks.values() for each in found if each["status"] != "ok"]
+    assert [(each["check"], each["status"]) for each in amiss] in ([], [("libraries", "warning")])
     assert checks["devices"][0]["subjects"] == ["rxe1"]
     assert checks["gid"][0]["details"] == {"gidIndex": 1, "address": two.address("rdma1")}
 

@@ -79,19 +79,21 @@ def test_open_mpi_reduces_over_ucx(lab):
     lab.apply([*with_claim(pod("a", one), "rdma0"), *with_claim(pod("b", two), "rdma0")])
     lab.wait_ready("a", "b")
     remote = lab.get("pod", "b")["status"]["podIP"]
-    for name in "ab":
-        lab.exec(name, ["sh", "-c", 'echo "$0" >/tmp/reduce.py', ALL_REDUCE])
     # A shell on a port stands in for sshd. Unlike that, it keeps the container's variables.
     lab.exec("b", "busybox nc -l -p 2222 -e /bin/sh >/dev/null 2>&1 </dev/null &")
     agent = '#!/bin/sh\nhost=$1; shift; echo "$@" | busybox nc $host 2222'
-    lab.exec("a", ["sh", "-c", 'echo "$0" >/tmp/rsh; chmod +x /tmp/rsh', agent])
+    files = 'echo "$0" >/tmp/reduce.py; echo "$1" >/tmp/rsh; chmod +x /tmp/rsh'
+    for name in "ab":
+        lab.exec(name, ["sh", "-c", files, ALL_REDUCE, agent])
+    # UCX tells IPv4 datagrams by a field that only mlx5 fills in, and would drop Soft-RoCE's.
+    settings = "-x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_UD_VERBS_ETH_DGID_CHECK=n"
     with traffic.capture(one) as packets:
         output = lab.exec(
             "a",
             f"timeout 200 mpirun --allow-run-as-root --host localhost,{remote} --prtemca "
             "plm_ssh_agent /tmp/rsh --prtemca oob_tcp_if_include eth0 --mca pml ucx "
             "--mca pml_ucx_tls any --mca pml_ucx_devices any --mca btl self --mca osc ucx "
-            "-x UCX_TLS=rc_verbs,ud_verbs,self python3 /tmp/reduce.py",
+            f"{settings} python3 /tmp/reduce.py",
         )
     assert output.count("sum 41") == 2, output
     ends = traffic.address(lab, "a"), traffic.address(lab, "b")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tests.e2e.lab.cluster import CommandError
 
+_UCX = "-x rc_verbs -d $(ibv_devices | grep -o 'rxe.'):1"
 # Each is a server and a client. None has a flag that chooses a GID.
 PROGRAMS = {
     "rping": ("rping -s -a {} -C 3", "rping -c -a {} -C 3 -v", "rdma-ping-2"),
@@ -19,9 +20,8 @@ PROGRAMS = {
     ),
     # With a terminal for its input, Debian's build does not start MPI.
     "ucx": (
-        "ucx_perftest 0<>/dev/ptmx",
-        "ucx_perftest {} -x rc_verbs -d $(ibv_devices | grep -o 'rxe.'):1 -t put_bw -D zcopy"
-        " -s 1024 -n 20 -w 2 0<>/dev/ptmx",
+        f"ucx_perftest {_UCX} 0<>/dev/ptmx",
+        f"ucx_perftest {{}} {_UCX} -t put_bw -D zcopy -s 1024 -n 20 -w 2 0<>/dev/ptmx",
         "Final:",
     ),
 }
@@ -45,6 +45,7 @@ def run(lab, program, server, client, netdev="rdma0"):
                 break
             except CommandError:
                 if served.done():
+                    served.result()
                     raise
                 time.sleep(1)
         served.result()

@@ -1,14 +1,10 @@
 """`node` runs with the alpha gates off, `alpha_node` with them on, and `any_node` with each."""
 
-import tempfile
-from contextlib import ExitStack
-from pathlib import Path
-
 import pytest
 
 from dra_driver.demo.control_plane import ControlPlane
 from tests.support.cluster import ALPHA_GATES, Cluster
-from tests.support.node import Node
+from tests.support.node import nodes
 
 
 @pytest.fixture(scope="session")
@@ -25,20 +21,7 @@ def alpha_cluster(tmp_path_factory):
 
 @pytest.fixture
 def make_node():
-    def close(node):
-        node.close()
-        for agent in node.agents:  # pytest shows this when the test has failed
-            print(f"--- {agent.log.name}\n{agent.tail(60)}")
-
-    with ExitStack() as stack:
-
-        def make(cluster=None, **options):
-            # Not tmp_path, which is too long for the sockets below it.
-            directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="rdma-", dir="/tmp"))
-            node = Node(Path(directory), cluster, **options)
-            stack.callback(close, node)
-            return node
-
+    with nodes() as make:
         yield make
 
 

@@ -30,7 +30,13 @@ def test_it_tells_its_story_stays_up_and_leaves_no_process(tmp_path, ending):
     with Process([*DEMO, "--keep"], tmp_path / "output") as demo:
         demo.wait_until(lambda: "ports/1/state" in demo.log.read_text())
         output = demo.log.read_text()
-        assert re.findall(r"scheduler: +(\S+)", output) == ["pci-0000-14-00-0", "pci-0000-44-00-0"]
+        assert re.findall(r"scheduler: +(pci\S+)", output) == [
+            "pci-0000-14-00-0",
+            "pci-0000-44-00-0",
+        ]
+        assert "gpu-b2/pci-0000-14-00-0 (mlx5_0) is cabled to leaf-b1 port 2" in output
+        blocks = re.findall(r"scheduler: .* in block (\S+)", output)
+        assert blocks == blocks[:1] * 3 != []
         assert "Ready=False, LinkDown" in output
         assert "/dev/infiniband/uverbs2 /dev/infiniband/rdma_cm" in output
 
@@ -42,7 +48,7 @@ def test_it_tells_its_story_stays_up_and_leaves_no_process(tmp_path, ending):
         ]
         assert "trainer-1" in subprocess.check_output([*kubectl, "get", "pods"], text=True)
         directory = kubeconfig.parents[1]
-        assert len(processes_using(directory)) == 5
+        assert len(processes_using(directory)) == 11
 
         demo.send_signal(ending)
         status = demo.wait(60)

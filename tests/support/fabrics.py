@@ -14,10 +14,10 @@ from dra_driver.fabric.reports import (
 )
 
 
-def rails(blocks, per_block, count, *, probed=False, prefix="n"):
+def rails(blocks, per_block, count, *, probed=False, prefix="n", most=None):
     """A rail-optimised fabric: node `n4` is on port 5 of each leaf of the first block."""
     reports = {}
-    for number in range(blocks * per_block):
+    for number in range(most or blocks * per_block):
         block, place = divmod(number, per_block)
         nics = {}
         for rail in range(count):

@@ -6,9 +6,11 @@ import json
 import os
 import socket
 import sys
+import tempfile
 import urllib.error
 import urllib.request
 import uuid
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -291,3 +293,24 @@ class Node:
     def delete_pod(self, pod):
         path = PODS.path(pod.namespace, pod.name)
         self.client.request("DELETE", PODS, path, body={"gracePeriodSeconds": 0})
+
+
+@contextlib.contextmanager
+def nodes(*, verbose=True):
+    """Yields a function that makes a Node, and closes them all at the end."""
+
+    def close(node):
+        node.close()
+        for agent in node.agents if verbose else ():  # pytest shows this when the test has failed
+            print(f"--- {agent.log.name}\n{agent.tail(60)}")
+
+    with contextlib.ExitStack() as stack:
+
+        def make(cluster=None, **options):
+            # Not tmp_path, which is too long for the sockets below it.
+            directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="rdma-", dir="/tmp"))
+            node = Node(Path(directory), cluster, **options)
+            stack.callback(close, node)
+            return node
+
+        yield make

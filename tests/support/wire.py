@@ -6,7 +6,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from dra_driver.kube.client import RDMA_NODES
 from tests.support import packages
+from tests.support.waiting import eventually
 
 
 class Wire:
@@ -47,6 +49,26 @@ class Wire:
 
     def is_open(self, host, name):
         return (self.directory / str(self._lids[host.root, name])).exists()
+
+
+def start_probing(wire, nodes, mode="enforce"):
+    """Starts the agents, and returns when every NIC reaches each of its peers."""
+    for node in nodes:
+        node.start(f"--probes={mode}", env=wire.plug(node.host), ready=False)
+    wait_sound(nodes)
+
+
+def reported(node):
+    item = node.client.find(RDMA_NODES, node.name) or {}
+    return item.get("status", {}).get("nics", {})
+
+
+def wait_sound(nodes):
+    def is_sound(node):
+        paths = [list(nic.get("paths", {}).values()) for nic in reported(node).values()]
+        return paths and all(len(each) >= 2 and set(each) == {"ok"} for each in paths)
+
+    eventually(lambda: all(map(is_sound, nodes)), "every NIC to reach its peers")
 
 
 def prober_pid(log):

@@ -127,7 +127,8 @@ class QueuePair:
 
     def rearm(self) -> None:
         """Call this when `descriptor` is readable, and then `arrivals`."""
-        if not self._verbs.ibv_get_cq_event(self._channel, self._scratch, self._scratch):
+        queue, context = c_void_p(), c_void_p()  # The library reads the first after it writes both.
+        if not self._verbs.ibv_get_cq_event(self._channel, addressof(queue), addressof(context)):
             self._verbs.ibv_ack_cq_events(self._received, 1)
         _check("req_notify_cq", self._notify(self._received, 0))
 

@@ -53,6 +53,14 @@ def test_the_kubelet_directory_moves_but_for_the_device_plugin_socket():
     assert "mountPath: /data/kubelet/plugins/rdma.dra.internal" in rendered
 
 
+@pytest.mark.parametrize(
+    ("probes", "mode"), [({"mode": False}, "off"), ({"mode": "off"}, "off"), (None, "report")]
+)
+def test_a_bare_off_and_the_values_of_an_earlier_chart_give_a_probe_mode(probes, mode):
+    pod = one(chart.render({"probes": probes}), "DaemonSet")["spec"]["template"]["spec"]
+    assert {"name": "RDMA_DRA_PROBES", "value": mode} in pod["containers"][0]["env"]
+
+
 def test_the_pod_monitor_is_optional_and_selects_the_agents():
     assert all(document["kind"] != "PodMonitor" for document in chart.render())
     documents = chart.render({"metrics": {"podMonitor": {"create": True}}})

@@ -1,30 +1,22 @@
 """The alerts under promtool, and the dashboard's queries on a real Prometheus."""
 
 import itertools
-import json
-import math
 import re
-import socket
 import subprocess
-import urllib.parse
-import urllib.request
 
 import pytest
 import yaml
 
-from dra_driver.demo import binaries, objects
+from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.hosts import write
-from dra_driver.demo.process import Process
 from tests.support import chart, promtool
 from tests.support.cluster import Cluster
 from tests.support.controller import Controller
+from tests.support.monitoring import PROBES, RULES, Prometheus, panel_queries
 from tests.support.waiting import becomes, eventually
 
-MONITORING = chart.ROOT / "deploy/monitoring"
-RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["spec"]
 ALERTS = {rule["alert"]: rule for group in RULES["groups"] for rule in group["rules"]}
-PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
 
 AGENT = 'instance="a",node="n1"'
 NIC = f'{AGENT},device="nic0"'
@@ -34,7 +26,19 @@ LOADING = f'device_fault{{{NIC},reason="DriverNotReady"}}'
 OFFERED, HEALTHY = f"device_offered{{{NIC}}}", f"device_healthy{{{NIC}}}"
 DROPS = f'device_errors_total{{{NIC},counter="link_downed"}}'
 SYMBOLS = f'device_errors_total{{{NIC},counter="symbol_error"}}'
+PATH = f'{NIC},peer_node="n2",peer_device="nic0",size="full"'
+OTHER_PATH = PATH.replace("n2", "n3")
 ON, OFF = "1x40", "0x40"
+
+
+def probes(*paths):
+    """Each is a path's labels, and how many of its probes are lost and answered in a minute."""
+    return {
+        f"probe_{name}_total{{{labels}}}": f"0+{rise}x40"
+        for labels, lost, answered in paths
+        for name, rise in (("lost", lost), ("answered", answered))
+    }
+
 
 # Each case has a sample a minute, a minute at which to look, and the one alert that then fires.
 CASES = [
@@ -62,6 +66,16 @@ CASES = [
     ({f"ledger_writable{{{AGENT}}}": OFF}, 3, "RdmaLedgerTrouble"),
     ({f"ledger_damaged_files{{{AGENT}}}": ON}, 3, "RdmaLedgerTrouble"),
     ({f"ledger_writable{{{AGENT}}}": ON, f"ledger_damaged_files{{{AGENT}}}": OFF}, 3, None),
+    ({'controller_fabric_faults{instance="a",kind="Miscabled"}': ON}, 3, "RdmaFabricFault"),
+    ({'controller_fabric_faults{instance="a",kind="Miscabled"}': OFF}, 3, None),
+    ({f"probe_unreachable{{{NIC}}}": ON}, 2, "RdmaNicUnreachable"),
+    ({f"probe_unreachable{{{NIC}}}": OFF}, 2, None),
+    (probes((PATH, 3, 27), (OTHER_PATH, 3, 27)), 25, "RdmaProbeLoss"),
+    # Loss to one peer alone, or of every probe, may be no more than a dead agent at the far end.
+    (probes((PATH, 3, 27), (OTHER_PATH, 0, 30)), 25, None),
+    (probes((PATH, 30, 0), (OTHER_PATH, 30, 0)), 25, None),
+    ({f'probe_active{{{NIC},reason="its prober is stalled"}}': OFF}, 31, "RdmaProberFailing"),
+    ({f'probe_active{{{NIC},reason="it is cordoned"}}': OFF}, 31, None),
     ({'controller_synced{instance="a"}': OFF}, 11, "RdmaControllerNotWorking"),
     ({'controller_synced{instance="a"}': OFF, 'controller_synced{instance="b"}': ON}, 11, None),
 ]
@@ -95,34 +109,6 @@ def test_each_alert_has_a_case_and_its_own_section_of_the_manual(alert):
     assert anchor == alert.lower() and f"\n### {alert}\n" in (chart.ROOT / page).read_text()
 
 
-class Prometheus(Process):
-    """It scrapes each service every second, with the labels that the chart's PodMonitor gives."""
-
-    def __init__(self, directory, node, services):
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            self._address = f"127.0.0.1:{spare.getsockname()[1]}"
-        targets = {"targets": [each.address for each in services], "labels": {"node": node}}
-        config = {
-            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-            "rule_files": ["rules.yaml"],
-            "scrape_configs": [
-                {"job_name": "rdma", "honor_labels": True, "static_configs": [targets]}
-            ],
-        }
-        (directory / "rules.yaml").write_text(yaml.safe_dump(RULES))
-        (directory / "prometheus.yml").write_text(yaml.safe_dump(config))
-        command = [binaries.find("prometheus"), f"--web.listen-address={self._address}"]
-        super().__init__(command, directory / "prometheus.log", cwd=directory)
-        self.wait_until(lambda: "ready to receive" in self.log.read_text())
-
-    def values(self, query):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        url = f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
-        with opener.open(url) as response:
-            values = [float(each["value"][1]) for each in json.load(response)["data"]["result"]]
-        return [value for value in values if not math.isnan(value)]
-
-
 @pytest.fixture
 def private_cluster(tmp_path):
     """The controller acts on all that is in a cluster."""
@@ -144,13 +130,7 @@ def test_every_panel_has_data_from_the_real_agent_and_controller(
         "counters/port_xmit_discards",
         "hw_counters/rnr_nak_retry_err",
     )
-    queries = {
-        (panel["title"], target["refId"]): target["expr"]
-        .replace("$node", node.name)
-        .replace("$__rate_interval", "1m")
-        for panel in PANELS
-        for target in panel["targets"]
-    }
+    queries = {key: query for key, query in panel_queries(node.name).items() if PROBES not in query}
     totals = itertools.count()
 
     def empty_panels():

@@ -15,9 +15,10 @@ for package in *.deb; do dpkg-deb --fsys-tarfile "$package" | tar -x --keep-dire
 tar -xf "/usr/src/linux-source-$series.tar.xz" --strip-components=5 --wildcards '*/infiniband/sw/rxe/*'
 
 change() {
-  cp rxe_net.c before
-  sed -i -z -E "$1" rxe_net.c
-  ! cmp -s before rxe_net.c || { echo "this kernel's rxe_net.c has no match for $1" >&2; exit 1; }
+  local file=${2:-rxe_net.c}
+  cp "$file" before
+  sed -i -z -E "$1" "$file"
+  ! cmp -s before "$file" || { echo "this kernel's $file has no match for $1" >&2; exit 1; }
 }
 change 's/(ip_route_output_key\()&init_net/\1dev_net(ndev)/'
 change 's/(ipv6_dst_lookup_flow\()[^,]+,[^,]+,/\1dev_net(ndev), NULL,/'
@@ -25,6 +26,9 @@ change 's/static int rxe_udp_encap_recv/static struct rxe_dev *lab_device_below(
 change 's/if \(!rxe && is_vlan_dev/if (!rxe) rxe = lab_device_below(ndev);\n&/'
 change 's/case NETDEV_UNREGISTER:/& if (ndev->reg_state == NETREG_REGISTERED) break;/'
 change 's/\n(int|void) rxe_(net_init|net_exit)\(/\nstatic \1 stock_\2(/g'
+below='netif_is_macvlan(skb->dev) ? macvlan_dev_real_dev(skb->dev) : skb->dev'
+change "s/(is_vlan_dev|vlan_dev_vlan_id)\(skb->dev\)/\1($below)/g" rxe_resp.c
+change 's|#include "rxe.h"|#include <linux/if_macvlan.h>\n&|' rxe_resp.c
 cat /tmp/rxe_namespaces.c >>rxe_net.c
 
 make -j"$(nproc)" -C "/usr/src/linux-headers-$release" M="$PWD" CONFIG_DEBUG_INFO_BTF_MODULES= modules

@@ -1,0 +1,131 @@
+"""Real agents, probers and controller, on a stand-in for libibverbs."""
+
+import os
+import signal
+
+import pytest
+
+from dra_driver.demo import objects
+from dra_driver.kube.client import RDMA_NODES
+from dra_driver.model import Ref
+from tests.support.controller import wait_told
+from tests.support.hosts import add_rails
+from tests.support.monitoring import PROBES, Prometheus, panel_queries
+from tests.support.node import IB_RESOURCE
+from tests.support.waiting import becomes, eventually, stays
+from tests.support.wire import Wire, prober_pid, reported, start_probing, wait_sound
+
+RAIL0, RAIL1 = "pci-0000-20-00-0", "pci-0000-21-00-0"
+
+
+@pytest.fixture
+def wire():
+    with Wire() as made:
+        yield made
+
+
+@pytest.fixture
+def nodes(make_node, cluster, controller):
+    return [make_node(cluster, populate=lambda host: add_rails(host, 2)) for _ in range(4)]
+
+
+def withheld(nodes):
+    return {
+        (n, name)
+        for n, node in enumerate(nodes)
+        for name, entry in node.withheld().items()
+        if entry.get("exactReason") == "Unreachable"
+    }
+
+
+def as_subject(node):
+    return Ref(uid=node.name, name=node.name)
+
+
+def test_a_black_hole_leaves_both_apis_within_the_limit_and_returns(wire, nodes, cluster, plugin):
+    start_probing(wire, nodes)
+    first, second = nodes[:2]
+    pod = first.submit(objects.devices("rdma-compute"))
+    claim = first.scheduled(pod)
+    first.container(claim)
+
+    wire.set_mtu(first.host, "rail0", 0)
+    becomes(lambda: withheld(nodes), {(0, RAIL0)})
+    assert "reach each other but not this NIC" in wait_told(cluster, pod, "RdmaDeviceFailed")
+    assert first.ready(claim) == [("False", "Unreachable")]
+    assert "Unreachable" in plugin("--unhealthy")
+
+    # Of 8 NICs, probes may withhold one.
+    wire.set_mtu(second.host, "rail1", 0)
+    assert "limit of 1 NIC" in wait_told(cluster, as_subject(second), "RdmaProbeLimit", "Node")
+    assert withheld(nodes) == {(0, RAIL0)}
+    assert second.healthy_units(IB_RESOURCE) == {RAIL0, RAIL1}
+    wire.set_mtu(first.host, "rail0", 4096)
+    becomes(lambda: withheld(nodes), {(1, RAIL1)})
+    becomes(lambda: second.healthy_units(IB_RESOURCE), {RAIL0})
+    wait_told(cluster, pod, "RdmaDeviceRecovered")
+
+    # The verdict outlasts a restart, and its end needs neither the API server nor the controller.
+    second.agent.kill()
+    second.start("--probes=enforce", env=wire.plug(second.host))
+    stays(lambda: RAIL1 in second.schedulable(), False, seconds=8)
+    second.proxy.fault = lambda request: 503
+    wire.set_mtu(second.host, "rail1", 4096)
+    becomes(lambda: second.healthy_units(IB_RESOURCE), {RAIL0, RAIL1})
+
+
+def test_report_mode_tells_and_withholds_nothing_and_each_panel_has_data(
+    wire, nodes, cluster, controller, plugin, tmp_path
+):
+    start_probing(wire, nodes, "report")
+    assert "12 paths checked: 0 failed" in plugin("check")
+    node = nodes[0]
+    wire.set_mtu(node.host, "rail0", 0)
+    wire.set_mtu(nodes[1].host, "rail1", 600)
+    wait_told(cluster, as_subject(node), "RdmaUnreachable", "Node")
+    wait_told(cluster, as_subject(nodes[1]), "RdmaMtuTooSmall", "Node")
+    assert controller.metric("rdma_dra_controller_fabric_faults") == 2
+    assert node.agent.metric("rdma_dra_probe_unreachable", device=RAIL0) == 1
+    assert not withheld(nodes)
+    plugin("check", exits=1)
+
+    queries = [query for query in panel_queries(node.name).values() if PROBES in query]
+    with Prometheus(tmp_path, node.name, [node.agent]) as prometheus:
+        node.host.add_nic("unplugged", "0000:30:00.0")
+        becomes(lambda: [query for query in queries if not prometheus.values(query)], [])
+    assert len(queries) == 3
+
+
+def test_a_steady_cluster_writes_nothing_and_dead_probers_blame_nobody(wire, nodes, controller):
+    start_probing(wire, nodes)
+
+    def writes():
+        own = (node.proxy.writes("rdmanodes") for node in nodes)
+        return len(controller.writes()) + sum(map(len, own))
+
+    eventually(lambda: "fabric" in str(controller.output()), "the labels")
+    wait_sound(nodes)
+    stays(writes, writes(), seconds=6)
+
+    # All that the last node then knows is that nobody answers it.
+    nodes[0].agent.kill()
+    for node in nodes[1:3]:
+        os.kill(prober_pid(node.agent.output()), signal.SIGSTOP)
+    eventually(lambda: "episode" in reported(nodes[3])[RAIL0])
+
+    def verdicts():
+        items = nodes[3].client.list(RDMA_NODES)
+        return [each for item in items if (each := item["spec"]["probes"].get("verdicts"))]
+
+    stays(verdicts, [], seconds=15)
+    assert "the prober hung, and was killed" in nodes[1].agent.output()
+
+
+def test_the_prober_lets_go_of_a_nic_that_is_cordoned_or_removed(wire, nodes, plugin):
+    start_probing(wire, nodes[:3])
+    node = nodes[0]
+    assert wire.is_open(node.host, "rail0")
+    plugin("cordon", node.name, "rail0")
+    node.host.nics["rail1"].remove()
+    becomes(lambda: [wire.is_open(node.host, name) for name in ("rail0", "rail1")], [False] * 2)
+    eventually(lambda: "it is cordoned" in plugin("fabric"))
