@@ -78,19 +78,24 @@ def _blocks(
         alike[tuple(sorted((rail, end.id) for rail, end in cables.values()))].append(node)
     blocks: list[list[str]] = []
     owners: dict[str, int] = {}
-    for wiring, nodes in sorted(alike.items(), key=lambda each: (-len(each[1]), -len(each[0]))):
-        shared = Counter(owners[leaf] for _, leaf in wiring if leaf in owners)
-        label = before.get(nodes[0], Labels()).block
-        ranks = {
-            index: (count, before.get(blocks[index][0], Labels()).block == label)
-            for index, count in shared.items()
-            if 2 * count >= len(wiring)
-        }
-        if ranks:
-            blocks[max(ranks, key=ranks.__getitem__)] += nodes
-        else:
-            owners = {leaf: len(blocks) for _, leaf in wiring} | owners
-            blocks.append(list(nodes))
+    waiting = sorted(alike.items(), key=lambda each: (-len(each[1]), -len(each[0])))
+    for last_pass in (False, True):
+        todo, waiting = waiting, []
+        for wiring, nodes in todo:
+            shared = Counter(owners[leaf] for _, leaf in wiring if leaf in owners)
+            label = before.get(nodes[0], Labels()).block
+            ranks = {
+                index: (count, before.get(blocks[index][0], Labels()).block == label)
+                for index, count in shared.items()
+                if 2 * count >= len(wiring)
+            }
+            if not ranks:
+                owners = {leaf: len(blocks) for _, leaf in wiring} | owners
+                blocks.append(list(nodes))
+            elif last_pass or max(ranks.values()) != (len(wiring) / 2, False):
+                blocks[max(ranks, key=ranks.__getitem__)] += nodes
+            else:  # Its own block, which may have the other half, is perhaps yet to be founded.
+                waiting.append((wiring, nodes))
     return sorted(blocks, key=len, reverse=True)
 
 

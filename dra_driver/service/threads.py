@@ -97,7 +97,7 @@ class Signal:
 
     @contextmanager
     def postponed(self, later: Callable[[Callable[[], None]], bool]) -> Iterator[None]:
-        """Folds this thread's sends into one, which `later` makes, or declines by returning False."""
+        """Folds this thread's sends into one, which `later` makes unless it returns False."""
         self._postponing.add(threading.get_ident())
         try:
             yield

@@ -55,7 +55,7 @@ def test_a_sound_node_passes_and_pods_learn_what_they_have(lab):
     assert status == 0
     # On the host's network, libfabric is told no GID, and takes the link-local one.
     amiss = [each for found in checks.values() for each in found if each["status"] != "ok"]
-    assert [(each["check"], each["status"]) for each in amiss] in ([], [("libraries", "warning")])
+    assert [(each["check"], each["status"]) for each in amiss] == [("libraries", "warning")]
     assert checks["devices"][0]["subjects"] == ["rxe1"]
     assert checks["gid"][0]["details"] == {"gidIndex": 1, "address": two.address("rdma1")}
 

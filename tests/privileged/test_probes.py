@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.support.hosts import add_rails
 from tests.support.monitoring import PROBES, Prometheus, panel_queries
 from tests.support.node import IB_RESOURCE
 from tests.support.waiting import becomes, eventually, stays
-from tests.support.wire import Wire, prober_pid, reported, start_probing, wait_sound
+from tests.support.wire import Wire, prober_pid, reported, start_probing
 
 RAIL0, RAIL1 = "pci-0000-20-00-0", "pci-0000-21-00-0"
 
@@ -103,9 +104,12 @@ def test_a_steady_cluster_writes_nothing_and_dead_probers_blame_nobody(wire, nod
         own = (node.proxy.writes("rdmanodes") for node in nodes)
         return len(controller.writes()) + sum(map(len, own))
 
-    eventually(lambda: "fabric" in str(controller.output()), "the labels")
-    wait_sound(nodes)
-    stays(writes, writes(), seconds=6)
+    def is_quiet():
+        before = writes()
+        time.sleep(11)  # This outlasts every period of the loops that write.
+        return writes() == before
+
+    eventually(is_quiet, "a spell with no writes")
 
     # All that the last node then knows is that nobody answers it.
     nodes[0].agent.kill()

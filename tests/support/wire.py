@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from dra_driver.demo.hosts import write
 from dra_driver.kube.client import RDMA_NODES
 from tests.support import packages
 from tests.support.waiting import eventually
@@ -31,6 +32,7 @@ class Wire:
     def plug(self, host):
         """Connects a tree's InfiniBand NICs, and returns the environment for its agent."""
         names = []
+        write(host.root, {"proc/sys/kernel/random/boot_id": "the-only-boot"})
         for name, nic in host.nics.items():
             if (nic.directory / "ports/1/link_layer").read_text().strip() == "InfiniBand":
                 [verbs] = (nic.parent / "infiniband_verbs").iterdir()

@@ -55,7 +55,10 @@ class Plugin:
             ref = Ref(uid=claim.uid, namespace=claim.namespace, name=claim.name)
             result, started = response.claims[claim.uid], time.perf_counter()
             try:
-                result.devices.extend(self._devices(self._claims.prepare(ref, context.is_active)))
+                # The loops that a grant wakes would compete with the reply for the interpreter.
+                with self._ledger.changed.postponed(context.add_callback):
+                    grant = self._claims.prepare(ref, context.is_active)
+                result.devices.extend(self._devices(grant))
             except Exception as error:  # one bad claim must not fail its batch
                 result.error = _refusal("prepare", ref, error)
                 metrics.PREPARE_ERRORS.inc()
