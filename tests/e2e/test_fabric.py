@@ -1,8 +1,10 @@
 """Real probes between three nodes, with bridges for switches and lldpd for their voice."""
 
 import json
+import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -23,15 +25,19 @@ def switches(fabric_cluster):
     packages.need("lldpd")
     lab = fabric_cluster
     with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        directory.chmod(0o755)  # lldpd reads its config as a user of its own.
         for rail in RAILS:
-            files, taps = lab.directory / rail, ",".join(f"{rail}-{n.number}" for n in lab.nodes)
+            files, taps = directory / rail, ",".join(f"{rail}-{n.number}" for n in lab.nodes)
             config = files.with_suffix(".conf")
             config.write_text(
                 f"configure system hostname leaf-{rail}\nconfigure lldp tx-interval 5\n"
                 "configure lldp tx-hold 100\n"
             )
-            flags = ["-d", "-I", taps, "-C", taps, "-O", config, "-u", f"/tmp/lldpd-{rail}.socket"]
-            stack.enter_context(Process(lab.command("lldpd", *flags), files.with_suffix(".log")))
+            flags = ["-d", "-I", taps, "-C", taps, "-O", config, "-u", files]
+            stack.enter_context(
+                Process(lab.command("lldpd", *flags), lab.directory / f"lldpd-{rail}.log")
+            )
         config = {"groups": [{"name": "roce", "resourceName": ROCE, "shares": 2}]}
         driver.install(lab, config=config, probes={"mode": "enforce"})
         yield
@@ -119,10 +125,13 @@ def test_a_black_hole_is_withheld_a_small_mtu_is_named_and_both_pass(lab):
         lab.run("ip", "link", "set", "rdma0-2", "master", "rdma0")
         lab.run("ip", "link", "set", "rdma1-3", "mtu", "1500")
     wait_sound(lab)
+    lab.kubectl("delete", "pods", "--all")
     lab.wait_for(lambda: driver.allocatable(lab, node) == "4", "its units to return")
 
 
-@pytest.mark.parametrize(("signal", "victim"), [("KILL", AGENT), ("STOP", PROBER)])
+@pytest.mark.parametrize(
+    ("signal", "victim"), [("KILL", AGENT), ("STOP", PROBER)], ids=["agent", "prober"]
+)
 def test_a_dead_agent_or_a_frozen_prober_withholds_nothing(lab, signal, victim):
     node, before = lab.node(1), nics(lab)
     node.run(f"kill -{signal} $(pgrep -f '{victim}')")
