@@ -40,7 +40,8 @@ def root(containerd_suite: str = "") -> Path:
                 cp --remove-destination /etc/resolv.conf /etc/hosts "$root/etc/"
                 mount --rbind /dev "$root/dev"
                 sed -i "s/trixie/$3/" "$root/etc/apt/sources.list"
-                chroot "$root" apt-get update
+                # Sid's index expires in a week, which a mirror can lag. It is still verified.
+                chroot "$root" apt-get -o Acquire::Check-Valid-Until=false update
                 chroot "$root" apt-get install -y --no-install-recommends containerd runc
                 umount --lazy "$root/dev"
             fi
