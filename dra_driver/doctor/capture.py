@@ -1,6 +1,7 @@
 """Copies what discovery reads of a host. It opens only the files that are named here."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -44,7 +45,14 @@ class Capture:
         for name in names:
             self._outline(self._host.directory(name))
         jobs = {name: partial(self._device, name, known.get(name)) for name in names}
-        done = BlockingReads[None]().run(jobs, linger=_STUCK_SECONDS)
+        reads = BlockingReads[None]()
+        done, saved, moved_at = reads.run(jobs), 0, time.monotonic()
+        # A large table on a busy host takes long too, so only a lack of progress counts.
+        while len(done) < len(names) and time.monotonic() - moved_at < _STUCK_SECONDS:
+            time.sleep(0.1)
+            done |= reads.run({})
+            if len(self.files) > saved:
+                saved, moved_at = len(self.files), time.monotonic()
         return [name for name in names if name not in done]
 
     def _shared_files(self) -> None:

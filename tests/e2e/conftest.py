@@ -12,7 +12,7 @@ from tests.e2e.lab import lifecycle, report, topology
 from tests.e2e.lab.cluster import Lab
 
 _TIMEOUT = 900
-_ORDER = ("test_exclusive.py", "test_fabric.py", "test_release.py")
+_ORDER = ("test_exclusive.py", "test_fabric.py", "test_release.py", "test_reload.py")
 _BOOTED = pytest.StashKey[list[Lab]]()
 
 
@@ -64,6 +64,7 @@ def exclusive_lab(exclusive_cluster: Lab, request: pytest.FixtureRequest) -> Ite
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # A lab of a module's own comes and goes before the shared one boots, to have the CPU to itself.
+    # The others that install the default values follow test_reload, which spares a rollout.
     items.sort(key=lambda item: _ORDER.index(item.path.name) if item.path.name in _ORDER else 99)
     # Set-up is not timed: it includes a cold build, and waiting for another user of the lab.
     for item in items:

@@ -33,7 +33,7 @@ def test_every_holder_is_told_the_truth(lab):
         for name in ("claimed", "legacy"):
             lab.wait_for(lambda name=name: "was reloaded" in events(lab, name), "an Event")
 
-        lab.exec("claimed", "kill 1")
+        lab.exec("claimed", "(sleep 2; kill 1) >/dev/null 2>&1 </dev/null &")
         lab.wait_for(lambda: driver.verbs_devices(lab, "claimed") == ["rxe0"], "the restart")
         lab.wait_for(lambda: ready(lab) == ("False", "Exposed"))
         assert "healthy" not in events(lab, "claimed") + events(lab, "legacy")
