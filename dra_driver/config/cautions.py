@@ -36,8 +36,20 @@ def unfit(device: Device, network: Network, *, shared: bool) -> str:
 
 
 def of(offer: Offer) -> Iterator[Caution]:
-    if not (offer.offered and offer.group and (network := offer.group.network)):
+    if not (offer.offered and offer.group):
         return
+    if offer.group.limits:
+        # The kernel keeps an ended container's limits on the device's list, in freed memory.
+        yield Caution(
+            "its group has `limits`, after which Linux can crash when the device is removed: "
+            "reboot this node in place of reloading the NIC's driver",
+            fatal=False,
+        )
+    if network := offer.group.network:
+        yield from _of_network(offer, network)
+
+
+def _of_network(offer: Offer, network: Network) -> Iterator[Caution]:
     device = offer.device
     if reason := unfit(device, network, shared=offer.shares > 1):
         yield Caution(f"it {reason}", fatal=True)

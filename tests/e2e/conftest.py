@@ -64,7 +64,7 @@ def exclusive_lab(exclusive_cluster: Lab, request: pytest.FixtureRequest) -> Ite
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # A lab of a module's own comes and goes before the shared one boots, to have the CPU to itself.
-    # The others that install the default values follow test_reload, which spares a rollout.
+    # test_reload must precede the test of `limits`, after which a reload crashes the kernel.
     items.sort(key=lambda item: _ORDER.index(item.path.name) if item.path.name in _ORDER else 99)
     # Set-up is not timed: it includes a cold build, and waiting for another user of the lab.
     for item in items:

@@ -4,12 +4,13 @@ import jsonschema
 import pytest
 import yaml
 
-from dra_driver.config import host_subnet, native, proposal
+from dra_driver.config import cautions, host_subnet, native, proposal
 from dra_driver.host import labels
 from dra_driver.host.discovery import Host
 from dra_driver.host.survey import survey
 from dra_driver.model import Error, HostRoute, Limits, Netdev, Network, Route
 from tests.support import hosts
+from tests.support.hosts import add_rails, look
 from tests.unit.config.test_config import HEAD, parse, problems
 
 RAILS = f"""{HEAD}groups:
@@ -128,3 +129,10 @@ def test_config_init_proposes_a_network_from_the_hosts_addresses(tree, form, net
     text = proposal.propose(survey(Host(tree.root), native.DEFAULT), netdevs)
     assert parse(text).groups[0].network == network
     assert "network: {" in text
+
+
+def test_limits_come_with_a_caution_about_the_kernel(tree):
+    add_rails(tree, 1)
+    [offer] = look(tree, {"name": "all", "limits": {"objects": 64}}).values()
+    [(message, fatal)] = cautions.of(offer)
+    assert "reboot this node" in message and not fatal
