@@ -97,7 +97,8 @@ def test_no_grant_is_lost_doubled_or_left_and_no_address_leaks(make_node, cluste
             job.result()
 
     assert node.agent.http("/healthz")[0] == 200
-    assert not any("died" in agent.output() for agent in node.agents)
+    logs = (agent.output() for agent in node.agents)
+    assert not [log[log.index(" died") - 40 :][:3000] for log in logs if " died" in log]
     for unit in alone:  # A rival finds a grant whose unprepare was lost, sooner than the sweep.
         node.prepare(claim := node.claim(unit))
         load.unprepare(node, claim)

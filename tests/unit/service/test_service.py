@@ -93,3 +93,15 @@ def test_a_bad_server_is_a_usage_error(tmp_path, server):
     path.write_text(path.read_text().replace("https://127.0.0.1:1", server))
     with pytest.raises(UsageError, match="cannot use the kubeconfig"):
         credentials.load(str(path))
+
+
+def test_a_loop_outlasts_an_import_that_failed_in_another_thread():
+    supervisor, tries = Supervisor(), []
+
+    def run():
+        tries.append(None)
+        if len(tries) == 1:
+            from dra_driver.host.net import not_loaded_yet  # noqa: F401
+
+    supervisor.spawn("importer", run).join()
+    assert (len(tries), supervisor.deaths()) == (2, [])
