@@ -519,7 +519,7 @@ spec:
               memory: 256Mi
             requests:
               cpu: 100m
-              memory: 80Mi
+              memory: 128Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             privileged: true  # to enter the host's and pods' network namespaces

@@ -42,16 +42,12 @@ CLAIMS_PER_NODE = 5
 PENDING_ON_EVERY = 20  # Of so many nodes one claim waits, so one in a hundred claims does.
 NODES_A_BLOCK, NAMESPACES_USED = 32, 10
 CHANGES = 20
-IDLE_SECONDS = 10
 ROWS = {
     "sync": "Start to synced, s",
     "sync_cpu": "CPU until synced, s",
     "memory": "Peak RSS, MiB",
     "median": "Link down to Event, median, s",
     "worst": "Link down to Event, worst, s",
-    "change_cpu": "CPU for one change, s",
-    "idle_cpu": "Idle CPU, % of a core",
-    "idle_writes": "Idle writes, besides the Lease",
 }
 
 
@@ -174,7 +170,7 @@ def settle(controller, population):
             or (
                 controller.metric(f"{name}_warnings", reason="InsufficientRdmaDevices")
                 == 2 * population.pending
-                and not controller.metric(f"{name}_queue_depth")
+                and not controller.metric(f"{name}_queue_depth", queue="events")
             )
         ),
         "the Events of the pending claims",
@@ -192,25 +188,12 @@ def measure(cluster, population, directory):
         )
         figures = {"sync": time.monotonic() - started, "sync_cpu": cpu_seconds(controller)}
         settle(controller, population)
-        before, delays = cpu_seconds(controller), []
+        delays = []
         for _ in range(CHANGES):
             delays.append(reaction(population))
             time.sleep(1)  # so that no two changes share a pass over the pending claims
         figures |= {"median": statistics.median(delays), "worst": max(delays)}
-        figures["change_cpu"] = (cpu_seconds(controller) - before) / CHANGES
-        time.sleep(30)  # for the last pass over the fabric
-        return figures | idle(controller) | {"memory": rss_mib(controller, peak=True)}
-
-
-def idle(controller):
-    def writes():
-        name = "rdma_dra_api_writes_total"
-        return controller.metric(name) - controller.metric(name, resource="leases")
-
-    written, before = writes(), cpu_seconds(controller)
-    time.sleep(IDLE_SECONDS)
-    used = cpu_seconds(controller) - before
-    return {"idle_cpu": 100 * used / IDLE_SECONDS, "idle_writes": writes() - written}
+        return figures | {"memory": rss_mib(controller, peak=True)}
 
 
 def main():

@@ -81,7 +81,7 @@ node:
   # From docs/performance.md. The CPU request is far above the idle use, and there is no limit, so
   # that the agent answers NRI in time on a node whose jobs take every core.
   resources:
-    requests: {cpu: 100m, memory: 80Mi}
+    requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 256Mi}
   priorityClassName: system-node-critical
   nodeSelector:

@@ -57,6 +57,8 @@ class SlicePublisher:
         # What we last sent and what the server made of it. Were the two compared instead, a
         # mutating webhook would draw us into a write loop.
         self._accepted: dict[str, tuple[Content, Content]] = {}
+        self._parts: slices.Parts = {}
+        self._matched: dict[str, tuple[ResourceSlice, Content]] = {}  # These compare by identity.
 
     def publish(self, stop: threading.Event) -> None:
         self._inventory.changed.connect(self._wake)
@@ -127,7 +129,8 @@ class SlicePublisher:
                 self._probing.set(f"cannot learn whether this cluster keeps taints: {error}")
         devices = (each for item in existing.values() for each in item["spec"].get("devices") or ())
         known = Features(consumable_capacity=any("capacity" in device for device in devices))
-        contents = slices.contents(snapshot, self._ledger.held(), self._features or known)
+        features = self._features or known
+        contents = slices.contents(snapshot, self._ledger.held(), features, self._parts)
         return {self._name(n): content for n, content in enumerate(contents)}
 
     def _probe(self) -> Features:
@@ -174,11 +177,13 @@ class SlicePublisher:
     def _matches(self, item: ResourceSlice | None, content: Content) -> bool:
         if item is None or item["metadata"].get("ownerReferences") != [self._owner]:
             return False
-        stored = _content(item)
-        return stored == content or self._accepted.get(item["metadata"]["name"]) == (
-            content,
-            stored,
-        )
+        name = item["metadata"]["name"]
+        if self._matched.get(name) != (item, content):
+            stored = _content(item)
+            if stored != content and self._accepted.get(name) != (content, stored):
+                return False
+        self._matched[name] = item, content
+        return True
 
     def _send(
         self, name: str, content: Content, count: int, old: ResourceSlice | None

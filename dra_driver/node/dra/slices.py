@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
 from dra_driver.kube.withheld import Entry, Holder, fit, with_reason
@@ -34,31 +35,54 @@ class Content:
     withheld: list[Entry] = field(default_factory=list)
 
 
+class _Part(NamedTuple):
+    """_Part is what one device adds to the slices, with all that this depends on."""
+
+    inputs: tuple[Offer, Sequence[Hold], Features, str]
+    devices: list[SliceDevice | None]
+    note: Entry | None
+
+
+Parts = dict[str, _Part]
+
+
 def needs_features(snapshot: Snapshot) -> bool:
     return any(o.for_claims and (o.fault or o.shares > 1) for o in snapshot.offers.values())
 
 
 def contents(
-    snapshot: Snapshot, held: Mapping[str, Sequence[Hold]], features: Features
+    snapshot: Snapshot,
+    held: Mapping[str, Sequence[Hold]],
+    features: Features,
+    parts: Parts | None = None,
 ) -> list[Content]:
     """Returns at least one slice, so that a node with no devices differs from one with no driver.
 
     A withdrawn device keeps its place, so a change of health rewrites one slice and not all.
+    `parts` is kept between calls, so that a grant costs the work of one device.
     """
     result, places = [Content()], 0
+    parts = {} if parts is None else parts
+    for name in parts.keys() - snapshot.offers.keys():
+        del parts[name]
     # The scheduler takes the first devices that fit, so front-end ports come last.
     for name, offer in sorted(snapshot.offers.items(), key=lambda each: each[1].role == FRONTEND):
         holds = held.get(name, ())
         if not (holds or (offer.offered and offer.group)):
             continue
-        devices = list(_devices(offer, holds, features))
+        inputs = offer, holds, features, snapshot.boot
+        if name not in parts or parts[name].inputs != inputs:
+            devices = list(_devices(offer, holds, features))
+            note = _withheld(offer, holds, snapshot.boot, complete=all(devices))
+            parts[name] = _Part(inputs, devices, note)
+        _, devices, note = parts[name]
         for n, device in enumerate(devices):
             if places and not places % DEVICES_PER_SLICE:
                 result.append(Content())
             places += 1
             if device:
                 result[-1].devices.append(device)
-            if not n and (note := _withheld(offer, holds, snapshot.boot, complete=all(devices))):
+            if note and not n:
                 result[-1].withheld.append(note)
     for content in result:
         content.withheld = fit(content.withheld)

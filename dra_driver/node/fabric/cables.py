@@ -2,7 +2,7 @@
 
 import stat
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,8 +31,20 @@ class Cable(NamedTuple):
         return bool(fault and fault.alarming and not (self.offer.link.active or self.busy))
 
 
-def of(snapshot: Snapshot, ledger: Ledger, *, exclusive: bool, reloading: bool) -> dict[str, Cable]:
-    """`exclusive` is the RDMA netns mode, in which a held device leaves for its pod."""
+def in_pods(ledger: Ledger, *, exclusive: bool) -> set[str]:
+    """Returns the devices that leave for their pods, as all do in exclusive RDMA netns mode.
+
+    A grant comes before its sandbox, so we let go before the move is asked for.
+    """
+    return {
+        name
+        for name, holds in ledger.held().items()
+        for _, holding in holds
+        if exclusive or (holding.network and holding.network.type == "move")
+    }
+
+
+def of(snapshot: Snapshot, away: Collection[str], *, reloading: bool) -> dict[str, Cable]:
     functions: dict[str, list[Offer]] = defaultdict(list)
     for offer in snapshot.offers.values():
         functions[offer.device.function_name].append(offer)
@@ -46,7 +58,7 @@ def of(snapshot: Snapshot, ledger: Ledger, *, exclusive: bool, reloading: bool) 
         compute = offered[0].role == COMPUTE
         rail = str(offered[0].device.attributes.get("rail", rails)) if compute else ""
         rails += compute
-        busy = "its driver is being replaced" if reloading else _busy(first, ledger, exclusive)
+        busy = "its driver is being replaced" if reloading else _busy(first, away)
         found[name] = Cable(first, rail, busy)
     return found
 
@@ -77,11 +89,7 @@ def are_real(root: Path, device: Device, paths: Sequence[str]) -> bool:
     return bool(paths) and not device.simulated and all(map(stat.S_ISCHR, modes))
 
 
-def _busy(offer: Offer, ledger: Ledger, exclusive: bool) -> str:
+def _busy(offer: Offer, away: Collection[str]) -> str:
     if offer.fault and offer.fault.reason is Reason.CORDONED:
         return CORDONED
-    # A grant comes before its sandbox, so we let go before the move is asked for.
-    for _, holding in ledger.holds(offer.device.name):
-        if exclusive or (holding.network and holding.network.type == "move"):
-            return "a pod has it in its own network namespace"
-    return ""
+    return "a pod has it in its own network namespace" if offer.device.name in away else ""

@@ -97,11 +97,11 @@ class Exchange:
 
     def _follow_cables(self) -> None:
         snapshot, reloading = self._inventory.snapshot, driver_gate.is_closed(self._node)
-        situation = snapshot, self._ledger.held(), reloading
+        away = cables.in_pods(self._ledger, exclusive=bool(rdma_netlink.exclusive(self._root)))
+        situation = snapshot, away, reloading
         if situation == self._cables_for:
             return
-        exclusive = bool(rdma_netlink.exclusive(self._root))
-        found = cables.of(snapshot, self._ledger, exclusive=exclusive, reloading=reloading)
+        found = cables.of(snapshot, away, reloading=reloading)
         for name, cable in found.items():
             old, link = self._cables.get(name, cable).offer.link, cable.offer.link
             if (old.active and not link.active) or old.downs not in ((), link.downs):
