@@ -30,6 +30,7 @@ class Device(NamedTuple):
     taints: tuple[Taint, ...] = ()
     shared: bool = False  # It allows multiple allocations.
     unread: str = ""  # This names a feature of it that only the scheduler weighs.
+    place: int = 0  # This is its index in its slice.
 
     def attribute(self, name: str) -> Fact | None:
         return self.replica if name == REPLICA else self.attributes.get(name)
@@ -73,8 +74,8 @@ def read_listing(item: ResourceSlice) -> Listing:
     spec = item["spec"]
     driver, pool = intern(spec.get("driver", DRIVER)), intern(spec["pool"]["name"])
     devices: list[Device] = []
-    for entry in spec.get("devices") or ():
-        device = _device(driver, pool, entry)
+    for place, entry in enumerate(spec.get("devices") or ()):
+        device = _device(driver, pool, entry, place)
         if devices and devices[-1].attributes == device.attributes:
             device = device._replace(attributes=devices[-1].attributes)
         devices.append(device)
@@ -97,7 +98,7 @@ def read_taint_rule(item: DeviceTaintRule) -> TaintRule | None:
     )
 
 
-def _device(driver: str, pool: str, entry: SliceDevice) -> Device:
+def _device(driver: str, pool: str, entry: SliceDevice, place: int) -> Device:
     def full(name: str) -> str:
         return intern(name if "/" in name else f"{driver}/{name}")
 
@@ -118,6 +119,7 @@ def _device(driver: str, pool: str, entry: SliceDevice) -> Device:
         placement.taints(entry.get("taints", ())),
         bool(entry.get("allowMultipleAllocations")),
         next((name for name, present in unread.items() if present), ""),
+        place,
     )
 
 

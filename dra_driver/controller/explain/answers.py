@@ -8,10 +8,9 @@ from dra_driver import phrases
 from dra_driver.controller.cache import placement
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.placement import Placement
-from dra_driver.controller.explain import obstacles
+from dra_driver.controller.explain import doubts, obstacles
 from dra_driver.controller.explain.budget import Budget, OverBudgetError
 from dra_driver.controller.explain.explanations import MISSING_CLASS, NODES_EXCLUDED, UNDECIDED
-from dra_driver.controller.explain.search import MAX_RESULTS
 from dra_driver.controller.explain.trial import Trial
 from dra_driver.controller.explain.view import View
 from dra_driver.model import Ref
@@ -65,7 +64,7 @@ def _weigh(view: View, asked: Question, budget: Budget) -> Answer:
     allowed = [node for node, refusal in refusals.items() if not refusal]
     if fitting := [node for node in allowed if trial.fits(node)]:
         return _fit(trial, asked.placement, allowed, fitting)
-    loose = _loosely_checked(trial)
+    loose = doubts.loosely_checked(trial)
     if loose and any(trial.fits(node, loose) for node in allowed):
         cause = obstacles.name(trial, allowed)
         return _unsure(f"{cause}, but Kubernetes 1.34 checks that only in part within one request")
@@ -107,55 +106,15 @@ def _refusal(view: View, asked: Question, name: str, budget: Budget) -> str:
 
 def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequence[str]) -> Answer:
     for node in allowed:
-        if hazard := trial.prospect(node).hazard or _overreach(trial, node):
+        if hazard := trial.prospect(node).hazard or doubts.overreach(trial, node):
             return _unsure(f"{hazard}, and the scheduler gives up on the pod if it comes to that")
-    doubts = {node: trial.prospect(node).doubt or _misjudged(trial, node) for node in fitting}
-    if not (sure := [node for node in fitting if not doubts[node]]):
-        return _unsure(doubts[fitting[0]])
+    doubt = {node: trial.prospect(node).doubt or doubts.misjudged(trial, node) for node in fitting}
+    if not (sure := [node for node in fitting if not doubt[node]]):
+        return _unsure(doubt[fitting[0]])
     message = f"its claims fit on {phrases.name_some(sure, _NAMED)}"
     if where.unread:
         return Answer(None, "", f"{message}. That leaves out its {', '.join(where.unread)}")
     return Answer(True, "", message)
-
-
-def _overreach(trial: Trial, node: str) -> str:
-    """With allocationMode All, these are errors to the scheduler and not a mere failure to fit."""
-    for option in (each for request in trial.requests for each in request if each.amount is None):
-        name, candidates = trial.asks[option.number].name, trial.prospect(node).candidates
-        selected = [each for each in candidates if each.selected >> option.number & 1]
-        others = sum(r[0].amount or 1 for r in trial.requests if r[0].claim == option.claim) - 1
-        if len(selected) + others > MAX_RESULTS:
-            return f"request {name} takes its claim past {MAX_RESULTS} devices on {node}"
-        mixed = len(trial.requests) > 1 or not trial.fits(node) or len(trial.asks) > 1
-        if selected and option.constraints and mixed:
-            return f"request {name} takes all devices of {node}, which may break a constraint"
-    return ""
-
-
-def _misjudged(trial: Trial, node: str) -> str:
-    """For the nth device of a request, 1.34 checks the capacity of the nth device of the slice."""
-    prospect, selected = trial.prospect(node), dict[tuple[str, str], int]()
-    for device, candidate in zip(prospect.devices, prospect.candidates, strict=True):
-        if device.shared:
-            selected[device[:2]] = selected.get(device[:2], 0) | candidate.selected
-    for pool, bits in selected.items():
-        rooms = [trial.view.room(each) for each in trial.view.devices(node) if each[:2] == pool]
-        taken = 0  # The pod's earlier devices may all be shares of the one that is checked.
-        for request in trial.requests:
-            amounts = (o.amount or len(rooms) for o in request if bits >> o.number & 1)
-            amount = max(amounts, default=0)
-            if amount > len(rooms) or any(rooms[n] <= taken + n for n in range(amount)):
-                return (
-                    f"its claims fit on {node}, but with consumable capacity Kubernetes 1.34 can "
-                    "refuse a free device when one of the first in its slice is full"
-                )
-            taken += amount
-    return ""
-
-
-def _loosely_checked(trial: Trial) -> list[int]:
-    several = (option for each in trial.requests for option in each if option.amount != 1)
-    return sorted({n for o in several for n in o.constraints if trial.constraints[n].distinct})
 
 
 def _withheld(view: View, nodes: Sequence[str]) -> str:

@@ -44,9 +44,15 @@ class Selector:
         self._domains = syntax.domains(expression)
         self._outcomes: dict[Hashable, Outcome] = {}
         self._program = self._compile(expression)
+        self._clauses = syntax.clauses(expression) if isinstance(self._program, Unknown) else []
 
     def evaluate(self, device: Device, budget: Budget) -> Outcome:
         if isinstance(self._program, Unknown):
+            # One false operand makes && false, whatever the others give.
+            for clause in self._clauses if len(self._clauses) > 1 else ():
+                budget.check()
+                if selector(clause).evaluate(device, budget) is False:
+                    return False
             return self._program
         key = device.driver, device.shared, *self.values(device)
         if (outcome := self._outcomes.get(key)) is None:

@@ -54,12 +54,12 @@ class Trial:
             self._prospects[node] = self._look(node)
         return self._prospects[node]
 
-    def fits(self, node: str, without: Collection[int] = ()) -> bool:
-        """`without` has the numbers of constraints to leave out."""
+    def fits(self, node: str, without: Collection[int] = (), *, first_choice: bool = False) -> bool:
+        """`without` numbers constraints to leave out. `first_choice` binds the first request."""
         prospect = self.prospect(node)
-        key = prospect.candidates, bool(prospect.doubt), *without
+        key = prospect.candidates, bool(prospect.doubt), first_choice, *without
         if key not in self._fits:
-            requests = self.requests
+            requests = [self.requests[0][:1], *self.requests[1:]] if first_choice else self.requests
             if prospect.doubt:  # A device that only may match must not count against All.
                 requests = [[o._replace(amount=o.amount or 1) for o in each] for each in requests]
             kept = {n: each.distinct for n, each in enumerate(self.constraints) if n not in without}

@@ -89,7 +89,7 @@ def test_a_wrong_name_or_an_absent_agent_is_said_so(cluster, node, make_node, pl
     assert 'Did you mean "mlx5_' in plugin("cordon", node.name, "mlx5_7", exits=2)
     assert "there is no node" in plugin("cordon", "nowhere", "ib0", exits=2)
     assert "longer than 200" in plugin("cordon", node.name, "ib0", "--reason", "x" * 201, exits=2)
-    assert not node.client.find(RDMA_NODES, node.name)
+    assert not eventually(lambda: node.client.find(RDMA_NODES, node.name)).get("spec")
 
     late = make_node(cluster)
     assert "give the NIC's PCI address" in plugin("cordon", late.name, "ib0", exits=2)

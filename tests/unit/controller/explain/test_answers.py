@@ -1,5 +1,6 @@
 """The words of an answer, and its cost. The real scheduler checks its verdicts elsewhere."""
 
+import dataclasses
 import time
 
 import pytest
@@ -79,6 +80,41 @@ def test_what_it_cannot_or_will_not_evaluate_gets_a_doubt_and_the_count(view, ex
     assert found.placeable is None
     assert found.message.startswith("the cause is not certain") and why in found.message
     assert found.message.endswith("node n1 has 8 free, which is enough by count")
+
+
+def test_one_false_clause_decides_beside_one_that_it_cannot_evaluate(view):
+    unknown = f"sets.contains([400], [{NIC}.rateGbps])"
+    found = answer(view, objects.devices("rdma", cel=f"{unknown} && {NIC}.rateGbps >= 800"))
+    assert found.placeable is False
+    assert found.message.startswith("`rateGbps >= 800` excludes all 16")
+    for rest in (f"&& {NIC}.rateGbps == 400", f"|| {NIC}.rateGbps >= 800"):
+        assert answer(view, objects.devices("rdma", cel=f"{unknown} {rest}")).placeable is None
+
+
+@pytest.mark.parametrize(("attribute", "placeable"), [("rateGbps", True), ("ifName", None)])
+def test_taking_all_devices_is_doubted_only_if_they_can_break_a_constraint(
+    view, attribute, placeable
+):
+    spec = objects.devices("rdma")
+    every = {"name": "all", "deviceClassName": "rdma", "allocationMode": "All"}
+    one = {"name": "one", "deviceClassName": "rdma"}
+    spec["devices"]["constraints"] = [{"matchAttribute": f"{DRIVER}/{attribute}"}]
+    spec["devices"]["requests"] = [{"name": "nic", "firstAvailable": [every, one]}]
+    assert answer(view, spec).placeable is placeable
+    spec["devices"]["requests"] = [{"name": "nic", "firstAvailable": [one, every]}]
+    assert answer(view, spec).placeable is True
+
+
+@pytest.mark.parametrize(("full", "placeable"), [(0, None), (1, True)])
+def test_a_full_shared_nic_is_doubted_only_where_kubernetes_1_34_looks(view, full, placeable):
+    offers = [scenarios.offer(n, shares=2) for n in range(2)] + [scenarios.offer(2)]
+    published = scenarios.nic_slices("n1", offers, Features(consumable_capacity=True))
+    result = {"request": "nic", "driver": DRIVER, "pool": "n1", "device": f"nic{full}"}
+    status = {"allocation": {"devices": {"results": [result, result]}}}
+    holder = claims.read_claim({"metadata": METADATA, "status": status})
+    view = dataclasses.replace(view, slices=[*map(nodes.read_slice, published)], claims=[holder])
+    unshared = objects.devices("rdma", cel=f'{NIC}.ifName == "ib2"')
+    assert answer(view, unshared).placeable is placeable
 
 
 def test_a_question_that_uses_up_its_budget_gets_the_count(view):

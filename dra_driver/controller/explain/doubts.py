@@ -1,0 +1,84 @@
+"""Where the scheduler may decide otherwise than a search by its documented rules."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+
+from dra_driver.controller.cache.devices import Device
+from dra_driver.controller.explain.search import MAX_RESULTS, Option
+from dra_driver.controller.explain.trial import Trial
+
+
+def overreach(trial: Trial, node: str) -> str:
+    """With allocationMode All, these are errors to the scheduler and not a mere failure to fit."""
+    for n, request in enumerate(trial.requests):
+        for option in (each for each in request if each.amount is None):
+            name, candidates = trial.asks[option.number].name, trial.prospect(node).candidates
+            selected = sum(each.selected >> option.number & 1 for each in candidates)
+            others = sum(r[0].amount or 1 for r in trial.requests if r[0].claim == option.claim) - 1
+            if selected + others > MAX_RESULTS:
+                return f"request {name} takes its claim past {MAX_RESULTS} devices on {node}"
+            # The first request's later choices are tried only if its first leads to no fit.
+            spared = n == 0 and option != request[0] and trial.fits(node, first_choice=True)
+            if not spared and _could_break(trial, node, option, trial.requests[:n]):
+                return f"request {name} takes all devices of {node}, which may break a constraint"
+    return ""
+
+
+def misjudged(trial: Trial, node: str) -> str:
+    """For the nth device of a request, 1.34 checks the capacity of the nth device of the slice."""
+    prospect = trial.prospect(node)
+    usable = {d[:3]: c.usable for d, c in zip(prospect.devices, prospect.candidates, strict=True)}
+    pools: dict[tuple[str, str], list[Device]] = defaultdict(list)
+    for device in trial.view.devices(node):
+        pools[device[:2]].append(device)
+    for devices in pools.values():
+        options = [usable.get(device[:3], 0) for device in devices]
+        if any(device.shared for device in devices) and _could_fill(trial, devices, options):
+            return (
+                f"its claims fit on {node}, but with consumable capacity Kubernetes 1.34 can "
+                "refuse a free device when one of the first in its slice is full"
+            )
+    return ""
+
+
+def loosely_checked(trial: Trial) -> list[int]:
+    """Returns the distinctAttribute constraints on several devices of one request."""
+    several = (option for each in trial.requests for option in each if option.amount != 1)
+    return sorted({n for o in several for n in o.constraints if trial.constraints[n].distinct})
+
+
+def _could_break(
+    trial: Trial, node: str, option: Option, earlier: Sequence[Sequence[Option]]
+) -> bool:
+    """The scheduler passes over a device that is held or tainted before it tries a constraint."""
+    candidates = trial.prospect(node).candidates
+    for number in option.constraints:
+        bits = sum(1 << o.number for each in earlier for o in each if number in o.constraints)
+        own = [each.values[number] for each in candidates if each.usable >> option.number & 1]
+        before = {each.values[number] for each in candidates if each.usable & bits} - {None}
+        allowed = len(own) + len(before) if trial.constraints[number].distinct else 1
+        if own and (None in own or len({*own, *before}) != allowed):
+            return True
+    return False
+
+
+def _could_fill(trial: Trial, devices: Sequence[Device], options: Sequence[int]) -> bool:
+    """`options` has, for each device of a pool, the bits of the options that could have it."""
+    taken = [0] * len(devices)  # This is the most that earlier requests can have of each.
+    for request in trial.requests:
+        shares = [0] * len(devices)
+        for option in request:
+            wanted = [bits >> option.number & 1 for bits in options]
+            if not any(wanted):
+                continue
+            amount, of_each = option.amount or sum(wanted), option.amount or 1
+            if amount > len(devices):
+                return True
+            for n, device in enumerate(devices):
+                most = taken[n] + wanted[n] * min(device.place, of_each)
+                if device.shared and device.place < amount and trial.view.room(device) <= most:
+                    return True
+                shares[n] = max(shares[n], wanted[n] * of_each)
+        taken = list(map(operator.add, taken, shares))
+    return False
