@@ -21,7 +21,7 @@ from dra_driver.model import Error, UsageError
 _NEEDS = "this needs to get, list and patch rdmanodes.rdma.dra.internal"
 _POLL_SECONDS = 0.5
 _ABANDONED_SECONDS = 900  # A check that was killed leaves its order behind.
-_MAX_SECONDS = 600
+_SECONDS = flags.whole_number(1, 600, "seconds")
 _WORKERS = 8
 _SILENT = "its node did not answer in time: check the agent there, or raise --timeout"
 _ALONE = "no other of these nodes has a NIC that can be probed on its rail"
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     text = "by default all; one alone is checked against its usual peers"
     parser.add_argument("nodes", nargs="*", metavar="NODE", help=text)
     text = "how long to wait for the nodes"
-    flags.add(parser, "--timeout", type=_seconds, default="30", metavar="SECONDS", help=text)
+    flags.add(parser, "--timeout", type=_SECONDS, default="30", metavar="SECONDS", help=text)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -145,9 +145,3 @@ def _text(
     summary += f", {phrases.count(len(unchecked), 'NIC')} not checked" if unchecked else ""
     summary += f". The slowest round trip took {slowest / 1000:.2f} ms" if slowest else ""
     return "\n".join([*shown, summary])
-
-
-def _seconds(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_SECONDS:
-        raise ValueError(f"is not a whole number of seconds from 1 to {_MAX_SECONDS}")
-    return int(text)

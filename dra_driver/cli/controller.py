@@ -9,7 +9,7 @@ from dra_driver.controller.replica import Replica
 from dra_driver.fabric.verdicts import DEFAULT_PERCENT
 from dra_driver.service.threads import Supervisor
 
-_MAX_SECONDS = 86400
+_SECONDS, _PERCENT = flags.whole_number(1, 86400, "seconds"), flags.whole_number(0, 100)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--pending-seconds", "5", "how long a cause of waiting must last to get an Event"),
         ("--quarantine-seconds", "600", "how long a dead holder's address stays reserved"),
     ):
-        flags.add(parser, name, type=_seconds, default=default, metavar="N", help=text)
+        flags.add(parser, name, type=_SECONDS, default=default, metavar="N", help=text)
     text = "the share of the cluster's compute NICs that probes may withhold, beyond the first"
     default = str(DEFAULT_PERCENT)
     flags.add(
-        parser, "--max-withheld-percent", type=_percent, default=default, metavar="N", help=text
+        parser, "--max-withheld-percent", type=_PERCENT, default=default, metavar="N", help=text
     )
 
 
@@ -40,15 +40,3 @@ def run(options: argparse.Namespace) -> int:
     supervisor.stop_on_signals()
     Replica(flags.collect(options, Options), supervisor).run()
     return 0
-
-
-def _seconds(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MAX_SECONDS:
-        raise ValueError(f"is not a whole number of seconds from 1 to {_MAX_SECONDS}")
-    return int(text)
-
-
-def _percent(text: str) -> int:
-    if not text.isdecimal() or int(text) > 100:
-        raise ValueError("is not a whole number from 0 to 100")
-    return int(text)

@@ -231,6 +231,15 @@ def node_name(text: str) -> str:
     return text
 
 
+def whole_number(low: int, high: int, unit: str = "") -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise ValueError(f"is not a whole number{unit and ' of '}{unit} from {low} to {high}")
+        return int(text)
+
+    return convert
+
+
 def _address(text: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if not colon or not port.isdecimal() or int(port) > 65535:

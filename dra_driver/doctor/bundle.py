@@ -63,16 +63,35 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
 
 def unpack(file: Path) -> Path:
     """Returns the root of its tree, which lasts as long as this process. Raises ValueError."""
-    directory = Path(tempfile.mkdtemp(prefix="rdma-dra-"))
+    directory = Path(tempfile.mkdtemp(prefix="rdma-dra-")).resolve()
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     try:
         with tarfile.open(file) as archive:
-            archive.extractall(directory, filter="data")  # A stranger may have made it.
-    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+            _extract(archive, directory)
+    except (tarfile.TarError, OSError, EOFError, zlib.error, RuntimeError) as error:
         raise ValueError("is not a directory, or a whole file from `doctor --bundle`") from error
     if not (directory / _TOP).is_dir():
         raise ValueError("is not a directory, and `doctor --bundle` did not make it")
     return directory / _TOP
+
+
+def _extract(archive: tarfile.TarFile, directory: Path) -> None:
+    """A stranger may have made it, and Debian 12's Python lacks tarfile's own filters."""
+    links = []
+    # Links come last, so that nothing is written through one.
+    for entry in sorted(archive, key=tarfile.TarInfo.issym):
+        path = directory / entry.name
+        if path.resolve() != path or not path.is_relative_to(directory) or entry.isdev():
+            raise tarfile.ExtractError(entry.name)
+        (path if entry.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if entry.issym():
+            path.symlink_to(entry.linkname)
+            links.append(path)
+        elif entry.isfile() and (content := archive.extractfile(entry)):
+            with path.open("wb") as copy:
+                shutil.copyfileobj(content, copy)
+    if not all(link.resolve().is_relative_to(directory) for link in links):
+        raise tarfile.ExtractError("a link leads outside")
 
 
 def _entry(path: str, kind: bytes, mode: int) -> tarfile.TarInfo:

@@ -10,7 +10,7 @@ from dra_driver.doctor import machine
 from dra_driver.doctor.aliases import Aliases
 from dra_driver.host import pci, sysfs
 from dra_driver.host.blocking_reads import BlockingReads
-from dra_driver.host.discovery import SIMULATED_MARKER, Host, Reading
+from dra_driver.host.discovery import CHAR_CLASSES, SIMULATED_MARKER, Host, Reading
 from dra_driver.host.net import netns
 
 _DEVICE_FILES = ("node_type", "fw_ver", "board_id", "hca_type")
@@ -21,7 +21,6 @@ _NETDEV_FILES = (
     *("mtu", "flags", "type", "dev_port", "dev_id", "operstate", "speed", "phys_port_name"),
     *("carrier_up_count", "carrier_down_count", "bonding_slave/mii_status"),
 )
-_CHAR_CLASSES = ("infiniband_verbs", "infiniband_mad", "infiniband_cm")
 _NAMING_DIRECTORIES = ("net", "infiniband")  # Their entries are netdevs and RDMA devices.
 _STUCK_SECONDS = 5.0
 _NOTHING = "0" * 32
@@ -143,7 +142,7 @@ class Capture:
             directory = os.path.dirname(directory)
 
     def _char_devices(self, parent: str) -> None:
-        for kind in _CHAR_CLASSES:
+        for kind in CHAR_CLASSES:
             for name in sysfs.entries(f"{parent}/{kind}"):
                 self._copy(f"{parent}/{kind}/{name}", "dev")
                 self._copy(f"{parent}/{kind}/{name}", "ibdev", through=self._names)

@@ -85,9 +85,7 @@ def _registered(kubelet: Kubelet) -> dict[str, list[str]]:
 
 
 def _watched(kubelet: Kubelet) -> dict[Path, str]:
-    """Returns the device plugins that register through plugins_registry, with their names if they
-    say.
-    """
+    """Returns the device plugins that register through plugins_registry, and any names."""
     found = {}
     for path in _live(kubelet.registry):
         try:

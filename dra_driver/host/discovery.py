@@ -34,7 +34,7 @@ _NO_GIDS = (
     "it has no GID table, so it cannot do RoCE: use its VFs if it is in switchdev mode, or else "
     "turn RoCE on (devlink parameter enable_roce)"
 )
-_CHAR_CLASSES = ("infiniband_verbs", "infiniband_mad", "infiniband_cm")
+CHAR_CLASSES = ("infiniband_verbs", "infiniband_mad", "infiniband_cm")
 
 
 class Reading(NamedTuple):
@@ -389,7 +389,7 @@ def _char_devices(parent: str) -> dict[str, list[str]]:
     Only `ibdev` tells: uverbs3 need not be mlx5_3's.
     """
     found = defaultdict(list)
-    for kind in _CHAR_CLASSES:
+    for kind in CHAR_CLASSES:
         for name in sysfs.entries(f"{parent}/{kind}"):
             found[sysfs.text(f"{parent}/{kind}/{name}/ibdev")].append(f"{parent}/{kind}/{name}")
     return found

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_driver.host.net import netns
+from dra_driver.service.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ def listen(host_root: Path, on_event: Callable[[], None]) -> None:
                 monitor.filter_by(subsystem)
             monitor.start()
     except (ImportError, OSError) as error:
+        raise_if_ours(error)
         log.info("no uevents (%s), so devices are noticed by polling alone", error)
         return
     while True:

@@ -77,9 +77,8 @@ def apply(
         "apiVersion": CLAIMS.api_version,
         "kind": "ResourceClaim",
         "metadata": metadata | ({"resourceVersion": version} if version else {}),
-        **(
-            {"status": {"devices": devices}} if devices else {}
-        ),  # An empty list would be owned too.
+        # An empty list would be owned too.
+        **({"status": {"devices": devices}} if devices else {}),
     }
     client.apply(CLAIMS, body, manager, "status")
 

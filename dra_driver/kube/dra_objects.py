@@ -102,9 +102,7 @@ class AllocationResult(DeviceKey, total=False):
 
 
 class AllocatedDevices(TypedDict, total=False):
-    """AllocatedDevices lists the scheduler's choices, and the config of the claim and of its
-    classes.
-    """
+    """AllocatedDevices lists the scheduler's choices, and the claim's and classes' config."""
 
     results: list[AllocationResult]
     config: list[DeviceConfig]

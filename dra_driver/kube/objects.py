@@ -116,9 +116,7 @@ class RequestMapping(TypedDict):
 
 
 class ExtendedResourceClaimStatus(TypedDict, total=False):
-    """ExtendedResourceClaimStatus describes the claim that the scheduler made for a pod's extended
-    resources.
-    """
+    """ExtendedResourceClaimStatus describes the claim that serves a pod's extended resources."""
 
     requestMappings: list[RequestMapping]
 

@@ -71,9 +71,7 @@ class Specs:
         self._unlink(self._path(spec_id))
 
     def devices_in(self, grant_id: str) -> frozenset[str] | None:
-        """Returns the devices that a claim's spec names: a second witness when its grant is
-        damaged.
-        """
+        """Returns the devices that a claim's spec names, as a witness for a damaged grant."""
         try:
             spec = json.loads(Path(self._path(grant_id)).read_bytes())
             matches = [_CLAIM_DEVICE.fullmatch(device["name"]) for device in spec["devices"]]

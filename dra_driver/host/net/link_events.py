@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_driver.host.net import netlink, netns
+from dra_driver.service.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def listen(host_root: Path, on_event: Callable[[str], None]) -> None:
             handle = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         handle.bind((0, _RTMGRP_LINK))
     except OSError as error:
+        raise_if_ours(error)
         log.info("no link events (%s), so a dead link is noticed by polling alone", error)
         return
     while True:

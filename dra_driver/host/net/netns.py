@@ -72,9 +72,7 @@ def is_host(host_root: Path, path: str) -> bool:
 
 
 def find(host_root: Path, path: str) -> str | None:
-    """Returns where this process can open the namespace that the host has at `path`, if it still
-    exists.
-    """
+    """Returns where this process can open the host's namespace at `path`, unless it is gone."""
     if path.startswith("/proc/"):
         candidates = [f"{host_root}{path}"]
     else:  # the second serves runtimes that keep their namespaces outside /var/run/netns

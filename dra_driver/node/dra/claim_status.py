@@ -196,6 +196,6 @@ def _network_data(holding: Holding) -> Object:
 
 
 def _ours(entry: DeviceStatus) -> DeviceStatus:
-    """Describes the pod's interface once it has one, or the host's if the group makes none."""
+    """Returns a stored entry without the conditions that others have added."""
     conditions = [device_status.find_condition(entry, kind) for kind in (READY, HEALTHY)]
     return entry | {"conditions": list(filter(None, conditions))}

@@ -51,9 +51,7 @@ class SlicePublisher:
         self._doubted = threading.Event()
         self._owner: Object = {}
         self._generation = 0
-        self._stored: dict[str, ResourceSlice] | None = (
-            None  # the slices as we last saw or left them
-        )
+        self._stored: dict[str, ResourceSlice] | None = None  # as we last saw or left them
         # What we last sent and what the server made of it. Were the two compared instead, a
         # mutating webhook would draw us into a write loop.
         self._accepted: dict[str, tuple[Content, Content]] = {}

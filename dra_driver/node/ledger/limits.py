@@ -20,8 +20,7 @@ def room(offer: Offer, holds: Sequence[Hold]) -> int:
 
 
 def open_units(offer: Offer, holds: Sequence[Hold], resource_name: str) -> set[str]:
-    """Returns the units that one API may advertise: those it has handed out, and as many more as
-    fit.
+    """Returns the units that one API may advertise: those it has given, and all that fit.
 
     `resource_name` is "" for DRA. Each API keeps track of its own holders, but cannot see others.
     """

@@ -193,21 +193,18 @@ class Attachments:
         network, device = holding.network, holding.device
         if network and (reason := interfaces.unfit(device, network, shared=shares > 1)):
             return reason
-        if (
-            self.needed(holding)
-            and self._kernel.exclusive
-            and device.attributes["transport"] == "efa"
-        ):
+        if device.attributes["transport"] == "efa" and not holding.admin and self._kernel.exclusive:
             return f"{device.label} is EFA, which cannot enter a pod's namespace: {SHARED_MODE}"
+        if not (problem := self._nri.problem):
+            return ""
         needs = {
             "its group's `network`": network,
             "its group's `limits`": holding.limits,
             "its group's `trafficClass`": holding.traffic_class is not None,
             "exclusive RDMA netns mode": self.needed(holding),
         }
-        if (need := next(filter(needs.get, needs), "")) and (problem := self._nri.problem):
-            return f"{device.label} needs NRI for {need}, and {problem}"
-        return ""
+        need = next(filter(needs.get, needs), "")
+        return need and f"{device.label} needs NRI for {need}, and {problem}"
 
     def _attach(self, grant_id: str, n: int, holding: Holding, sandbox: Sandbox) -> None:
         tag, begun = _tag(grant_id, n), holding.attachment

@@ -132,3 +132,16 @@ def test_a_file_that_is_no_bundle_is_refused(tmp_path):
     for file in (__file__, tmp_path / "escape.tgz"):
         result = cli("devices", "--host-root", file)
         assert result.returncode == 2 and b"doctor --bundle" in result.stderr
+
+
+@pytest.mark.parametrize("then", [[], ["rdma-dra-bundle/sys/kept"]], ids=["read", "written"])
+def test_no_link_in_a_bundle_leads_to_a_file_outside_it(tmp_path, then):
+    (kept := tmp_path / "kept").write_text("mine")
+    link = tarfile.TarInfo("rdma-dra-bundle/sys")
+    link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
+    with tarfile.open(tmp_path / "linked.tgz", "w:gz") as archive:
+        for entry in (link, *map(tarfile.TarInfo, then)):
+            archive.addfile(entry, io.BytesIO())
+    with pytest.raises(ValueError, match="doctor --bundle"):
+        bundle.unpack(tmp_path / "linked.tgz")
+    assert kept.read_text() == "mine"
