@@ -17,7 +17,7 @@ from dra_driver.service.workers import Workers
 
 MAX_PATH_BYTES = 107
 # Each open stream keeps a worker. Calls beyond the workers wait, and those beyond that are refused.
-_WORKERS, _CALLS = 64, 1024
+_WORKERS, _CALLS = 128, 1024
 # Go's gRPC server rejects the authority that grpcio derives from a socket path.
 _CHANNEL_OPTIONS = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
 

@@ -131,13 +131,13 @@ def test_a_unit_stays_held_while_any_witness_says_so_and_returns_when_none_does(
     metadata = {"namespace": finished.namespace, "name": finished.name}
     node.client.merge(PODS, {"metadata": metadata, "status": {"phase": "Succeeded"}}, "status")
 
-    becomes(lambda: list(node.devices()), [IB0, *extra])
+    becomes(lambda: sorted(node.devices()), [IB0, *extra])
     node.agent.kill()
     node.start()
-    stays(lambda: list(node.devices()), [IB0, *extra], seconds=2)
+    stays(lambda: sorted(node.devices()), [IB0, *extra], seconds=2)
     assert f"held by pod {init}" in node.prepare(node.claim(RDMA0)).error
     kubelet.remove_pod(forced)
-    becomes(lambda: list(node.devices()), [IB0, RDMA1, *extra])
+    becomes(lambda: sorted(node.devices()), [IB0, RDMA1, *extra])
 
 
 def test_holders_from_before_the_agent_are_adopted_before_the_first_publish(node):

@@ -165,4 +165,6 @@ def test_metrics_join_devices_to_holders_and_cover_the_alerts(node):
     alerts = (chart.ROOT / "deploy/monitoring/alerts.yaml").read_text()
     named = set(re.findall(r"rdma_dra_(?!controller_)\w+", alerts))
     assert named
-    assert named <= {sample.name for sample in agent.samples()}
+    # A path has no samples until it is probed, so its counters are known by their declarations.
+    counters = set(re.findall(r"# TYPE (rdma_dra_probe_\w+) counter", agent.http("/metrics")[1]))
+    assert named <= {sample.name for sample in agent.samples()} | counters
