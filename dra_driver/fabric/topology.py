@@ -35,13 +35,10 @@ class Layout:
 def lay_out(reports: Mapping[str, Report], before: Mapping[str, Labels]) -> Layout:
     """Keeps the labels of `before` where it can, and those of a node that has lost its bearings."""
     cables = {node: _cables(node, report) for node, report in sorted(reports.items())}
+    rails = {node: sum(bool(nic.rail) for nic in reports[node].nics.values()) for node in reports}
     # The first neighbour that a node hears of could be its one wrong cable.
-    mapped = {
-        node: found
-        for node, found in cables.items()
-        if 2 * len(found) > sum(bool(nic.rail) for nic in reports[node].nics.values())
-    }
-    blocks = _blocks(mapped, before)
+    mapped = {node: found for node, found in cables.items() if 2 * len(found) > rails[node]}
+    blocks = _blocks(mapped, before, rails)
     miscabled: dict[str, Neighbour] = {}
     for members in blocks:
         miscabled |= _strays({n: nic for node in members for n, nic in mapped[node].items()})
@@ -70,40 +67,68 @@ def _cables(node: str, report: Report) -> dict[str, _Cable]:
 
 
 def _blocks(
-    mapped: Mapping[str, Mapping[str, _Cable]], before: Mapping[str, Labels]
+    mapped: Mapping[str, Mapping[str, _Cable]],
+    before: Mapping[str, Labels],
+    rails: Mapping[str, int],
 ) -> list[list[str]]:
-    """The commonest wirings found blocks. The others join one that has half of their leaves."""
+    """The commonest wirings found blocks. The others join one that has half of their leaves.
+
+    Nodes that already form a block go first, and join another only with most of their NICs.
+    """
+    settled = _settled(mapped, before, rails)
+    staying = {node for _, nodes in settled for node in nodes}
     alike: dict[Wiring, list[str]] = defaultdict(list)
-    for node, cables in mapped.items():
-        alike[tuple(sorted((rail, end.id) for rail, end in cables.values()))].append(node)
+    for node in (node for node in mapped if node not in staying):
+        alike[tuple(sorted((rail, end.id) for rail, end in mapped[node].values()))].append(node)
     blocks: list[list[str]] = []
     owners: dict[str, int] = {}
-    waiting = sorted(alike.items(), key=lambda each: (-len(each[1]), -len(each[0])))
+    waiting = [*settled, *sorted(alike.items(), key=lambda each: (-len(each[1]), -len(each[0])))]
     for last_pass in (False, True):
         todo, waiting = waiting, []
         for wiring, nodes in todo:
             shared = Counter(owners[leaf] for _, leaf in wiring if leaf in owners)
-            label = before.get(nodes[0], Labels()).block
-            ranks = {
-                index: (count, before.get(blocks[index][0], Labels()).block == label)
-                for index, count in shared.items()
-                if 2 * count >= len(wiring)
-            }
-            if not ranks:
+            [(index, count)] = shared.most_common(1) or [(0, 0)]
+            needed = rails[nodes[0]] + 1 if nodes[0] in staying else len(wiring)
+            if 2 * count < needed:
                 owners = {leaf: len(blocks) for _, leaf in wiring} | owners
                 blocks.append(list(nodes))
-            elif last_pass or max(ranks.values()) != (len(wiring) / 2, False):
-                blocks[max(ranks, key=ranks.__getitem__)] += nodes
+            elif last_pass or 2 * count > len(wiring):
+                blocks[index] += nodes
             else:  # Its own block, which may have the other half, is perhaps yet to be founded.
                 waiting.append((wiring, nodes))
     return sorted(blocks, key=len, reverse=True)
 
 
+def _settled(
+    mapped: Mapping[str, Mapping[str, _Cable]],
+    before: Mapping[str, Labels],
+    rails: Mapping[str, int],
+) -> list[tuple[Wiring, list[str]]]:
+    """Returns each labelled block's usual wiring, and the nodes that have not left it."""
+    members = defaultdict(list)
+    for node in mapped:
+        members[before.get(node, Labels()).block].append(node)
+    found = []
+    for nodes in (nodes for label, nodes in members.items() if label):
+        votes = _votes(cable for node in nodes for cable in mapped[node].values())
+        usual = {rail: leaves.most_common(1)[0][0] for rail, leaves in votes.items()}
+        away = {n: sum(usual[rail] != end.id for rail, end in mapped[n].values()) for n in nodes}
+        if staying := [node for node in nodes if 2 * away[node] <= rails[node]]:
+            found.append((tuple(usual.items()), staying))
+    return sorted(found, key=lambda each: -len(each[1]))
+
+
+def _votes(cables: Iterable[_Cable]) -> dict[str, Counter[str]]:
+    """Counts the cables of each rail by their leaf."""
+    votes: dict[str, Counter[str]] = defaultdict(Counter)
+    for rail, end in cables:
+        votes[rail][end.id] += 1
+    return votes
+
+
 def _strays(cables: Mapping[str, _Cable]) -> dict[str, Neighbour]:
     """Returns the leaf of its rail's peers for each of a block's NICs that is on another."""
-    votes: dict[str, Counter[str]] = defaultdict(Counter)
-    for rail, end in cables.values():
-        votes[rail][end.id] += 1
+    votes = _votes(cables.values())
     switches = {end.id: end for _, end in cables.values()}
     found = {}
     for name, (rail, end) in cables.items():

@@ -1,5 +1,6 @@
 """Blocks, fabrics, wrong cables, and what is reported of them."""
 
+import random
 import re
 
 import pytest
@@ -62,16 +63,30 @@ def test_no_cable_is_blamed_without_a_clear_majority():
     assert not found(pair) and not found(designed)
 
 
-@given(st.sampled_from([2, 4, 8]), st.integers(2, 5), st.data())
-def test_labels_stay_through_one_wrong_cable_and_any_silence(rails, per_block, data):
-    reports = fabrics.rails(3, per_block, rails)
-    before = topology.lay_out(reports, {}).labels
-    names = st.sampled_from(sorted(all_nics(reports)))
-    elsewhere = fabrics.nic(reports, data.draw(names)).neighbour
-    fabrics.change(reports, data.draw(names), neighbour=elsewhere)
-    for name in data.draw(st.lists(names)):
-        fabrics.change(reports, name, neighbour=None)
-    assert topology.lay_out(reports, before).labels == before
+@pytest.mark.parametrize("per_block", [2, 3, 5])
+@pytest.mark.parametrize("rails", [2, 4, 8])
+def test_labels_stay_through_a_wrong_or_swapped_cable_and_any_silence(rails, per_block):
+    dice = random.Random(rails * per_block)
+    for _ in range(150):
+        reports = fabrics.rails(3, per_block, rails)
+        before, names = topology.lay_out(reports, {}).labels, sorted(all_nics(reports))
+        one, other = dice.sample(names, 2)
+        if rails > 2 and dice.random() < 0.5:  # With 2 rails, a swap can look like a move.
+            fabrics.swap(reports, one, other)
+        else:
+            fabrics.change(reports, one, neighbour=fabrics.nic(reports, other).neighbour)
+        for name in dice.sample(names, dice.randrange(len(names) // 2)):
+            fabrics.change(reports, name, neighbour=None)
+        assert topology.lay_out(reports, before).labels == before
+
+
+def test_two_labels_on_the_same_leaves_become_one_and_one_on_two_sets_becomes_two():
+    reports = fabrics.rails(2, 3, 4)
+    right = topology.lay_out(reports, {}).labels
+    stray = {**right, "n0": right["n0"]._replace(block="earlier")}
+    assert topology.lay_out(reports, stray).labels == right
+    merged = dict.fromkeys(right, right["n0"])
+    assert topology.lay_out(reports, merged).labels == right
 
 
 def test_a_node_that_is_moved_joins_its_new_block_and_a_new_leaf_renames_none():
