@@ -13,8 +13,8 @@ export GRPC_VERBOSITY ?= ERROR
 demo: $(RUNTIME)  ## ARGS=--keep leaves the cluster up
 	@$(BIN)/rdma-dra demo $(ARGS)
 
-test: $(DEV)  ## unit and integration layers
-	$(BIN)/pytest $(ARGS)
+test: $(DEV)  ## unit and integration layers; they mostly wait, so two run at a time
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 e2e: $(DEV)  ## needs root
 	$(BIN)/pytest --verbose --durations=10 tests/privileged tests/e2e $(ARGS)
