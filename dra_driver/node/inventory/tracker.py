@@ -11,6 +11,7 @@ from functools import partial
 from dra_driver.config import cautions, matching
 from dra_driver.host import discovery, health, placement
 from dra_driver.host.discovery import Host, Reading
+from dra_driver.host.memory import Memory, Record
 from dra_driver.host.placement import Placed
 from dra_driver.model import (
     ATTRIBUTES,
@@ -172,7 +173,7 @@ class Inventory:
     def _place_readings(self, config: Config, moved: Mapping[str, Holding]) -> None:
         present = {reading.device.name: reading for reading in self._scanner.readings.values()}
         for name, holding in moved.items():
-            if reading := _as_granted(present.get(name), holding):
+            if reading := _as_granted(present.get(name), holding, self._memory.memory):
                 present[name] = reading
         if present:
             self._empty.clear()
@@ -256,15 +257,17 @@ class Inventory:
         return [*outside, *worn, *own] if offer.link.active else [*outside, *own, *worn]
 
 
-def _as_granted(reading: Reading | None, holding: Holding) -> Reading | None:
+def _as_granted(reading: Reading | None, holding: Holding, memory: Memory) -> Reading | None:
     """Fills in, from the ledger's copy, what the host cannot see while it is inside a pod."""
     copy = holding.device
     own = {k: v for k, v in copy.attributes.items() if k in ATTRIBUTES or k in _DISCOVERED}
     copy = dataclasses.replace(copy, attributes=own)  # Its group and its role are found anew.
     if reading is None:
-        link = Link(
-            port=copy.port, state=PortState.ACTIVE, rate_gbps=int(copy.attributes["rateGbps"])
-        )
+        # The attribute is rounded down, and would make a link of 2.5 Gb/s look slower than it was.
+        whole = int(copy.attributes["rateGbps"])
+        best = memory.records.get(copy.function_name, Record()).best_rate_gbps
+        rate = best if int(best) == whole else whole
+        link = Link(port=copy.port, state=PortState.ACTIVE, rate_gbps=rate)
         return Reading(copy, link) if holding.device_moved else None
     netdev = {key: copy.attributes[key] for key in ("ifName", "mtu")}
     attributes = {**reading.device.attributes, **netdev}

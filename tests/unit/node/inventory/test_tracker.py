@@ -10,6 +10,7 @@ from dra_driver.cli.main import main
 from dra_driver.demo.hosts import write
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
+from dra_driver.model import Grant, Holding
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
@@ -29,8 +30,8 @@ class Rig:
         if groups:
             self.config = self.kubelet.with_name("config")
             self.config.write_text(json.dumps(node_config(*groups)))
-        ledger = Ledger(Kubelet(self.kubelet).plugin_directory)
-        self.inventory = Inventory(Host(self.tree.root), ConfigFile(self.config), ledger)
+        self.ledger = Ledger(Kubelet(self.kubelet).plugin_directory)
+        self.inventory = Inventory(Host(self.tree.root), ConfigFile(self.config), self.ledger)
         self.inventory.read_first()
         return self.after(0)
 
@@ -104,6 +105,19 @@ def test_roles_outlast_a_slow_rail_a_dead_uplink_and_a_restart(rig, tree):
     for offers in (rig.after(11), rig.start()):
         assert frontend(offers) == {"uplink"}
         assert reasons(offers) == {"rail0": "SlowLink", "uplink": "LinkDown"}
+
+
+@pytest.mark.parametrize("rate", [2.5, 400])
+def test_a_device_that_has_moved_into_its_pod_is_neither_gone_nor_slow(rig, tree, rate):
+    [nic] = add_rails(tree, 1, rate=rate)
+    device = rig.start()["rail0"].device
+    holding = Holding(unit=device.name, device=device, device_moved=True)
+    with rig.ledger.transaction():
+        rig.ledger.put(Grant(holdings=(holding,), resource_name="nvidia.com/ib0"))
+    nic.remove()
+    for offers in (rig.after(1, 10), rig.start()):
+        assert not reasons(offers)
+        assert offers["rail0"].device.attributes == device.attributes
 
 
 def test_a_spare_that_is_cabled_comes_on_offer_and_is_then_no_spare(rig, tree):
