@@ -21,6 +21,7 @@ version = 2
 """
 _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off cryptomgr.notests "
+    "damon_stat.enabled=0 "  # Its sampling of memory is as costly as the kubelet when emulated.
     "norandmaps"  # QEMU reuses translated code only when a program loads at the same address
 )
 _KVM = ("-accel", "kvm", "-cpu", "host", "-smp", "2")
