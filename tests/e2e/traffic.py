@@ -57,8 +57,9 @@ def capture(node, netdev="rdma0"):
     """Yields a set, which at the end has the source, destination and DSCP of each RC packet."""
     connected = "udp dst port 4791 and udp[8] < 0x20"
     node.run(
+        "rm -f /tmp/said /tmp/wire; "  # An earlier capture's words would end the wait too soon.
         f"tcpdump -Z root -U -s 96 --immediate-mode -i {netdev} -w /tmp/wire '{connected}' "
-        "2>/tmp/said & echo $! >/tmp/tcpdump; until grep -q listening /tmp/said; do sleep 0.2; done"
+        "2>/tmp/said & echo $! >/tmp/tcpdump; until grep -qs listening /tmp/said; do sleep 0.2; done"
     )
     packets = set()
     try:
