@@ -21,7 +21,8 @@ version = 2
 """
 _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off cryptomgr.notests "
-    "damon_stat.enabled=0 "  # Its sampling of memory is as costly as the kubelet when emulated.
+    # Emulated, fine-grained timers and the sampling of memory would take most of the CPU.
+    "highres=off damon_stat.enabled=0 "
     "norandmaps"  # QEMU reuses translated code only when a program loads at the same address
 )
 _KVM = ("-accel", "kvm", "-cpu", "host", "-smp", "2")
@@ -126,4 +127,7 @@ def _kubelet(variant: topology.Variant) -> dict:
         "makeIPTablesUtilChains": False,
         # An image that was collected could not be pulled again.
         "imageGCHighThresholdPercent": 100,
+        # With nothing to evict for, the kubelet does not gather statistics every 10 s.
+        "evictionHard": {},
+        "localStorageCapacityIsolation": False,
     }

@@ -18,9 +18,6 @@ cp -r "/lab/$LAB_NAME/." /
 hostname "$LAB_NAME"
 modprobe -a virtio_net overlay bridge veth rdma_rxe rdma_ucm ib_uverbs ib_umad
 mount -t configfs configfs /sys/kernel/config
-# Under emulation, a newer kernel's fine-grained scheduler tick takes a third of the CPU.
-mount -t debugfs debugfs /sys/kernel/debug
-echo NO_HRTICK >/sys/kernel/debug/sched/features
 # The mode can change only while there is no other network namespace.
 rdma system set netns "$LAB_RDMA_NETNS"
 bash -e /etc/network.sh
@@ -37,5 +34,6 @@ supervise() {
 }
 supervise containerd &
 until [ -S /run/containerd/containerd.sock ]; do sleep 0.2; done
-supervise kubelet --config=/etc/kubelet.json --kubeconfig=/etc/kubeconfig --node-ip="$LAB_ADDRESS" -v=2 &
+supervise kubelet --config=/etc/kubelet.json --kubeconfig=/etc/kubeconfig --node-ip="$LAB_ADDRESS" \
+  --housekeeping-interval=10m -v=2 &
 wait
