@@ -59,7 +59,8 @@ def capture(node, netdev="rdma0"):
     node.run(
         "rm -f /tmp/said /tmp/wire; "  # An earlier capture's words would end the wait too soon.
         f"tcpdump -Z root -U -s 96 --immediate-mode -i {netdev} -w /tmp/wire '{connected}' "
-        "2>/tmp/said & echo $! >/tmp/tcpdump; until grep -qs listening /tmp/said; do sleep 0.2; done"
+        "2>/tmp/said & echo $! >/tmp/tcpdump; "
+        "until grep -qs listening /tmp/said; do sleep 0.2; done"
     )
     packets = set()
     try:
