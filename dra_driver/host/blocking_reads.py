@@ -68,6 +68,11 @@ class BlockingReads(Generic[T]):
         """Returns whether a job has been left behind, and still has not returned."""
         return bool(self._running)
 
+    def uncollected(self) -> set[str]:
+        """Returns the keys whose next result will be that of a job from an earlier call."""
+        with self._lock:
+            return self._running.keys() | self._results.keys()
+
     def blocked_for(self, key: str) -> float:
         started = self._running.get(key)
         return 0 if started is None else time.monotonic() - started

@@ -35,6 +35,8 @@ class Scanner:
         self._scans = BlockingReads[Reading]()
         self._polls = BlockingReads[Link]()
         self._overdue: set[str] = set()  # The latest scan of these has not returned.
+        self._outdated: set[str] = set()  # A late scan of these began before they changed.
+        self._outline_at: dict[str, float] = {}  # An unread device is left out until this time.
         self._fingerprint: object = None
         self._rescan_at = 0.0
         self._turn = 0
@@ -69,6 +71,8 @@ class Scanner:
         changed = fingerprint != self._fingerprint
         due = time.monotonic() >= self._rescan_at
         before = self.readings
+        if changed:
+            self._outdated |= self._scans.uncollected()
         if changed or due:
             self._fingerprint, self._rescan_at = fingerprint, time.monotonic() + RESCAN_SECONDS
             self._turn += 1
@@ -86,9 +90,12 @@ class Scanner:
         for head in () if changed else families.keys() & before.keys():
             if head in self.readings and before[head].link != self.readings[head].link:
                 moved.update(families[head])
-        if moved := moved | self._returned():
-            # The rate and the partitions follow the link.
-            self._scan(lambda scan, n: self._thorough(scan, n) if n in moved else None, names)
+        self._outdated |= moved & self._scans.uncollected()
+        # The rate and the partitions follow the link.
+        self._read_again(moved | self._returned(), names)
+        outdated = self._outdated - self._scans.uncollected()
+        self._read_again(outdated, names)
+        self._outdated -= outdated
 
     def poll(self, kernel_names: Iterable[str], fully: Collection[str] | None = None) -> set[str]:
         """Reads links only, and returns the devices of which more than a counter has changed.
@@ -147,6 +154,10 @@ class Scanner:
     def _returned(self) -> set[str]:
         return {name for name in self._overdue if not self._scans.blocked_for(name)}
 
+    def _read_again(self, which: Collection[str], names: Mapping[str, str]) -> None:
+        if which:
+            self._scan(lambda scan, n: self._thorough(scan, n) if n in which else None, names)
+
     def _thorough(self, scan: Scan, name: str) -> Callable[[], Reading]:
         return partial(scan.read, name, count=name in self.watched)
 
@@ -170,15 +181,30 @@ class Scanner:
         self._read_in_full = {
             n for n in done if n not in before or done[n].link is not before[n].link
         }
-        readings = [done.get(n) or before.get(n) or scan.outline(n) for n in scan.kernel_names]
         self._overdue = (self._overdue | jobs.keys()).intersection(scan.kernel_names) - done.keys()
         self.unread = set(scan.kernel_names) - (done.keys() | before.keys() - self.unread)
+        early = self._too_early_to_judge()
+        readings = [
+            done.get(n) or before.get(n) or scan.outline(n)
+            for n in scan.kernel_names
+            if n not in early
+        ]
         for name in before.keys() - set(scan.kernel_names):
             self._host.counters.forget(self._host.directory(name))
         known = {name: reading.device.name for name, reading in before.items()} or names
         after = {r.device.kernel_name: r for r in discovery.with_unique_names(readings, known)}
         if after != before or scan.gpus != self.gpus:
             self.readings, self.gpus = after, scan.gpus
+
+    def _too_early_to_judge(self) -> set[str]:
+        """Returns the unread devices that have just arrived, as a driver that loads is slow.
+
+        The first scan leaves none out: it has waited for them, and a claim may hold them.
+        """
+        now = time.monotonic()
+        deadline = now + health.UNRESPONSIVE_SECONDS if self._turn > 1 else now
+        self._outline_at = {name: self._outline_at.get(name, deadline) for name in self.unread}
+        return {name for name, at in self._outline_at.items() if now < at}
 
 
 def _state(link: Link) -> object:

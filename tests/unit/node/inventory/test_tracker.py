@@ -1,6 +1,7 @@
 """The inventory on a real ledger directory, across restarts and on a made-up clock."""
 
 import json
+import threading
 import time
 from collections import Counter
 
@@ -9,7 +10,7 @@ import pytest
 from dra_driver.cli.main import main
 from dra_driver.demo.hosts import write
 from dra_driver.host import sysfs
-from dra_driver.host.discovery import Host
+from dra_driver.host.discovery import Host, Scan
 from dra_driver.model import Grant, Holding
 from dra_driver.node.inventory.config_file import ConfigFile
 from dra_driver.node.inventory.tracker import Inventory
@@ -18,6 +19,7 @@ from dra_driver.node.ledger.store import Ledger
 from tests.support import hosts
 from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend, reasons
 from tests.support.node import node_config
+from tests.support.waiting import becomes
 
 
 class Rig:
@@ -35,10 +37,10 @@ class Rig:
         self.inventory.read_first()
         return self.after(0)
 
-    def after(self, *seconds):
+    def after(self, *seconds, linger=5):
         for step in seconds:
             self.skew += step
-            self.inventory.refresh(linger=5)
+            self.inventory.refresh(linger=linger)
         return {o.device.kernel_name: o for o in self.inventory.snapshot.offers.values()}
 
     def forget(self, name):
@@ -241,3 +243,44 @@ def test_a_rate_or_a_partition_that_changes_under_a_steady_link_is_found(rig, tr
     assert reasons(rig.after(10)) == {"rail0": "SlowLink"}
     write(nic.directory, {"ports/1/pkeys/1": "0x8001"})
     assert rig.after(*[10] * 6)["rail0"].device.attributes["pkeys"] == "0xffff,0x8001"
+
+
+def hold_up_reads(monkeypatch, slow):
+    """Makes each full reading of one device wait for the event that is returned."""
+    release = threading.Event()
+
+    def read(scan, name, real=Scan.read, **options):
+        assert name != slow or release.wait(60)
+        return real(scan, name, **options)
+
+    monkeypatch.setattr(Scan, "read", read)
+    return release
+
+
+def test_a_reading_that_began_before_the_uverbs_node_came_is_made_again(rig, tree, monkeypatch):
+    add_rails(tree, 1)
+    rig.start()
+    release = hold_up_reads(monkeypatch, "new")
+    tree.add_nic("new", "0000:80:00.0", uverbs=7)
+    node = tree.root / "dev/infiniband/uverbs7"
+    node.unlink()
+    rig.after(0, linger=0)
+    node.touch()
+    rig.after(0, linger=0)
+    release.set()
+    # No device has its turn, which would mend this within a minute.
+    monkeypatch.setattr("dra_driver.node.inventory.scanner._TURNS", 2**64)
+    becomes(lambda: {name for name, offer in rig.after(0).items() if offer.offered}, set(tree.nics))
+
+
+def test_a_new_device_is_unresponsive_only_once_its_first_reading_is_overdue(
+    rig, tree, monkeypatch
+):
+    add_rails(tree, 1)
+    rig.start()
+    release = hold_up_reads(monkeypatch, "new")
+    tree.add_nic("new", "0000:80:00.0")
+    assert list(rig.after(0, linger=0)) == ["rail0"]
+    assert reasons(rig.after(11, linger=0)) == {"new": "Unresponsive"}
+    release.set()
+    becomes(lambda: rig.after(0)["new"].fault, None)
