@@ -21,6 +21,8 @@ def fault(grant: Grant, holding: Holding, offer: Offer | None, boot: str) -> Fau
     if holding.attachment and holding.attachment.lost and not offer.trouble:
         cause = "a driver reload took its interface or device from the pod"
         return Fault(Reason.REPLACED, f"{cause}: it is put back if it can be, or delete the pod")
+    if holding.device.uverbs and not (offer.device.uverbs or offer.trouble or holding.device_moved):
+        return Fault(Reason.GONE, "its uverbs node left /dev/infiniband: load the ib_uverbs module")
     return offer.trouble
 
 

@@ -184,6 +184,18 @@ def test_a_reload_that_changes_nothing_needs_no_restart_and_a_rename_does(node):
     becomes(lambda: node.ready(same), HEALTHY)
 
 
+def test_a_holder_is_not_healthy_while_its_device_has_no_uverbs_node(node):
+    node.start()
+    claim = node.claim(RDMA0)
+    node.prepare(claim)
+    becomes(lambda: node.ready(claim), HEALTHY)
+    uverbs = node.host.root / "dev/infiniband/uverbs1"
+    uverbs.unlink()
+    becomes(lambda: node.ready(claim), [("False", "DeviceGone")])
+    uverbs.touch()
+    becomes(lambda: node.ready(claim), HEALTHY)
+
+
 def test_a_dead_link_is_withdrawn_although_a_dry_run_is_refused(alpha_node):
     alpha_node.proxy.fault = lambda request: 403 if "dryRun" in request.path else None
     alpha_node.start()
