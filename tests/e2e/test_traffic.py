@@ -155,14 +155,16 @@ def test_the_manuals_verification_moves_traffic_and_doctor_agrees(lab):
     lab.kubectl("label", "nodes", "--all", "--overwrite", "rail1=none")
     lab.apply(example.replace("debian:trixie-slim", images.VERBS))
     one = pod("doctor", lab.node(1), **NON_ROOT)
-    one["spec"]["containers"][0] |= {"image": images.DRIVER, "command": ["sleep", "600"]}
+    one["spec"]["containers"][0] |= {"image": images.DRIVER, "command": ["sleep", "infinity"]}
     lab.wait_ready("rdma-server", "rdma-client")
     server = lab.exec("rdma-server", "cat /tmp/address").strip()
     lab.wait_for(lambda: "rdma-ping-2" in lab.exec("rdma-client", f"rping -c -v -C 3 -a {server}"))
 
+    # Emulated, their readiness probes take the whole CPU, and doctor would give up on its reads.
+    lab.kubectl("delete", "pods", "--all")
     lab.apply(with_claim(one, "rdma0"))
     lab.wait_ready("doctor")
     findings = json.loads(lab.exec("doctor", "rdma-dra doctor --in-pod -o json"))["findings"]
     assert [each["status"] for each in findings if each["check"] == "libraries"] == ["ok"] * 4
     with pytest.raises(CommandError, match="the address of the host or of another pod"):
-        lab.exec("doctor", "env -u NCCL_IB_ADDR_RANGE rdma-dra doctor --in-pod")
+        print(lab.exec("doctor", "env -u NCCL_IB_ADDR_RANGE rdma-dra doctor --in-pod"))
