@@ -92,6 +92,7 @@ def pod(name, node, **spec):
         "spec": {
             "nodeSelector": {"kubernetes.io/hostname": node.name},
             "containers": [container],
+            "automountServiceAccountToken": False,  # Its volume is slow to mount under emulation.
             **spec,
         },
     }

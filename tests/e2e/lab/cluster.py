@@ -125,10 +125,9 @@ class Lab:
         return self.kubectl("logs", pod, *options)
 
     def wait_ready(self, *pods: str) -> None:
-        def ready() -> bool:
-            return all(_is_ready(self.get("pod", pod)) for pod in pods)
-
-        wait_for(ready, f"pods {', '.join(pods)} to be Ready")
+        # One watch leaves the guests the CPU that a kubectl a second would take.
+        wait = ("wait", "--for=condition=Ready", f"--timeout={TIMEOUT}s", "pods", *pods)
+        self.kubectl(*wait, timeout=(len(pods) + 1) * TIMEOUT)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ def serve(variant: topology.Variant, kernel: Path, disks: list[Path], kept: bool
     with cache.lock(variant.name), ExitStack() as stack:
         shutil.rmtree(variant.directory, ignore_errors=True)
         variant.share.mkdir(parents=True)
-        shutil.copy(cache.GUEST_FILES / "init.sh", variant.share)
+        for name in ("init.sh", "sealed_runc.py"):
+            shutil.copy(cache.GUEST_FILES / name, variant.share)
         _make_networks(numbers)
         users = {number: f"system:node:{topology.node_name(number)}" for number in numbers}
         control_plane = ControlPlane(

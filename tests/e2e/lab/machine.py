@@ -23,6 +23,9 @@ _KERNEL_OPTIONS = (
     "console=ttyS0 quiet panic=-1 net.ifnames=0 mitigations=off cryptomgr.notests "
     # Emulated, fine-grained timers and the sampling of memory would take most of the CPU.
     "highres=off damon_stat.enabled=0 "
+    # A guest that lives for one test run needs no hardening, auditing or pressure statistics.
+    "init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off lsm=capability audit=0 "
+    "psi=0 nowatchdog preempt=none "
     "norandmaps"  # QEMU reuses translated code only when a program loads at the same address
 )
 _KVM = ("-accel", "kvm", "-cpu", "host", "-smp", "2")
@@ -125,6 +128,8 @@ def _kubelet(variant: topology.Variant) -> dict:
         "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
         "makeIPTablesUtilChains": False,
+        # Nothing answers there. With no address, the kubelet posts a warning at each sync of a pod.
+        "clusterDNS": [topology.GATEWAY],
         # An image that was collected could not be pulled again.
         "imageGCHighThresholdPercent": 100,
         # With nothing to evict for, the kubelet does not gather statistics every 10 s.

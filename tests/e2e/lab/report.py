@@ -16,8 +16,7 @@ def sections(lab: cluster.Lab) -> Iterator[tuple[str, str]]:
     kinds = "nodes,pods,resourceclaims,resourceslices"
     yield "objects", _read(kubectl, "get", kinds, "--all-namespaces", "-o", "wide")
     events = _read(kubectl, "events", "--all-namespaces").splitlines()
-    # The lab has no DNS, and the kubelet says so for each pod.
-    yield "events", "\n".join([line for line in events if "MissingClusterDNS" not in line][-60:])
+    yield "events", "\n".join(events[-60:])
 
     columns = "custom-columns=:.metadata.namespace,:.metadata.name,:.spec.containers[*].image"
     for line in _read(kubectl, "get", "pods", "--all-namespaces", "-o", columns).splitlines():

@@ -14,6 +14,13 @@ mount -t tmpfs run /run
 mount --make-rshared /
 ln -s /proc/self/fd /dev/fd
 
+# QEMU drops its address caches at each switch between programs, so these get long turns. The
+# kernel's threads, which carry Soft-RoCE's packets, keep their short ones and still preempt.
+chrt --batch --sched-runtime 30000000 --pid 0 $$
+# The nodes have memory to spare, and no CPU for the Go daemons' garbage collection.
+export GOGC=400 GODEBUG=asyncpreemptoff=1
+python3 -IS /lab/sealed_runc.py &
+
 cp -r "/lab/$LAB_NAME/." /
 hostname "$LAB_NAME"
 modprobe -a virtio_net overlay bridge veth rdma_rxe rdma_ucm ib_uverbs ib_umad
