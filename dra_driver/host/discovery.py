@@ -95,8 +95,9 @@ class Host:
 
     def fingerprint(self) -> object:
         """Returns a cheap value that changes when a device or a device node comes or goes."""
-        directories = (f"{self.sys}/class/infiniband", f"{self.root}/dev/infiniband")
-        return [frozenset(sysfs.names(directory)) for directory in directories]
+        devices, nodes = f"{self.sys}/class/infiniband", f"{self.root}/dev/infiniband"
+        # A quick reload can bring back the same names. Unlike sysfs, /dev keeps the time of that.
+        return set(sysfs.names(devices)), set(sysfs.names(nodes)), sysfs.modified(nodes)
 
     def discover(self, used_ports: Mapping[str, Collection[int]] = {}) -> list[Reading]:
         """Reads every device once. One whose driver does not answer comes with what is known."""

@@ -63,6 +63,14 @@ def number(path: str) -> int | None:
     return _leading_number(text(path))
 
 
+def modified(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError as error:
+        raise_if_ours(error)
+        return None
+
+
 def _read(path: str) -> str:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,6 +1,7 @@
 """The inventory on a real ledger directory, across restarts and on a made-up clock."""
 
 import json
+import os
 import threading
 import time
 from collections import Counter
@@ -284,3 +285,13 @@ def test_a_new_device_is_unresponsive_only_once_its_first_reading_is_overdue(
     assert reasons(rig.after(11, linger=0)) == {"new": "Unresponsive"}
     release.set()
     becomes(lambda: rig.after(0)["new"].fault, None)
+
+
+def test_a_reload_between_two_polls_is_seen_without_a_uevent(rig, tree, monkeypatch):
+    monkeypatch.setattr("dra_driver.node.inventory.scanner._TURNS", 2**64)
+    add_rails(tree, 2)
+    os.utime(tree.root / "dev/infiniband", (0, 0))  # A file's clock may not tick during this test.
+    rig.start()
+    hosts.reload_driver(tree, {"rail0": 1, "rail1": 0})
+    nodes = {name: offer.device.uverbs.path for name, offer in rig.after(1).items()}
+    assert nodes == {"rail0": "/dev/infiniband/uverbs1", "rail1": "/dev/infiniband/uverbs0"}
