@@ -118,6 +118,12 @@ def with_resource(manifest, resource=ROCE):
     return [manifest]
 
 
+def with_doctor(manifest):
+    manifest["spec"]["containers"][0] |= {"image": images.DRIVER, "command": ["sleep", "infinity"]}
+    manifest["spec"]["terminationGracePeriodSeconds"] = 0
+    return manifest
+
+
 def verbs_devices(lab, name):
     return [line.split()[0] for line in lab.exec(name, "ibv_devices").splitlines()[2:]]
 

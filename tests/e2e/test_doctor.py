@@ -5,8 +5,7 @@ import json
 import pytest
 
 from tests.e2e import driver
-from tests.e2e.driver import pod, with_claim
-from tests.e2e.lab import images
+from tests.e2e.driver import pod, with_claim, with_doctor
 from tests.e2e.lab.cluster import CommandError
 from tests.support.chart import NAMESPACE
 
@@ -31,13 +30,6 @@ def doctor(lab, name, *flags):
 
 def statuses(checks):
     return {name: {finding["status"] for finding in each} for name, each in checks.items()}
-
-
-def with_doctor(manifest):
-    image = f"{images.DRIVER_REPOSITORY}:{images.DRIVER_TAG}"
-    manifest["spec"]["containers"][0] |= {"image": image, "command": ["sleep", "infinity"]}
-    manifest["spec"]["terminationGracePeriodSeconds"] = 0
-    return manifest
 
 
 def test_a_sound_node_passes_and_pods_learn_what_they_have(lab):

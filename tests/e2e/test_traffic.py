@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e import driver, traffic
-from tests.e2e.driver import ROCE, pod, with_claim, with_resource
+from tests.e2e.driver import ROCE, pod, with_claim, with_doctor, with_resource
 from tests.e2e.lab import cache, images
 from tests.e2e.lab.cluster import CommandError
 from tests.e2e.test_network import NON_ROOT
@@ -50,11 +50,12 @@ def start_pair(lab, *more):
     lab.wait_ready("claimed", "legacy")
 
 
-def exchange(lab, program, server, client):
+def exchange(lab, programs, server, client):
     ends = traffic.address(lab, server), traffic.address(lab, client)
-    with traffic.capture(lab.node(1)) as packets:
-        traffic.run(lab, program, server, client)
-    assert packets == {(*ends, DSCP), (*ends[::-1], DSCP)}, program
+    for program in programs:
+        with traffic.capture(lab.node(1)) as packets:
+            traffic.run(lab, program, server, client, ends[0])
+        assert packets == {(*ends, DSCP), (*ends[::-1], DSCP)}, program
 
 
 def start_on_rail1(lab, group, **places):
@@ -67,11 +68,10 @@ def start_on_rail1(lab, group, **places):
 def test_each_library_uses_its_own_pods_address_and_the_traffic_class(lab):
     start_pair(lab, *with_claim(pod("sharer", lab.node(1), **NON_ROOT), "rdma0"))
     lab.wait_ready("sharer")
-    for program in traffic.PROGRAMS:
-        exchange(lab, program, "claimed", "legacy")
-    exchange(lab, "ucx", "sharer", "legacy")
+    exchange(lab, traffic.PROGRAMS, "claimed", "legacy")
+    exchange(lab, ["ucx"], "sharer", "legacy")
     lab.kubectl("delete", "pod", "claimed")
-    exchange(lab, "ucx", "legacy", "sharer")
+    exchange(lab, ["ucx"], "legacy", "sharer")
 
 
 def test_open_mpi_reduces_over_ucx(lab):
@@ -115,8 +115,7 @@ def test_the_same_config_serves_nodes_with_a_router_between_them(lab):
         two.run(f"{readdress.format('10.79.0.2')}; ip route add 10.78.0.0/24 via 10.79.0.254")
         start_pair(lab)
         assert traffic.address(lab, "legacy").startswith("10.79.0.")
-        for program in traffic.PROGRAMS:
-            exchange(lab, program, "claimed", "legacy")
+        exchange(lab, traffic.PROGRAMS, "claimed", "legacy")
     finally:
         one.run("ip route del 10.79.0.0/16")
         two.run(readdress.format(two.address("rdma0")))
@@ -130,7 +129,7 @@ def test_rping_runs_over_each_other_kind_of_interface(lab, group):
     state = "ip -4 -brief address show dev rdma1; ip -brief link show type vlan"
     before = lab.node(1).run(state)
     start_on_rail1(lab, group, server=1, client=2)
-    traffic.run(lab, "rping", "server", "client", "rdma1")
+    traffic.run(lab, "rping", "server", "client", traffic.address(lab, "server", "rdma1"))
     if group == "vlan":
         assert "id 100" in lab.node(1).run("ip -details link show type vlan")
     lab.kubectl("delete", "pods", "--all")
@@ -154,15 +153,13 @@ def test_the_manuals_verification_moves_traffic_and_doctor_agrees(lab):
     example = Path(cache.PROJECT, "deploy/examples/two-pods.yaml").read_text()
     lab.kubectl("label", "nodes", "--all", "--overwrite", "rail1=none")
     lab.apply(example.replace("debian:trixie-slim", images.VERBS))
-    one = pod("doctor", lab.node(1), **NON_ROOT)
-    one["spec"]["containers"][0] |= {"image": images.DRIVER, "command": ["sleep", "infinity"]}
     lab.wait_ready("rdma-server", "rdma-client")
     server = lab.exec("rdma-server", "cat /tmp/address").strip()
     lab.wait_for(lambda: "rdma-ping-2" in lab.exec("rdma-client", f"rping -c -v -C 3 -a {server}"))
 
-    # Emulated, their readiness probes take the whole CPU, and doctor would give up on its reads.
+    # Emulated, their readiness probes compete for the CPU with doctor, whose reads have a deadline.
     lab.kubectl("delete", "pods", "--all")
-    lab.apply(with_claim(one, "rdma0"))
+    lab.apply(with_claim(with_doctor(pod("doctor", lab.node(1), **NON_ROOT)), "rdma0"))
     lab.wait_ready("doctor")
     findings = json.loads(lab.exec("doctor", "rdma-dra doctor --in-pod -o json"))["findings"]
     assert [each["status"] for each in findings if each["check"] == "libraries"] == ["ok"] * 4

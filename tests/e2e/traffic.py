@@ -1,6 +1,5 @@
 """RDMA programs between two pods, and a capture of what they put on the wire."""
 
-import functools
 import json
 import re
 import time
@@ -29,16 +28,14 @@ PROGRAMS = {
 _PACKET = re.compile(r"tos (0x\w+).*\n\s*([\d.]+)\.\d+ > ([\d.]+)\.4791")
 
 
-@functools.cache  # No test reuses the name of a pod, and each has a namespace of its own.
 def address(lab, pod, netdev="rdma0"):
     [link] = json.loads(lab.exec(pod, f"ip -json address show dev {netdev}"))
     [own] = [each["local"] for each in link["addr_info"] if each.get("scope") == "global"]
     return own
 
 
-def run(lab, program, server, client, netdev="rdma0"):
+def run(lab, program, server, client, target):
     serve, call, success = PROGRAMS[program]
-    target = address(lab, server, netdev)
     with ThreadPoolExecutor() as pool:
         served = pool.submit(lab.exec, server, f"timeout 120 {serve.format(target)}")
         while True:  # The client is refused until the server listens.

@@ -127,7 +127,7 @@ class Lab:
     def wait_ready(self, *pods: str) -> None:
         # One watch leaves the guests the CPU that a kubectl a second would take.
         wait = ("wait", "--for=condition=Ready", f"--timeout={TIMEOUT}s", "pods", *pods)
-        self.kubectl(*wait, timeout=(len(pods) + 1) * TIMEOUT)
+        self.kubectl(*wait, timeout=TIMEOUT + 5)  # kubectl's own limit starts anew for each pod.
 
 
 @dataclass(frozen=True)

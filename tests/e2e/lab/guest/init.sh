@@ -17,7 +17,7 @@ ln -s /proc/self/fd /dev/fd
 # QEMU drops its address caches at each switch between programs, so these get long turns. The
 # kernel's threads, which carry Soft-RoCE's packets, keep their short ones and still preempt.
 chrt --batch --sched-runtime 30000000 --pid 0 $$
-# The nodes have memory to spare, and no CPU for the Go daemons' garbage collection.
+# The nodes have memory to spare, and no CPU for Go's garbage collection or preemption signals.
 export GOGC=400 GODEBUG=asyncpreemptoff=1
 python3 -IS /lab/sealed_runc.py &
 
