@@ -52,10 +52,11 @@ def start_pair(lab, *more):
 
 def exchange(lab, programs, server, client):
     ends = traffic.address(lab, server), traffic.address(lab, client)
-    for program in programs:
-        with traffic.capture(lab.node(1)) as packets:
-            traffic.run(lab, program, server, client, ends[0])
-        assert packets == {(*ends, DSCP), (*ends[::-1], DSCP)}, program
+    with traffic.without_rejections(lab.nodes):
+        for program in programs:
+            with traffic.capture(lab.node(1)) as packets:
+                traffic.run(lab, program, server, client, ends[0])
+            assert packets == {(*ends, DSCP), (*ends[::-1], DSCP)}, program
 
 
 def start_on_rail1(lab, group, **places):

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tests.e2e.lab.cluster import CommandError
 
@@ -49,6 +49,23 @@ def run(lab, program, server, client, target):
                 time.sleep(1)
         served.result()
     assert success in output, output
+
+
+@contextmanager
+def without_rejections(nodes, netdev="rdma0"):
+    """Drops rdma_cm's rejections, so that a client's kernel asks again until its server listens.
+
+    perftest connects twice, and lets its client go on before it listens the second time. A client
+    that wins this race crashes, and its server is of no use to another.
+    """
+    # From the IPv4 header, the low half of the queue pair is at 34, and a MAD's attribute at 64.
+    rejection = "match ip dport 4791 0xffff match u16 1 0xffff at 34 match u16 0x12 0xffff at 64"
+    with ExitStack() as undo:
+        for node in nodes:
+            node.run(f"tc qdisc add dev {netdev} ingress")
+            undo.callback(node.run, f"tc qdisc del dev {netdev} ingress")
+            node.run(f"tc filter add dev {netdev} ingress protocol ip u32 {rejection} action drop")
+        yield
 
 
 @contextmanager
