@@ -49,12 +49,19 @@ def a_kill(soak):
 @fault(2)
 def a_reboot(soak):
     """The pods' containers are taken to start again, with the nodes that they had."""
-    with soak.starting(*soak.SHAKY):
-        eventually(lambda: not soak.checker.holders_of(soak.SHAKY))
-        soak.node.agent.kill()
-        shutil.rmtree(soak.node.kubelet.cdi_directory, ignore_errors=True)
-        write(soak.node.host.root, {"proc/sys/kernel/random/boot_id": soak.dice.random()})
-        soak.start_agent()
+
+    def reboot():
+        with soak.starting(*soak.SHAKY):
+            # A holder may need this lock once more before it ends, so the wait is outside it.
+            if soak.checker.holders_of(soak.SHAKY):
+                return False
+            soak.node.agent.kill()
+            shutil.rmtree(soak.node.kubelet.cdi_directory, ignore_errors=True)
+            write(soak.node.host.root, {"proc/sys/kernel/random/boot_id": soak.dice.random()})
+            soak.start_agent()
+            return True
+
+    eventually(reboot, "a moment when no one holds a shaky device", timeout=300)
 
 
 @fault(2)
