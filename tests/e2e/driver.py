@@ -4,6 +4,7 @@ import json
 import secrets
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from dra_driver.demo import binaries, objects
@@ -58,9 +59,12 @@ def wait_rolled_out(lab):
         pods = system.get("pods", "-l", AGENTS)["items"]
         logs = (system.logs(pod["metadata"]["name"]) for pod in pods)
         active = all("another agent" not in log or "taking over" in log for log in logs)
-        return len(pods) == lab.size and active
+        return len(pods) == lab.size and active and pods
 
-    lab.wait_for(settled, "the old agents to go")
+    for each in lab.wait_for(settled, "the old agents to go"):
+        # A pod's condition dates from its standby, when the slices were still the old agent's.
+        path = f"/api/v1/namespaces/{NAMESPACE}/pods/{each['metadata']['name']}:8080/proxy/readyz"
+        lab.wait_for(partial(lab.kubectl, "get", "--raw", path), "the new agent to publish")
 
 
 def agent(lab, node):
