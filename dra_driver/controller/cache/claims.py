@@ -71,6 +71,8 @@ class Claim(NamedTuple):
     allocated: bool = False
     taken: tuple[tuple[str, str, str], ...] = ()  # Each is a driver, a pool and a device.
     nodes: Terms | None = None  # Its pods must run there, once it is allocated.
+    # These of `taken` have no share ID. The scheduler keeps them whole, even if they become shared.
+    whole: tuple[tuple[str, str, str], ...] = ()
 
     @property
     def node(self) -> str:
@@ -116,16 +118,18 @@ def read_any_claim(item: api.ResourceClaim) -> Claim | None:
         rules = tuple(map(_constraint, devices.get("constraints") or ()))
         return claim._replace(requests=requests, constrained=bool(rules), constraints=rules)
     managers = (each.get("manager") for each in item["metadata"].get("managedFields", ()))
+    taken = [
+        ((intern(each["driver"]), intern(each["pool"]), intern(each["device"])), "shareID" in each)
+        for each in allocation.get("devices", {}).get("results") or ()
+        if not each.get("adminAccess")
+    ]
     return claim._replace(
         results=_results(item),
         pods=fields.consumers(item),
         marked=CONTROLLER_MANAGER in managers,
         allocated=True,
-        taken=tuple(
-            (intern(each["driver"]), intern(each["pool"]), intern(each["device"]))
-            for each in allocation.get("devices", {}).get("results") or ()
-            if not each.get("adminAccess")
-        ),
+        taken=tuple(key for key, _ in taken),
+        whole=tuple(key for key, shared in taken if not shared),
         nodes=placement.terms(allocation.get("nodeSelector")),
     )
 

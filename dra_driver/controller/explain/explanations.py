@@ -201,6 +201,9 @@ class Explainer:
             for result in claim.results:
                 if not result.admin and result.node in taken:
                     taken[result.node][result.unit] += 1
+            for driver, node, unit in claim.whole:
+                if driver == DRIVER and (nic := self._nics.get(node, {}).get(device_of(unit))):
+                    taken[node][unit] = max(taken[node][unit], dict(nic.units).get(unit, 0))
         return taken
 
     @cached_property

@@ -44,6 +44,8 @@ class View:
 
     def room(self, device: Device) -> int:
         """Returns how many more requests can have the device."""
+        if device[:3] in self._whole:
+            return 0
         shares = device.shares
         return UNLIMITED if shares is None else max(0, shares - self._taken.get(device[:3], 0))
 
@@ -64,6 +66,10 @@ class View:
     @cached_property
     def _taken(self) -> Counter[tuple[str, str, str]]:
         return Counter(key for claim in self.claims for key in claim.taken)
+
+    @cached_property
+    def _whole(self) -> set[tuple[str, str, str]]:
+        return {key for claim in self.claims for key in claim.whole}
 
     @cached_property
     def _devices(self) -> Mapping[str, list[Device]]:

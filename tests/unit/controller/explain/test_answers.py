@@ -110,11 +110,24 @@ def test_a_full_shared_nic_is_doubted_only_where_kubernetes_1_34_looks(view, ful
     offers = [scenarios.offer(n, shares=2) for n in range(2)] + [scenarios.offer(2)]
     published = scenarios.nic_slices("n1", offers, Features(consumable_capacity=True))
     result = {"request": "nic", "driver": DRIVER, "pool": "n1", "device": f"nic{full}"}
-    status = {"allocation": {"devices": {"results": [result, result]}}}
+    status = {"allocation": {"devices": {"results": [result | {"shareID": n} for n in "ab"]}}}
     holder = claims.read_claim({"metadata": METADATA, "status": status})
     view = dataclasses.replace(view, slices=[*map(nodes.read_slice, published)], claims=[holder])
     unshared = objects.devices("rdma", cel=f'{NIC}.ifName == "ib2"')
     assert answer(view, unshared).placeable is placeable
+
+
+@pytest.mark.parametrize("cel", ["", f'{NIC}.ifName == "ib0"'], ids=["counted", "selected"])
+def test_a_claim_from_before_its_nic_was_shared_has_all_of_it(view, cel):
+    offers = [scenarios.offer(n, shares=4) for n in range(2 if cel else 1)]
+    published = scenarios.nic_slices("n1", offers, Features(consumable_capacity=True))
+    result = {"request": "nic", "driver": DRIVER, "pool": "n1", "device": "nic0"}
+    status = {"allocation": {"devices": {"results": [result]}}}
+    holder = claims.read_claim({"metadata": METADATA, "status": status})
+    view = dataclasses.replace(view, slices=[*map(nodes.read_slice, published)], claims=[holder])
+    found = answer(view, objects.devices("rdma", cel=cel))
+    assert found.placeable is False
+    assert "4 held" in found.message
 
 
 def test_a_question_that_uses_up_its_budget_gets_the_count(view):
