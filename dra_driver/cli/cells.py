@@ -11,7 +11,7 @@ def has_failed(device: Object) -> bool:
 
 
 def held(device: Object) -> int:
-    return sum(not each.get("adminAccess") for each in device["holders"])
+    return sum(each.get("shares", 1) for each in device["holders"] if not each.get("adminAccess"))
 
 
 def label(device: Object) -> str:

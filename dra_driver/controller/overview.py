@@ -118,6 +118,10 @@ def _health(problem: tuple[str, str] | None) -> Object:
 def _holders(nic: Nic, holds: _Holds) -> Iterable[Object]:
     for claim, result in holds:
         pods = [str(pod) for pod in claim.pods]
-        yield {"claim": str(claim.ref), "pods": pods, "adminAccess": result.admin}
+        entry: Object = {"claim": str(claim.ref), "pods": pods, "adminAccess": result.admin}
+        shares = dict(nic.units).get(result.unit, 1)
+        if shares > 1 and (DRIVER, result.node, result.unit) in claim.whole:
+            entry["shares"] = shares
+        yield entry
     for holder in nic.holders:
         yield {"resourceName": holder.resource_name, "pods": [str(pod) for pod in holder.pods]}

@@ -1,18 +1,18 @@
 """What can be said for certain about CEL selectors without evaluating them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from sys import intern
 from typing import NamedTuple
 
+from dra_driver.controller.cache import syntax
 from dra_driver.kube.dra_objects import Selector
 from dra_driver.model import COMPUTE, DRIVER
 
 COMPUTE_NICS = "role=compute"  # These count as one more group. No real one can have this name.
 
-_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|&&|\|\||//|\S""")
-# Comments, and raw or triple-quoted strings, which `_TOKEN` would take apart wrongly.
-_UNREAD = re.compile(r"""//|\"\"\"|'''|\\""")
+# The patterns below would misread an escape or a triple-quoted string.
+_UNREAD = re.compile(r"""\"\"\"|'''|\\""")
 _QUOTED = re.escape(f'"{DRIVER}"')
 _DRIVER = re.compile(rf"device\.driver=={_QUOTED}|{_QUOTED}==device\.driver")
 _GROUP = re.compile(rf'device\.attributes\[{_QUOTED}\](?:\.group|\["group"\])=="([^"]+)"')
@@ -42,8 +42,8 @@ def expressions(selectors: Iterable[Selector] | None) -> tuple[str, ...]:
 
 def scope(selectors: Iterable[Selector] | None) -> Scope:
     result = Scope()
-    for selector in selectors or ():
-        for clause in _clauses(selector.get("cel", {}).get("expression", "")):
+    for expression in expressions(selectors):
+        for clause in map(_plain, syntax.clauses(expression)):
             if _DRIVER.fullmatch(clause):
                 result = result.within(Scope(ours=True))
             elif _COMPUTE.fullmatch(clause):
@@ -55,18 +55,9 @@ def scope(selectors: Iterable[Selector] | None) -> Scope:
     return result
 
 
-def _clauses(expression: str) -> Iterator[str]:
-    """Returns the operands of an outermost &&, without spaces.
-
-    Any other expression gives one, "".
-    """
-    clauses, depth = [""], 0
-    for token in _TOKEN.findall(expression):
-        depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
-        if not depth and token in ("||", "?"):  # these bind more loosely than &&
-            return iter([""])
-        if not depth and token == "&&":
-            clauses.append("")
-        else:
-            clauses[-1] += f'"{token[1:-1]}"' if token.startswith("'") else token
-    return iter([""] if _UNREAD.search(expression) else clauses)
+def _plain(clause: str) -> str:
+    """Returns it with double quotes and no spaces, or "" if that could change its meaning."""
+    tokens = syntax.tokens(clause)
+    if any(map(_UNREAD.search, tokens)):
+        return ""
+    return "".join(f'"{token[1:-1]}"' if token.startswith("'") else token for token in tokens)

@@ -8,7 +8,7 @@ from dra_driver import phrases
 from dra_driver.controller.cache import placement
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.placement import Placement
-from dra_driver.controller.explain import doubts, obstacles
+from dra_driver.controller.explain import cel, doubts, obstacles
 from dra_driver.controller.explain.budget import Budget, OverBudgetError
 from dra_driver.controller.explain.explanations import MISSING_CLASS, NODES_EXCLUDED, UNDECIDED
 from dra_driver.controller.explain.trial import Trial
@@ -42,6 +42,8 @@ def question(claims: Iterable[Claim], where: Placement, *, thorough: bool = True
 
 def answer(view: View, asked: Question, seconds: float) -> Answer:
     """Takes little more than `seconds` of processor time, whatever the claims hold."""
+    if asked.thorough:
+        cel.environment()  # On a slow machine, starting the engine would use up the first budget.
     claims, selector, budget = asked.claims, asked.placement.selector, Budget(seconds)
     try:
         if short := view.explainer.pending(claims, selector, budget=budget):

@@ -4,7 +4,7 @@ import time
 
 
 class OverBudgetError(Exception):
-    """The work on a question has used all of its time."""
+    """The work on a question has used all of its time, or is too large to begin."""
 
 
 class Budget:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_optional, ext_strings
 
+from dra_driver.controller.cache import syntax
 from dra_driver.controller.cache.devices import REPLICA, Device, Fact
-from dra_driver.controller.explain import syntax
 from dra_driver.controller.explain.budget import Budget
 from dra_driver.kube import fields
 
@@ -73,7 +73,7 @@ class Selector:
         if syntax.cost(expression) > _MAX_COST:
             return Unknown(f"{self.text} could cost too much to evaluate")
         try:
-            return _environment().compile(expression)
+            return environment().compile(expression)
         except RuntimeError:  # The API server has compiled it, so the lack is ours.
             return Unknown(f"{self.text} uses a function that only the scheduler has")
 
@@ -112,7 +112,7 @@ def selector(expression: str) -> Selector:
 
 
 @functools.cache
-def _environment() -> cel.Env:
+def environment() -> cel.Env:
     overloads: dict[str, list[cel.Overload]] = {}
     for n, (name, result, parameters, function) in enumerate(_functions()):
         is_method = parameters[0] != cel.Type.STRING

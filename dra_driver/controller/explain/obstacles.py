@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from dra_driver import phrases
-from dra_driver.controller.cache import placement
+from dra_driver.controller.cache import placement, syntax
 from dra_driver.controller.cache.claims import Ask
 from dra_driver.controller.cache.devices import REPLICA, Device
-from dra_driver.controller.explain import cel, syntax
+from dra_driver.controller.explain import cel
 from dra_driver.controller.explain.search import MAX_RESULTS
 from dra_driver.controller.explain.trial import Trial
 from dra_driver.model import DRIVER, device_of

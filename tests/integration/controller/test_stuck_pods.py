@@ -100,6 +100,9 @@ def test_a_shortage_is_given_in_numbers(cluster, make_node, controller):
     _, absent = submit(big, "absent", objects.devices("rdma-roce"))
     assert "no node has a device in group roce" in wait_told(cluster, absent, SHORTAGE)
 
+    _, rails = submit(big, "rails", objects.devices("rdma-compute", count=8))
+    assert wait_told(cluster, rails, SHORTAGE) == expected.replace("rdma-ib", "rdma-compute")
+
     big.delete_pod(holder)
     wait_told(cluster, pod, SHORTAGE, containing="has 7 free, 1 link down")
     assert [event["count"] for event in told(cluster, pod)] == [1, 1]

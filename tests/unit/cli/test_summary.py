@@ -1,10 +1,12 @@
 """`status --summary` on a large cluster."""
 
-from dra_driver.cli import summary
+import pytest
+
+from dra_driver.cli import cells, summary
 from dra_driver.controller import overview
-from dra_driver.controller.cache import nodes
+from dra_driver.controller.cache import claims, nodes
 from dra_driver.controller.explain.view import View
-from dra_driver.model import Fault, Reason
+from dra_driver.model import DRIVER, Fault, Reason
 from dra_driver.node.dra.slices import Features
 from tests.support import scenarios
 
@@ -24,3 +26,24 @@ def test_a_thousand_nodes_take_a_row_for_each_state_with_the_trouble_first():
         "1 2 ib 1 Cordoned 1 0 gpu-7",
         "998 2 ib healthy 1996 0 gpu-0, gpu-1, gpu-10 and 995 more",
     ]
+
+
+@pytest.mark.parametrize(("share", "held", "free"), [({"shareID": "a"}, 1, "1"), ({}, 4, "0")])
+def test_a_claim_from_before_its_nic_was_shared_leaves_no_share_free(share, held, free):
+    offers, features = [scenarios.offer(0, shares=4)], Features(consumable_capacity=True)
+    result = {"request": "nic", "driver": DRIVER, "pool": "n1", "device": "nic0", **share}
+    claim = {
+        "metadata": {"namespace": "default", "name": "claim", "uid": "1"},
+        "status": {"allocation": {"devices": {"results": [result]}}},
+    }
+    view = View(
+        classes={},
+        nodes={"n1": nodes.Node(True, {}, frozenset())},
+        slices=[*map(nodes.read_slice, scenarios.nic_slices("n1", offers, features))],
+        others=[],
+        claims=[claims.read_claim(claim)],
+        taint_rules=[],
+    )
+    described = overview.describe(view, {})
+    assert cells.held(described[0]["devices"][0]) == held
+    assert summary.table(described).split()[-3:] == [free, "1", "n1"]

@@ -7,7 +7,7 @@ import pytest
 
 from dra_driver.controller.cache import claims, devices, nodes
 from dra_driver.controller.cache.placement import Placement
-from dra_driver.controller.explain import answers, turns
+from dra_driver.controller.explain import answers, cel, turns
 from dra_driver.controller.explain.answers import Answer
 from dra_driver.controller.explain.view import View
 from dra_driver.demo import objects
@@ -117,17 +117,38 @@ def test_a_full_shared_nic_is_doubted_only_where_kubernetes_1_34_looks(view, ful
     assert answer(view, unshared).placeable is placeable
 
 
-@pytest.mark.parametrize("cel", ["", f'{NIC}.ifName == "ib0"'], ids=["counted", "selected"])
-def test_a_claim_from_before_its_nic_was_shared_has_all_of_it(view, cel):
-    offers = [scenarios.offer(n, shares=4) for n in range(2 if cel else 1)]
+@pytest.mark.parametrize("only", ["", f'{NIC}.ifName == "ib0"'], ids=["counted", "selected"])
+def test_a_claim_from_before_its_nic_was_shared_has_all_of_it(view, only):
+    offers = [scenarios.offer(n, shares=4) for n in range(2 if only else 1)]
     published = scenarios.nic_slices("n1", offers, Features(consumable_capacity=True))
     result = {"request": "nic", "driver": DRIVER, "pool": "n1", "device": "nic0"}
     status = {"allocation": {"devices": {"results": [result]}}}
     holder = claims.read_claim({"metadata": METADATA, "status": status})
     view = dataclasses.replace(view, slices=[*map(nodes.read_slice, published)], claims=[holder])
-    found = answer(view, objects.devices("rdma", cel=cel))
+    found = answer(view, objects.devices("rdma", cel=only))
     assert found.placeable is False
     assert "4 held" in found.message
+
+
+def test_a_name_that_contains_device_is_read_like_any_other(view):
+    found = answer(view, objects.devices("rdma", cel=f'{NIC}.deviceID != "x" && {NIC}.nope == 1'))
+    assert found.placeable is False
+    assert found.message.startswith("`nope == 1` excludes all 16: they have no nope")
+
+
+def test_the_first_question_does_not_pay_for_starting_the_engine(view, monkeypatch):
+    clock, start = [0], cel.cel.NewEnv
+
+    def start_slowly(**options):
+        clock[0] += 5
+        return start(**options)
+
+    monkeypatch.setattr(time, "thread_time", lambda: clock[0])
+    monkeypatch.setattr(cel.cel, "NewEnv", start_slowly)
+    cel.environment.cache_clear()
+    cel.selector.cache_clear()
+    assert answer(view, objects.devices("rdma"), seconds=1).placeable
+    assert clock == [5]
 
 
 def test_a_question_that_uses_up_its_budget_gets_the_count(view):

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -95,10 +97,27 @@ def explain(node, *requests, taken=(), reachable=True):
         (f"a == '&& {OURS} &&'", Scope(narrowed=True)),
         (f"a // && {OURS}", Scope(narrowed=True)),
         (f'device.driver != "{DRIVER}"', Scope(narrowed=True)),
+        (f"{OURS} && a.?b.orValue(true)", Scope(True, narrowed=True)),
+        (f"{OURS} && a[?'b'].hasValue()", Scope(True, narrowed=True)),
+        (f"{OURS} // a || b\n && {in_group('ib')}", Scope(True, "ib")),
+        (f"{OURS} && " + in_group("\\x69b"), Scope(True, narrowed=True)),
+        (f"{OURS} && " + in_group("ib").replace('"ib"', "'''ib'''"), Scope(True, narrowed=True)),
     ],
 )
 def test_a_selector_is_read_only_as_far_as_is_certain(expression, expected):
     assert selectors.scope(cel(expression)) == expected
+
+
+def test_every_class_that_we_ship_is_known_as_ours():
+    objects = yaml.safe_load_all((Path(__file__).parents[4] / "deploy/install.yaml").read_text())
+    shipped = [each for each in objects if each and each["kind"] == "DeviceClass"]
+    assert {c["metadata"]["name"]: selectors.scope(c["spec"]["selectors"]) for c in shipped} == {
+        "rdma": Scope(True),
+        "rdma-compute": Scope(True, selectors.COMPUTE_NICS),
+        "rdma-ib": Scope(True, "ib"),
+        "rdma-roce": Scope(True, "roce"),
+        "rdma-other": Scope(True, "other"),
+    }
 
 
 @pytest.mark.parametrize(

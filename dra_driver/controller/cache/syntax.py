@@ -15,6 +15,7 @@ _TOKEN = re.compile(rf"//[^\n]*|[bB]?(?:{_STRING})|\w+|&&|\|\||[.\[]\?|\S", re.D
 _DOMAIN = r"""device\.(attributes|capacity)\[["']([\w.-]+)["']\]"""
 _READ = re.compile(rf"""{_DOMAIN}(?:\.\??(\w+)\b(?!\()|\[\??["'](\w+)["']\])""")
 _SCALAR = re.compile(r"device\.(?:driver|allowMultipleAllocations)\b")
+_VARIABLE = re.compile(r"\bdevice\b")
 _LOOPS = {"all", "exists", "exists_one", "filter", "map"}
 _BINDERS = _LOOPS | {"bind", "optMap", "optFlatMap"}
 _MAX_ITERATIONS = 10_000  # The engine stops an evaluation there.
@@ -42,7 +43,7 @@ def reads(expression: str) -> tuple[tuple[Read, ...], bool]:
     text = _compact(expression)
     found = _READ.findall(text)
     names = ((kind, f"{domain}/{dotted or indexed}") for kind, domain, dotted, indexed in found)
-    complete = len(found) + len(_SCALAR.findall(text)) == text.count("device")
+    complete = len(found) + len(_SCALAR.findall(text)) == len(_VARIABLE.findall(text))
     return tuple(dict.fromkeys(names)), complete
 
 
@@ -50,7 +51,7 @@ def domains(expression: str) -> set[str] | None:
     """Returns the domains that it looks up, or None if it uses the maps of domains otherwise."""
     text = _compact(expression)
     found = re.findall(_DOMAIN, text)
-    complete = len(found) + len(_SCALAR.findall(text)) == text.count("device")
+    complete = len(found) + len(_SCALAR.findall(text)) == len(_VARIABLE.findall(text))
     return {domain for _, domain in found} if complete else None
 
 
@@ -59,15 +60,15 @@ def cost(expression: str) -> float:
 
     An evaluation cannot be interrupted, and a short expression can double a value many times.
     """
-    tokens = _tokens(expression)
-    counts, size = Counter(tokens), len(expression) + _LONGEST_VALUE
+    words = tokens(expression)
+    counts, size = Counter(words), len(expression) + _LONGEST_VALUE
     calls = [
-        n for n, token in enumerate(tokens[:-2]) if tokens[n + 1] == "(" and token.isidentifier()
+        n for n, token in enumerate(words[:-2]) if words[n + 1] == "(" and token.isidentifier()
     ]
-    called = Counter(tokens[n] for n in calls)
+    called = Counter(words[n] for n in calls)
     if called["format"]:  # Its precision can ask for any length.
         return math.inf
-    copies = math.prod(max(1, counts[tokens[n + 2]] - 1) for n in calls if tokens[n] in _BINDERS)
+    copies = math.prod(max(1, counts[words[n + 2]] - 1) for n in calls if words[n] in _BINDERS)
     iterations = min(_MAX_ITERATIONS, size ** sum(called[name] for name in _LOOPS))
     growth: int = size ** (called["replace"] + called["join"])
     # A counted repetition makes a short pattern slow to compile.
@@ -82,10 +83,10 @@ def quote(expression: str) -> str:
     return f"`{text[:_QUOTED_LENGTH]}{'...' * (len(text) > _QUOTED_LENGTH)}`"
 
 
-def _tokens(expression: str) -> list[str]:
+def tokens(expression: str) -> list[str]:
     return [token for token in _TOKEN.findall(expression) if not token.startswith("//")]
 
 
 def _compact(expression: str) -> str:
     """Keeps a space only between two words, such as those of `x in device.attributes`."""
-    return re.sub(r"(?<!\w) | (?!\w)", "", " ".join(_tokens(expression)))
+    return re.sub(r"(?<!\w) | (?!\w)", "", " ".join(tokens(expression)))
