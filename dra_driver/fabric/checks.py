@@ -34,7 +34,8 @@ def plan(nics: Mapping[str, Nic]) -> Plan:
     mesh: peers.Mesh = defaultdict(set)
     for ring in rails.values():
         size = len(ring)
-        strides = range(1, size) if size <= _FULL_MESH else (1, 2, size // 4, (size - 1) // 2)
+        few = (1, 2, max(3, size // 4), (size - 1) // 2)
+        strides = range(1, size) if size <= _FULL_MESH else few
         peers.join(mesh, ring, strides)
     found: Plan = defaultdict(dict)
     for name, others in mesh.items():

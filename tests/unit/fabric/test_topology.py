@@ -150,7 +150,7 @@ def test_hitting_the_limit_is_said(reports):
     assert (limit.kind, limit.nics) == (Kind.PROBE_LIMIT, ("n9/nic1",))
 
 
-@pytest.mark.parametrize(("nodes", "peers"), [(2, 1), (9, 8), (200, 8)])
+@pytest.mark.parametrize(("nodes", "peers"), [(2, 1), (9, 8), (10, 8), (11, 8), (200, 8)])
 def test_a_check_costs_each_nic_a_few_peers(nodes, peers):
     plan = checks.plan(all_nics(fabrics.rails(1, nodes, 2, probed=True)))
     sizes = [len(survey.peers) for devices in plan.values() for survey in devices.values()]
