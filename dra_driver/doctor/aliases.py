@@ -41,6 +41,10 @@ class Aliases:
         stem = "bond_nic" if "bond" in original else "nic"
         return self._names.setdefault(original, f"{stem}{self._number('name', original)}")
 
+    def hide(self, original: str, stem: str) -> None:
+        """Has `prose` replace a whole phrase, such as a switch and its port."""
+        self._names.setdefault(self.addresses(original), f"{stem}{self._number(stem, original)}")
+
     def addresses(self, text: str) -> str:
         return _ADDRESS.sub(self._address, text)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import io
+import json
 import os
 import posixpath
 import shutil
@@ -16,6 +17,8 @@ from dra_driver.doctor.aliases import Aliases
 from dra_driver.doctor.capture import Capture
 from dra_driver.host import memory
 from dra_driver.host.discovery import Host
+from dra_driver.node.inventory import fabric_facts
+from dra_driver.node.kubelet import Kubelet
 
 _TOP = "rdma-dra-bundle"
 
@@ -38,6 +41,7 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
         kernel_name = str(record.attributes.get("rdmaDevice", ""))
         for each in (*record.netdevs, kernel_name, "" if record.pci_path else name):
             aliases.name(each)
+    _hide_fabric(aliases, fabric_facts.load(Kubelet(kubelet_dir).plugin_directory, host.boot_id()))
     known.host = known.host.replace("real", "tree")
     notes = {
         "doctor.json": aliases.prose(findings),
@@ -59,6 +63,15 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
             entry.linkname = f"{above}/{posixpath.basename(target)}"  # Its last part is read.
             archive.addfile(entry)
     return Bundle(buffer.getvalue(), len(readings), stuck)
+
+
+def _hide_fabric(aliases: Aliases, facts: fabric_facts.Facts | None) -> None:
+    """The findings are JSON, so each name is hidden as JSON spells it."""
+    for heard in facts.neighbours.values() if facts else ():
+        aliases.hide(json.dumps(str(heard.neighbour))[1:-1], "switchport")
+    for verdict in facts.verdicts.values() if facts else ():
+        for witness in verdict.witnesses:
+            aliases.hide(json.dumps(witness)[1:-1], "peer")
 
 
 def unpack(file: Path) -> Path:

@@ -75,7 +75,7 @@ def rates(offers: Sequence[Offer]) -> Iterator[Finding]:
     for peers in _peers(o for o in active if o.link.rate_gbps and o.role == COMPUTE):
         fastest = max(peers, key=lambda offer: offer.link.rate_gbps)
         findings += [
-            problem(
+            (warning if offer.group and Reason.SLOW_LINK in offer.group.tolerate else problem)(
                 f"the link runs at {offer.link.rate_gbps:g} Gb/s, and its peer "
                 f"{fastest.device.kernel_name} at {fastest.link.rate_gbps:g}",
                 "check the cable and the switch port's speed. If it is meant to be slower, give "

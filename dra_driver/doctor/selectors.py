@@ -9,15 +9,23 @@ from dra_driver.model import Config, Group, Offer
 
 _MAX_VALUES = 8
 _CURE = "correct it with the values from `rdma-dra devices -o json`"
+_UNDECIDED = unknown(
+    "what it gets depends on this node's labels, which are not known",
+    "run doctor in the agent's pod",
+)
 
 
 def check(config: Config, offers: Sequence[Offer]) -> Iterator[Finding]:
     yield from (warning(text, "correct the config") for text in config.warnings)
     for group in config.groups:
-        if members := sum(offer.group is group for offer in offers):
+        if node_selector.is_undecided(config, group):
+            yield _UNDECIDED.about(group.name)
+        elif members := sum(offer.group is group for offer in offers):
             yield _matched(members).about(group.name)
         elif elsewhere := node_selector.mismatch(config, group):
             yield ok(f"is for other nodes: {elsewhere}").about(group.name)
+        elif any(_may_be_left_for(group, offer, config) for offer in offers):
+            yield _UNDECIDED.about(group.name)
         # The default groups suit any host, so some are empty on most.
         elif group not in native.DEFAULT.groups and (group.match or group.exclude):
             reasons = (_why_not_in(group, offer) for offer in offers)
@@ -28,6 +36,11 @@ def check(config: Config, offers: Sequence[Offer]) -> Iterator[Finding]:
         else:
             reasons = (matching.pool_mismatch(offer.device, pool) for offer in offers)
             yield _unmatched(reasons, offers).about(pool.resource_name)
+
+
+def _may_be_left_for(group: Group, offer: Offer, config: Config) -> bool:
+    undecided = offer.group is not None and node_selector.is_undecided(config, offer.group)
+    return undecided and not matching.mismatch(offer.device, group.match)
 
 
 def _matched(members: int) -> Finding:

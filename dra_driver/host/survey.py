@@ -6,7 +6,7 @@ from pathlib import Path
 from dra_driver.host import health, labels, memory, pci, placement, wear
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.memory import Memory
-from dra_driver.model import ERRORS_PER_HOUR, Config, Link, Offer
+from dra_driver.model import Config, Link, Offer
 
 
 def survey(host: Host, config: Config, memory_file: Path | None = None) -> list[Offer]:
@@ -22,10 +22,7 @@ def survey(host: Host, config: Config, memory_file: Path | None = None) -> list[
     offers = []
     for name, (offer, norm) in sorted(placement.place(config, readings, known, gpus).items()):
         if name not in absent:
-            found = health.faults(offer, norm)
-            if record := known.records.get(name):
-                limits = offer.group.errors_per_hour if offer.group else ERRORS_PER_HOUR
-                found += wear.faults(record, limits, name, time.time())
+            found = [*health.faults(offer, norm), *wear.worn(offer, known, time.time())]
             offers.append(health.with_faults(offer, found))
         elif offer.offered and not norm.never_used and not host.is_away(offer.device):
             offers.append(health.with_faults(offer, [health.missing(offer.device)]))

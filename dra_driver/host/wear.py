@@ -5,8 +5,8 @@ The evidence is kept in the NIC's Record, by the wall clock, so that it outlasts
 
 from collections.abc import Iterator, Mapping
 
-from dra_driver.host.memory import Record
-from dra_driver.model import Fault, Reason
+from dra_driver.host.memory import Memory, Record
+from dra_driver.model import ERRORS_PER_HOUR, Fault, Offer, Reason
 
 HOUR = 3600.0
 FLAP_EPISODES = 3
@@ -44,6 +44,17 @@ def note_errors(
             rises = [[now, sum(count for _, count in rises)]]
         record.errors[counter] = rises
     record.errors = {counter: rises for counter, rises in record.errors.items() if rises}
+
+
+def limits_of(offer: Offer) -> Mapping[str, int]:
+    return offer.group.errors_per_hour if offer.group else ERRORS_PER_HOUR
+
+
+def worn(offer: Offer, memory: Memory, now: float) -> list[Fault]:
+    """Returns the slow faults of the device's link, which for a VF is its PF's."""
+    name = offer.device.function_name
+    record = memory.records.get(name)
+    return list(faults(record, limits_of(offer), name, now)) if record else []
 
 
 def faults(record: Record, limits: Mapping[str, int], name: str, now: float) -> Iterator[Fault]:

@@ -14,8 +14,11 @@ from dra_driver.demo import samples
 from dra_driver.demo.hosts import write
 from dra_driver.doctor import bundle, capture
 from dra_driver.doctor.aliases import Aliases
+from dra_driver.fabric.reports import Neighbour, Verdict
 from dra_driver.host import memory, sysfs
 from dra_driver.host.discovery import Host
+from dra_driver.node.inventory import fabric_facts
+from dra_driver.node.kubelet import Kubelet
 from tests.support import hosts
 
 REPLACED = ("nodeGUID", "subnetPrefix")
@@ -92,6 +95,33 @@ def test_no_address_or_telling_name_is_saved(tree, tmp_path):
     kept, missing = devices(root, "--kubelet-dir", root / "kubelet")
     assert kept["attributes"]["defaultRoute"] and kept["attributes"]["ifName"].startswith("nic")
     assert (missing["name"], missing["healthy"]) == ("pci-0000-3b-00-0", False)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        Neighbour("x", "leaf7.acme.com", "Ethernet3"),
+        Neighbour("0x1070fd0300acbbcc", "", "1"),
+        Neighbour("10:70:fd:ac:bb:cc", "", 'to: "acme" in Zürich (7)'),
+    ],
+    ids=["name", "GUID", "description"],
+)
+def test_no_switch_or_other_node_is_named(tree, tmp_path, end):
+    hosts.add_rails(tree, 1)
+    facts = fabric_facts.Facts(
+        neighbours={"nic": fabric_facts.Heard(end)},
+        verdicts={"nic": Verdict("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
+        unprobed={"nic": ""},
+    )
+    path = Kubelet(tmp_path / "kubelet").plugin_directory / fabric_facts.FILE_NAME
+    write(tmp_path, {path: fabric_facts.encode(facts, Host(tree.root).boot_id()).decode()})
+
+    file = save(tree.root, tmp_path / "bundle.tgz", "--kubelet-dir", tmp_path / "kubelet")
+    saved = (bundle.unpack(file) / "doctor.json").read_text()
+    assert not [word for word in ("acme", "acbbcc", "ac:bb:cc", "10-2-3-4") if word in saved]
+    said = {each["check"]: each["message"] for each in json.loads(saved)["findings"]}
+    assert said["neighbour"].startswith("its cable leads to switch")
+    assert "reach each other but not this NIC" in said["probes"]
 
 
 def test_an_alias_is_the_same_everywhere_and_spares_what_is_no_address():

@@ -152,6 +152,12 @@ def test_a_link_slower_than_its_peers(node):
     assert node.is_fine("link-rate")
 
 
+def test_a_slow_link_that_is_tolerated_is_only_a_warning(node):
+    node.host.nics["mlx5_0"].set_rate(200)
+    node.configure({"name": "a", "tolerate": ["SlowLink"]})
+    assert node.diagnosis("link-rate")["status"] == "warning"
+
+
 def test_mixed_firmware_names_the_older(node):
     write(node.host.nics["mlx5_1"].directory, {"fw_ver": "28.9.1000"})
     found = node.diagnosis("firmware")
@@ -187,6 +193,13 @@ def test_a_group_that_matches_nothing(node, groups, words):
     found = node.diagnosis("selector")
     assert found["status"] == "problem"
     assert words in found["message"]
+
+
+def test_groups_by_rack_are_not_judged_without_the_nodes_labels(node):
+    every = {"match": {"ifName": "ib*"}}
+    racks = ({"name": rack, "nodeSelector": {"rack": rack}, **every} for rack in "ab")
+    node.configure(*racks, {"name": "rest", **every})
+    assert statuses(node.findings(), "selector") == {"unknown"}
 
 
 def test_a_pool_that_matches_nothing(node):
