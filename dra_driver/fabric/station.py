@@ -22,6 +22,7 @@ _RECOVERY_ANSWERS = 2
 _SURVEY_WAIT_SECONDS = 0.7
 _ARRIVALS_PER_TICK = 256  # This is far above what peers and surveys send.
 MAX_PEERS, MAX_ROUNDS = 16, 40
+MESSAGE_BYTES = 200 * 1024  # This limits one message between the agent and its prober.
 
 # It takes a header and the datagram's size. It returns False if it could not even try yet.
 Send = Callable[[Address, bytes, int], bool]

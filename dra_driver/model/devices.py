@@ -196,6 +196,10 @@ class Offer:
         return self.trouble is not None and self.trouble.reason in (Reason.GONE, Reason.MISSING)
 
     @property
+    def exposed(self) -> bool:
+        return self.trouble is not None and self.trouble.reason is Reason.EXPOSED
+
+    @property
     def trouble(self) -> Fault | None:
         """Returns what is wrong with the device for a pod that has it, which a cordon is not."""
         return self.masked if self.fault and self.fault.reason is Reason.CORDONED else self.fault

@@ -12,7 +12,6 @@ from dra_driver.model import (
     Grant,
     Holding,
     Offer,
-    Reason,
     device_of,
     unit_grant_id,
 )
@@ -143,8 +142,7 @@ class Units:
 
     def _admit(self, offer: Offer, unit: str, resource_name: str, old: Grant | None) -> None:
         repeated = old is not None and old.resource_name == resource_name
-        exposed = offer.fault and offer.fault.reason is Reason.EXPOSED
-        if (refusal := self._refusal(offer)) and (offer.gone or exposed or not repeated):
+        if (refusal := self._refusal(offer)) and (offer.gone or offer.exposed or not repeated):
             raise Error(refusal)
         holds = self._ledger.holds(offer.device.name)
         others = [hold for hold in holds if not repeated or hold.grant is not old]

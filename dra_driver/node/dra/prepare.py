@@ -16,7 +16,6 @@ from dra_driver.model import (
     Grant,
     Holding,
     Offer,
-    Reason,
     Ref,
     claim_grant_id,
     device_of,
@@ -299,8 +298,7 @@ def _check_fit(offer: Offer, result: Result) -> None:
             f"{offer.refusal or 'the config keeps it for an extended resource'}. "
             "Delete the pod to get another device"
         )
-    exposed = offer.fault and offer.fault.reason is Reason.EXPOSED
-    if offer.fault and not result.admin and (exposed or not result.tolerates(offer.fault)):
+    if offer.fault and not result.admin and (offer.exposed or not result.tolerates(offer.fault)):
         raise Error(
             f"{offer.device.label} is {offer.fault.adjective}: {offer.fault.message}. "
             "The pod starts when it recovers; or delete the pod to get another device"

@@ -96,9 +96,8 @@ def _devices(
     if not offer.for_claims:
         yield None
         return
-    listed = not offer.fault or (
-        features.taints and offer.fault.reason not in _WITHDRAWN and not offer.gone
-    )
+    fault = offer.trouble or offer.fault
+    listed = not fault or (features.taints and fault.reason not in _WITHDRAWN and not offer.gone)
     attributes = {key: _typed(value) for key, value in offer.device.attributes.items()}
     name = offer.device.name
     whole = SliceDevice(name=name, attributes=attributes)

@@ -18,11 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.fabric.reports import Survey
-from dra_driver.fabric.station import TICK_SECONDS, Station
+from dra_driver.fabric.station import MESSAGE_BYTES, TICK_SECONDS, Station
 from dra_driver.host.rdma import host_view
 from dra_driver.host.rdma.endpoint import Endpoint, Port
 
-_MESSAGE_BYTES = 200 * 1024
 _STARTING = "its prober is starting"
 _BEAT_TICKS, _TOTALS_TICKS, _ADDRESS_TICKS = 4, 20, 40
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 30.0
@@ -174,7 +173,7 @@ class Loop:
                 self._tick(ticks)
 
     def _take_orders(self) -> None:
-        if not (message := self._agent.recv(_MESSAGE_BYTES)):
+        if not (message := self._agent.recv(MESSAGE_BYTES)):
             raise ConnectionResetError
         orders = json.loads(message)
         for name in orders.keys() - self._nics.keys():

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dra_driver.fabric.reports import State, Survey, Tallies, Tally
-from dra_driver.fabric.station import View
+from dra_driver.fabric.station import MESSAGE_BYTES, View
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import Signal
 
 log = logging.getLogger(__name__)
 
-_MESSAGE_BYTES = 200 * 1024
 _FRESH_SECONDS = 3.0
 _SILENT_BEATS, _FIRST_BEATS = 10, 60  # A frozen child is killed, since it could block an unload.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
@@ -133,7 +132,7 @@ class Prober:
                 patience -= 1
                 continue
             try:
-                message = json.loads(channel.recv(_MESSAGE_BYTES))
+                message = json.loads(channel.recv(MESSAGE_BYTES))
             except (ValueError, ConnectionError):
                 return False
             if "event" in message:

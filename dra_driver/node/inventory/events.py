@@ -77,7 +77,8 @@ class NodeEvents:
             name, fault = offer.device.name, offer.alarm
             before, reason = self._reasons.get(name), fault.reason if fault else None
             watched = offer.offered or self._ledger.holds(name) or before
-            if watched and before != reason:
+            # A device has not recovered while pods have no node by which to open it.
+            if watched and before != reason and (reason or offer.device.uverbs):
                 whole_node = (reason or before) is Reason.DRIVER_NOT_READY
                 if reason or not offer.fault:  # A VF that has gone idle has not recovered.
                     news["" if whole_node else offer.device.function, reason].append(offer)

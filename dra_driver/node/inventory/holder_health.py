@@ -7,13 +7,14 @@ is what they were, so comparing it with the present device needs no record of th
 import dataclasses
 from collections.abc import Collection, Iterable
 
+from dra_driver.host import health
 from dra_driver.model import Device, Fault, Grant, Holding, Offer, Reason
 
 
 def fault(grant: Grant, holding: Holding, offer: Offer | None, boot: str) -> Fault | None:
     """Returns why this holder cannot work, which can be so although its device can."""
     if not offer or offer.gone:
-        return offer.trouble if offer else None
+        return offer.trouble if offer else health.GONE
     if is_replaced(grant, holding, offer.device, boot):
         cure = "restart its containers or delete the pod" if grant.claim else "delete the pod"
         cause = "the device was reloaded, renamed or renumbered after this pod's container got it"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dra_driver.config import cautions, matching
-from dra_driver.host import discovery, health, placement
+from dra_driver.host import discovery, health, placement, wear
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.memory import Memory, Record
 from dra_driver.host.placement import Placed
@@ -54,6 +54,11 @@ class Snapshot:
 
     def devices(self) -> dict[str, Device]:
         return {name: offer.device for name, offer in self.offers.items() if not offer.gone}
+
+    def device(self, holding: Holding) -> Device:
+        """Returns the device as it is now, since a reboot can rename and renumber it."""
+        offer = self.offers.get(holding.device.name)
+        return offer.device if offer else holding.device
 
 
 class Inventory:
@@ -120,6 +125,7 @@ class Inventory:
         self._scanner.update((set(moved), id(config)), kept, everything=everything, linger=linger)
         # A device can enter or leave a pod during the reads, so we ask both before and after.
         moved |= self._moved()
+        self._verdicts.note_moved(moved)
         due = time.monotonic() >= self._errors_due
         situation = self._scanner.readings, config, set(moved), set(held)
         changed = situation != self._placed_for or self._news.is_set() or (due and self._vanished)
@@ -250,7 +256,7 @@ class Inventory:
             return [*cordons, health.UNRESPONSIVE]
         stuck = health.UNRESPONSIVE if self._scanner.is_stuck(device.kernel_name) else None
         own = judge(instead=stuck)
-        worn = verdicts.worn(offer, device.function_name, memory)
+        worn = wear.worn(offer, memory, time.time())
         if own and not own[0].alarming:
             return [*cordons, *own]
         # A link that is down says more than its record does, and a record more than a recovery.

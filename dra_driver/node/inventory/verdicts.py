@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -11,8 +11,10 @@ from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import Host
 from dra_driver.host.memory import Memory
 from dra_driver.host.placement import Placed
-from dra_driver.model import ERRORS_PER_HOUR, Fault, Offer, Reason
+from dra_driver.model import Fault, Offer, Reason
 from dra_driver.service.threads import Signal
+
+_MOVE_SECONDS = 60.0  # By then a link is back on the host, and its drops have been counted.
 
 
 class FaultSource(Protocol):
@@ -32,15 +34,21 @@ class Verdicts:
         self._histories: dict[str, health.History] = defaultdict(health.History)
         self._reads = BlockingReads[dict[str, int]]()
         self._totals: dict[str, Mapping[str, int]] = {}
+        self._moved_until: dict[str, float] = {}
+
+    def note_moved(self, names: Iterable[str]) -> None:
+        """A move into a pod or out of it takes the link down, and so can the pod."""
+        self._moved_until.update(dict.fromkeys(names, time.monotonic() + _MOVE_SECONDS))
 
     def forget(self, name: str) -> None:
+        self._moved_until.pop(name, None)
         self._histories.pop(name, None)
         self._totals.pop(name, None)
 
     def count_errors(self, offers: Sequence[Offer], memory: Memory) -> None:
         """Reads the error counters of these devices, and notes each rise in their records."""
         jobs = {
-            offer.device.name: partial(self._host.read_errors, offer.device, _limits(offer))
+            offer.device.name: partial(self._host.read_errors, offer.device, wear.limits_of(offer))
             for offer in offers
             if offer.link.active and offer.device.name in memory.records
         }
@@ -67,19 +75,10 @@ class Verdicts:
         lasting = history.observe(offer.link, now, time.monotonic())
         if history.dropped or in_repair or not offer.link.active:
             self._totals.pop(name, None)  # A link that trains counts errors, and is none the worse.
-        meant = in_repair or offer.link.switched_off
+        moved = time.monotonic() < self._moved_until.get(name, 0)
+        meant = in_repair or moved or offer.link.switched_off
         if history.dropped and not meant and (record := memory.records.get(name)):
             wear.note_drop(record, time.time())
         if now and now.reason in (Reason.GONE, Reason.MISSING, Reason.SPARE):
             return found
         return [lasting, *found] if lasting else found
-
-
-def worn(offer: Offer, name: str, memory: Memory) -> list[Fault]:
-    """Returns the slow faults of the link of `name`, which is the device itself or a VF's PF."""
-    record = memory.records.get(name)
-    return list(wear.faults(record, _limits(offer), name, time.time())) if record else []
-
-
-def _limits(offer: Offer) -> Mapping[str, int]:
-    return offer.group.errors_per_hour if offer.group else ERRORS_PER_HOUR

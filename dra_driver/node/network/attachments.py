@@ -185,9 +185,8 @@ class Attachments:
     def _resolved(self, grant: Grant, n: int) -> Network:
         holding = grant.holdings[n]
         assert holding.network
-        offer = self._inventory.snapshot.offers.get(holding.device.name)
         with _explained(f"cannot choose an address for {holding.device.label}"):
-            return self._kernel.resolve(holding.network, offer.device if offer else holding.device)
+            return self._kernel.resolve(holding.network, self._inventory.snapshot.device(holding))
 
     def _refusal(self, holding: Holding, shares: int) -> str:
         network, device = holding.network, holding.device

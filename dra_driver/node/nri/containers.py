@@ -132,7 +132,8 @@ class Containers:
     def _hca_list(self, owned: Possessions) -> str:
         """Returns "" unless the list is sure to be whole, as NCCL ignores what it leaves out."""
         holdings = [hold.holding for hold in owned.holds]
-        names = sorted({_hca(self._device(holding)) for holding in holdings}, key=sysfs.natural)
+        devices = map(self._inventory.snapshot.device, holdings)
+        names = sorted(set(map(_hca, devices)), key=sysfs.natural)
         wanted = all(h.parameters.nccl_env and h.parameters.library_env for h in holdings)
         if owned.complete and wanted and 0 < len(names) <= _MAX_NCCL_DEVICES:
             return "=" + ",".join(names)  # without the "=", mlx5_1 also matches mlx5_10
@@ -171,13 +172,8 @@ class Containers:
         ]
         return holds, any(each.resource_name in pools for each in own)
 
-    def _device(self, holding: Holding) -> Device:
-        """Returns the device as it is now, since a reboot can rename and renumber it."""
-        offer = self._inventory.snapshot.offers.get(holding.device.name)
-        return offer.device if offer else holding.device
-
     def _nodes(self, holds: Sequence[Hold]) -> set[str]:
-        nodes = (self._device(hold.holding).uverbs for hold in holds)
+        nodes = (self._inventory.snapshot.device(hold.holding).uverbs for hold in holds)
         return {node.path for node in nodes if node}
 
 

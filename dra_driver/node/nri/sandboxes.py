@@ -62,7 +62,7 @@ class Sandboxes:
         ]
 
     def grants_of(self, sandbox: Sandbox) -> list[Grant]:
-        """Returns the pod's grants that have something to attach, reading no file if none has."""
+        """Returns the pod's grants that have something to attach."""
         every = self._kernel.exclusive
         grants = [g for g in self._ledger.grants() if every or any(h.network for h in g.holdings)]
         uid = sandbox.pod.uid

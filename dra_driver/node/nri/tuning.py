@@ -28,7 +28,8 @@ class Tuning:
         self, container: nri_pb2.Container, owned: Possessions
     ) -> nri_pb2.ContainerAdjustment:
         """Raises Error if rdma_cm cannot be given a traffic class."""
-        held = [(holding, self._device(holding)) for holding in map(self._latest, owned.holds)]
+        snapshot = self._inventory.snapshot
+        held = [(holding, snapshot.device(holding)) for holding in map(self._latest, owned.holds)]
         adjustment = nri_pb2.ContainerAdjustment()
         real = [(holding, device) for holding, device in held if not device.simulated]
         for holding, device in real:
@@ -50,10 +51,6 @@ class Tuning:
         """The interface may have been attached since the hold was looked up."""
         grant = self._ledger.get(hold.grant.id) or hold.grant
         return grant.holdings[hold.grant.holdings.index(hold.holding)]
-
-    def _device(self, holding: Holding) -> Device:
-        offer = self._inventory.snapshot.offers.get(holding.device.name)
-        return offer.device if offer else holding.device
 
     def _nic(self, holding: Holding, device: Device) -> libraries.Nic:
         nic = libraries.Nic(

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,9 +11,10 @@ from dra_driver.demo import hosts
 from dra_driver.host import health
 from dra_driver.host.discovery import Host
 from dra_driver.host.survey import survey
-from dra_driver.model import ATTRIBUTES, Device, Fault, Group, Offer, Reason
+from dra_driver.model import ATTRIBUTES, Device, Error, Fault, Group, Offer, Reason
 from dra_driver.node.device_plugin.allocate import Units
-from dra_driver.node.dra import slices
+from dra_driver.node.dra import prepare, slices
+from dra_driver.node.dra.allocation import Result
 from dra_driver.node.inventory.tracker import Snapshot
 
 FAULTS = st.sampled_from([None, Fault(Reason.LINK_DOWN, "down"), health.GONE])
@@ -60,3 +62,18 @@ def test_units_behind_one_switch_beat_those_that_only_share_a_root(tree):
         tree.add_nic(f"mlx5_{bus}", f"pci0000:00/0000:00:01.0/{path}/0000:{bus}:00.0")
     units, nics = chooser(tree)
     assert units.preferred(nics, [], 2) == nics[1:]
+
+
+@pytest.mark.parametrize("hidden", [None, Reason.LINK_DOWN, Reason.SPARE, Reason.EXPOSED])
+def test_a_cordon_lists_no_device_that_was_withdrawn(hidden):
+    plain = Offer(device=Device(name="d", attributes=ATTRIBUTES), group=Group(name="g"))
+    faults = [Fault(reason, "why") for reason in (Reason.CORDONED, hidden) if reason]
+    offer = health.with_faults(plain, faults)
+    [content] = slices.contents(Snapshot(offers={"d": offer}), {}, slices.Features(taints=True))
+    assert len(content.devices) == (hidden in (None, Reason.LINK_DOWN))
+    tolerant = Result("n", "d", "nic", "", False, [{"operator": "Exists"}])
+    if hidden is Reason.EXPOSED:
+        with pytest.raises(Error, match="delete the pod"):
+            prepare._check_fit(offer, tolerant)
+    else:
+        prepare._check_fit(offer, tolerant)

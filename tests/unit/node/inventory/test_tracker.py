@@ -10,10 +10,14 @@ import pytest
 
 from dra_driver.cli.main import main
 from dra_driver.demo.hosts import write
-from dra_driver.host import sysfs
+from dra_driver.host import memory, sysfs
 from dra_driver.host.discovery import Host, Scan
-from dra_driver.model import Grant, Holding
+from dra_driver.host.survey import survey
+from dra_driver.model import Grant, Holding, Ref
+from dra_driver.node.fabric import cables
+from dra_driver.node.inventory import holder_health
 from dra_driver.node.inventory.config_file import ConfigFile
+from dra_driver.node.inventory.events import NodeEvents
 from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
@@ -151,6 +155,8 @@ def test_link_errors_withhold_a_nic_and_its_vfs_across_a_restart(rig, tree):
         second.set_counter(counter, 10**6)
     expected = {"rail0": "ErrorRate", "vf": "ErrorRate"}
     assert reasons(rig.after(11)) == reasons(rig.start()) == expected
+    seen = survey(Host(tree.root), rig.inventory.snapshot.config, memory.path_in(rig.kubelet))
+    assert reasons({offer.device.kernel_name: offer for offer in seen}) == expected
     assert not reasons(rig.start({"name": "all", "errorsPerHour": {"symbol_error": 200}}))
     assert reasons(rig.start({"name": "all"})) == expected
     assert not reasons(rig.after(3600))
@@ -176,6 +182,72 @@ def test_hourly_drops_add_up_across_restarts(rig, tree):
     assert seen == [{}, {}, {"rail0": "Flapping"}]
     rig.forget("rail0")
     assert not reasons(rig.after(1))
+
+
+@pytest.mark.parametrize(("moved", "expected"), [(True, {}), (False, {"rail0": "Flapping"})])
+def test_the_drops_of_moving_into_a_pod_and_back_do_not_add_up(rig, tree, moved, expected):
+    (nic,) = add_rails(tree, 1, **ETHERNET)
+    device = rig.start()["rail0"].device
+    holding = Holding(unit=device.name, device=device, netdev_moved=moved)
+    grant = Grant(holdings=(holding,), resource_name="nvidia.com/rdma0")
+    for pod in range(3):
+        with rig.ledger.transaction():
+            rig.ledger.put(grant)
+        nic.set_counter("link_downed", 2 * pod + 1)
+        rig.after(11, 11, 900, 1)
+        with rig.ledger.transaction():
+            rig.ledger.remove(grant.id)
+        rig.after(1)
+        nic.set_counter("link_downed", 2 * pod + 2)
+        rig.after(11, 11, 900)
+    assert reasons(rig.after(1)) == expected
+
+
+def test_a_cable_follows_its_link_although_only_vfs_are_offered(rig, tree):
+    (physical,) = add_rails(tree, 1)
+    both = physical, add_vf(tree, "vf", "0000:20:00.2", physical)
+    rig.start({"name": "vfs", "match": {"isVF": True}})
+    for state in ("DOWN", "ACTIVE"):
+        for nic in both:
+            nic.set_state(state)
+        rig.after(1, 1, 6)
+        (cable,) = cables.of(rig.inventory.snapshot, (), reloading=False).values()
+        assert (cable.device.kernel_name, cable.down) == ("rail0", state == "DOWN")
+
+
+def test_a_vf_that_is_removed_stays_gone_for_a_claim_with_admin_access(rig, tree):
+    virtual = add_vf(tree, "vf", "0000:20:00.2", *add_rails(tree, 1))
+    device = rig.start()["vf"].device
+    holding = Holding(unit=device.name, device=device, admin=True)
+    grant = Grant(claim=Ref(namespace="default", name="claim", uid="1"), holdings=(holding,))
+    with rig.ledger.transaction():
+        rig.ledger.put(grant)
+    virtual.remove()
+    offer = rig.after(1, 601, 11).get("vf")
+    assert holder_health.fault(grant, holding, offer, "").reason == "DeviceGone"
+
+
+def test_a_nic_is_healthy_again_only_once_it_has_its_uverbs_node(rig, tree, caplog):
+    caplog.set_level("INFO")
+    nic = tree.add_nic("a", "0000:20:00.0")
+    rig.start()
+    events = NodeEvents(
+        recorder=None, node_name="n", inventory=rig.inventory, ledger=rig.ledger, config_file=None
+    )
+
+    def recoveries():
+        rig.inventory.rescan_soon()
+        events._announce_health(list(rig.after(1, 1, 6, 1).values()))
+        return caplog.text.count("healthy again")
+
+    nic.remove()
+    assert recoveries() == 0
+    tree.add_nic("a", "0000:20:00.0", uverbs=0)
+    node = tree.root / "dev/infiniband/uverbs0"
+    aside = node.rename(tree.root / "aside")
+    assert recoveries() == 0
+    aside.rename(node)
+    assert recoveries() == 1
 
 
 def test_a_device_that_is_not_offered_is_left_alone(rig, tree, monkeypatch):
