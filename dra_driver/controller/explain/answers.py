@@ -70,6 +70,9 @@ def _weigh(view: View, asked: Question, budget: Budget) -> Answer:
     if loose and any(trial.fits(node, loose) for node in allowed):
         cause = obstacles.name(trial, allowed)
         return _unsure(f"{cause}, but Kubernetes 1.34 checks that only in part within one request")
+    least = doubts.cut_short(trial)
+    if least and any(trial.fits(node, loose, least) for node in allowed):
+        return _unsure(f"{obstacles.name(trial, allowed)}, but {doubts.MISCOUNTED}")
     return _misfit(trial, asked, refusals)
 
 
@@ -110,7 +113,12 @@ def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequen
     for node in allowed:
         if hazard := trial.prospect(node).hazard or doubts.overreach(trial, node):
             return _unsure(f"{hazard}, and the scheduler gives up on the pod if it comes to that")
-    doubt = {node: trial.prospect(node).doubt or doubts.misjudged(trial, node) for node in fitting}
+    doubt = {
+        node: trial.prospect(node).doubt
+        or doubts.misjudged(trial, node)
+        or doubts.derailed(trial, node)
+        for node in fitting
+    }
     if not (sure := [node for node in fitting if not doubt[node]]):
         return _unsure(doubt[fitting[0]])
     message = f"its claims fit on {phrases.name_some(sure, _NAMED)}"

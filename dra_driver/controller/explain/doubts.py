@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from dra_driver.controller.cache.devices import Device
 from dra_driver.controller.explain.search import MAX_RESULTS, Option
-from dra_driver.controller.explain.trial import Trial
+from dra_driver.controller.explain.trial import Requests, Trial
+
+MISCOUNTED = "Kubernetes 1.34 and 1.35 miscount a later choice of firstAvailable that asks for All"
 
 
 def overreach(trial: Trial, node: str) -> str:
@@ -19,7 +21,8 @@ def overreach(trial: Trial, node: str) -> str:
             if selected + others > MAX_RESULTS:
                 return f"request {name} takes its claim past {MAX_RESULTS} devices on {node}"
             # The first request's later choices are tried only if its first leads to no fit.
-            spared = n == 0 and option != request[0] and trial.fits(node, first_choice=True)
+            bound = [request[:1], *trial.requests[1:]]
+            spared = n == 0 and option != request[0] and trial.fits(node, instead=bound)
             if not spared and _could_break(trial, node, option, trial.requests[:n]):
                 return f"request {name} takes all devices of {node}, which may break a constraint"
     return ""
@@ -48,9 +51,30 @@ def loosely_checked(trial: Trial) -> list[int]:
     return sorted({n for o in several for n in o.constraints if trial.constraints[n].distinct})
 
 
-def _could_break(
-    trial: Trial, node: str, option: Option, earlier: Sequence[Sequence[Option]]
-) -> bool:
+def derailed(trial: Trial, node: str) -> str:
+    """After the first device of a later choice of All, the scheduler goes on with the first choice.
+
+    That cannot spoil a fit if the first choice is for one device, since it is then complete.
+    """
+    safe = [
+        [first, *(each for each in later if each.amount or first.amount == 1)]
+        for first, *later in trial.requests
+    ]
+    if safe == trial.requests or trial.fits(node, instead=safe):
+        return ""
+    return f"its claims fit on {node}, but {MISCOUNTED}"
+
+
+def cut_short(trial: Trial) -> Requests:
+    """Returns the least that the requests can take when derailed, or nothing if none can be."""
+    least = [
+        [first, *(each._replace(amount=each.amount or 1) for each in later)]
+        for first, *later in trial.requests
+    ]
+    return () if least == trial.requests else least
+
+
+def _could_break(trial: Trial, node: str, option: Option, earlier: Requests) -> bool:
     """The scheduler passes over a device that is held or tainted before it tries a constraint."""
     candidates = trial.prospect(node).candidates
     for number in option.constraints:

@@ -16,6 +16,8 @@ from dra_driver.controller.explain.view import View
 
 _MAX_DEPTH = 256  # The search recurses once for each device.
 
+Requests = Sequence[Sequence[Option]]
+
 
 class Prospect(NamedTuple):
     """Prospect is what one node has for the claims."""
@@ -54,12 +56,12 @@ class Trial:
             self._prospects[node] = self._look(node)
         return self._prospects[node]
 
-    def fits(self, node: str, without: Collection[int] = (), *, first_choice: bool = False) -> bool:
-        """`without` numbers constraints to leave out. `first_choice` binds the first request."""
+    def fits(self, node: str, without: Collection[int] = (), instead: Requests = ()) -> bool:
+        """`without` numbers constraints to leave out. `instead` stands in for the requests."""
         prospect = self.prospect(node)
-        key = prospect.candidates, bool(prospect.doubt), first_choice, *without
+        key = prospect.candidates, bool(prospect.doubt), tuple(map(tuple, instead)), *without
         if key not in self._fits:
-            requests = [self.requests[0][:1], *self.requests[1:]] if first_choice else self.requests
+            requests = instead or self.requests
             if prospect.doubt:  # A device that only may match must not count against All.
                 requests = [[o._replace(amount=o.amount or 1) for o in each] for each in requests]
             kept = {n: each.distinct for n, each in enumerate(self.constraints) if n not in without}

@@ -11,8 +11,10 @@ from dra_driver.controller import diagnosis
 from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, NODES, PODS, SLICES, TAINT_RULES
+from dra_driver.model import DRIVER
+from dra_driver.node.dra.slices import Features
 from tests.support.cluster import ALPHA_GATES, Cluster
-from tests.support.scenarios import GPUS, Scenario
+from tests.support.scenarios import GPUS, Scenario, nic_slices, offer
 from tests.support.waiting import eventually
 
 SCENARIOS = int(os.environ.get("RDMA_DRA_SOAK_SCENARIOS", "25"))
@@ -97,11 +99,46 @@ def test_in_a_soak_explain_agrees_with_the_scheduler_whenever_it_is_certain(priv
             tally[report["placeable"]] += 1
             print(f"{scenario.name}: {report['placeable']}: {report['message']}")
             if report["placeable"] not in (None, decided == "placed"):
-                wrong.append((scenario.name, report["message"], decided))
+                wrong.append(f"{scenario.name}: {report['message']}; the scheduler: {decided}")
     print(
         f"{SCENARIOS} scenarios: {tally[True]} can be placed, {tally[False]} cannot, "
         f"{tally[None]} are uncertain; the scheduler disagrees on {len(wrong)}"
     )
-    assert not wrong
+    assert not wrong, "\n".join(wrong)
     assert tally[None] <= 0.05 * SCENARIOS
     assert min(tally[True], tally[False]) >= 0.2 * SCENARIOS
+
+
+def fallback_to_all(seed, count, held):
+    """A pod wants `count` NICs of a kind that no node has, or else all four of its node's."""
+    scenario = Scenario(seed)
+    node = f"{scenario.name}-0"
+    scenario.nodes, scenario.rules = [(node, {"scenario": scenario.name}, {})], []
+    scenario.slices = nic_slices(node, list(map(offer, range(4))), Features())
+    scenario.taken = [({"driver": DRIVER, "pool": node, "device": name}, False) for name in held]
+    choices = [
+        {"name": "a", "deviceClassName": "rdma-roce", "count": count},
+        {"name": "b", "deviceClassName": "rdma", "allocationMode": "All"},
+    ]
+    scenario.claims = [{"devices": {"requests": [{"name": "nic", "firstAvailable": choices}]}}]
+    scenario.pod = objects.pod(
+        scenario.name,
+        "pod",
+        nodeSelector={"scenario": scenario.name},
+        resourceClaims=[{"name": "c0", "resourceClaimName": "c0"}],
+    )
+    return scenario
+
+
+def test_a_later_choice_of_all_devices_is_certain_only_where_no_scheduler_errs(private_cluster):
+    scenarios = [
+        fallback_to_all(0, count=1, held=[]),
+        fallback_to_all(1, count=2, held=[]),
+        fallback_to_all(2, count=1, held=["nic3"]),
+        fallback_to_all(3, count=1, held=[f"nic{n}" for n in range(4)]),
+    ]
+    outcomes = [
+        (report["placeable"], decided == "placed")
+        for _, report, decided in compare(private_cluster, scenarios)
+    ]
+    assert outcomes == [(True, True), (None, False), (None, True), (False, False)]
