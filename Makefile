@@ -20,7 +20,7 @@ e2e: $(DEV)  ## needs root
 	$(BIN)/pytest --verbose --durations=10 tests/privileged tests/e2e $(ARGS)
 
 soak: $(DEV)
-	RDMA_DRA_SOAK_KILLS=200 RDMA_DRA_SOAK_FAULTS=10000 RDMA_DRA_SOAK_SCENARIOS=500 \
+	RDMA_DRA_SOAK_KILLS=200 RDMA_DRA_SOAK_FAULTS=10000 RDMA_DRA_SOAK_SCENARIOS=2500 \
 		RDMA_DRA_SOAK_RUNS=1000 $(BIN)/pytest -k soak -rP --show-capture=stdout
 
 fuzz: $(DEV)  ## ARGS=SECONDS, for each target
