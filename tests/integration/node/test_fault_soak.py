@@ -98,7 +98,8 @@ def test_no_grant_is_lost_doubled_or_left_and_no_address_leaks(make_node, cluste
 
     assert node.agent.http("/healthz")[0] == 200
     logs = (agent.output() for agent in node.agents)
-    assert not [log[log.index(" died") - 40 :][:3000] for log in logs if " died" in log]
+    deaths = [log[log.index(" died") - 40 :][:3000] for log in logs if " died" in log]
+    assert not deaths, "\n".join(deaths)
     for unit in alone:  # A rival finds a grant whose unprepare was lost, sooner than the sweep.
         node.prepare(claim := node.claim(unit))
         load.unprepare(node, claim)
