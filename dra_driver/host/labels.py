@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dra_driver.model import Config
+from dra_driver.service.exhaustion import raise_if_ours
 
 FILE = "labels.json"
 _VERSION = 1
@@ -20,7 +21,8 @@ def load(directory: Path) -> dict[str, str] | None:
     try:
         document = json.loads((directory / FILE).read_bytes())
         return dict(document["labels"]) if document["version"] == _VERSION else None
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise_if_ours(error)
         return None
 
 

@@ -1,6 +1,7 @@
 """Hears the kernel add, remove and rename devices."""
 
 import logging
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,15 @@ from dra_driver.service.exhaustion import raise_if_ours
 log = logging.getLogger(__name__)
 
 _SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "misc", "net")
+
+
+def follow(host_root: Path, on_event: Callable[[], None], stop: threading.Event) -> None:
+    """Listens, and tries ever less often if it cannot. pyudev hides whether a failure will pass."""
+    seconds = 1.0
+    listen(host_root, on_event)
+    while not stop.wait(seconds):
+        listen(host_root, on_event)
+        seconds *= 4
 
 
 def listen(host_root: Path, on_event: Callable[[], None]) -> None:
@@ -25,7 +35,7 @@ def listen(host_root: Path, on_event: Callable[[], None]) -> None:
             monitor.start()
     except (ImportError, OSError) as error:
         raise_if_ours(error)
-        log.info("no uevents (%s), so devices are noticed by polling alone", error)
+        log.info("no uevents (%s), so devices are noticed by polling until the next try", error)
         return
     while True:
         try:

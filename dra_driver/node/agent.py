@@ -171,7 +171,7 @@ class Agent:
     def loops(self) -> list[Loop]:
         """Lists every long-lived thread of the agent, besides the HTTP and gRPC servers'."""
         dra, net, node, plugin = self._dra, self._networking, self._node, self._device_plugin
-        uevent_loop = partial(_hear_uevents, self._options.host_root, self._inventory)
+        uevent_loop = partial(uevents.follow, self._options.host_root, self._inventory.rescan_soon)
         link_loop = partial(_hear_links, self._options.host_root, self._inventory)
         dra_loop = dra and partial(dra.endpoint.run, wanted=self._serves_claims)
         cdi_loop = partial(self._specs.run, with_pools=self._options.use_cdi)
@@ -381,10 +381,6 @@ class Agent:
         if self._fabric:
             prometheus_client.REGISTRY.register(FabricCollector(self._fabric))
         self._supervisor.spawn("http", server.run)
-
-
-def _hear_uevents(host_root: Path, inventory: Inventory, _: Event) -> None:
-    uevents.listen(host_root, inventory.rescan_soon)
 
 
 def _hear_links(host_root: Path, inventory: Inventory, _: Event) -> None:

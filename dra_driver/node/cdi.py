@@ -14,6 +14,7 @@ from dra_driver.node import files
 from dra_driver.node.inventory import shared_pools
 from dra_driver.node.inventory.tracker import RESCAN_SECONDS, Inventory
 from dra_driver.node.ledger.store import Ledger
+from dra_driver.service import exhaustion
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import wakeups
 
@@ -138,6 +139,8 @@ class Specs:
             raise self._failure(error) from error
 
     def _failure(self, error: OSError) -> Error:
+        if exhaustion.is_ours(error):
+            return exhaustion.refusal(error)
         return Error(
             f"cannot write CDI specs in {self._directory} ({error.strerror}): "
             "check that --cdi-dir is mounted read-write and has space"

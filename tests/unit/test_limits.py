@@ -18,7 +18,6 @@ from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import ATTRIBUTES, Device, Grant, Holding, Ref
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.nri.connection import Deadline, OverdueError
-from dra_driver.service.threads import Supervisor
 from tests.support.waiting import becomes
 
 
@@ -95,20 +94,6 @@ def test_retries_of_a_stuck_kernel_call_add_no_thread():
     release.set()
     assert Deadline(60, jobs).run("attaching", lambda: "done", "pod") == "done"
     assert calls == [1]
-
-
-@pytest.mark.parametrize(
-    "lack", [OSError(errno.EMFILE, "full"), MemoryError(), RuntimeError("can't start new thread")]
-)
-def test_a_loop_outlasts_a_lack_of_means(lack):
-    supervisor, failures = Supervisor(), [lack]
-
-    def loop():
-        if failures:
-            raise failures.pop()
-
-    supervisor.spawn("inventory", loop).join()
-    assert not supervisor.deaths()
 
 
 def test_the_withheld_annotation_fits_whoever_holds_what():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from dra_driver.host.net.netlink import ATTRIBUTE, HEADER, records
 from dra_driver.model import DeviceNode
+from dra_driver.service.exhaustion import raise_if_ours
 
 _NETLINK_RDMA = 20
 _NLDEV = 5 << 10
@@ -28,7 +29,8 @@ def exclusive(host_root: Path) -> bool | None:
     try:
         with open(f"{host_root}/sys/module/ib_core/parameters/netns_mode", "rb") as file:
             return file.read(1) in (b"N", b"0")
-    except OSError:
+    except OSError as error:
+        raise_if_ours(error)
         return None
 
 

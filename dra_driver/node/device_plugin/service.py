@@ -15,6 +15,7 @@ from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.rpc import device_plugin_pb2 as pb
 from dra_driver.rpc import sockets
+from dra_driver.service import exhaustion
 from dra_driver.service.threads import wakeups
 
 log = logging.getLogger(__name__)
@@ -85,8 +86,10 @@ class Resource:
         self, request: pb.AllocateRequest, context: grpc.ServicerContext
     ) -> pb.AllocateResponse:
         wanted = [list(each.devices_ids) for each in request.container_requests]
+        allocate = self._allocate_pool if self.is_pool else self._allocate_units
         try:
-            replies = self._allocate_pool(wanted) if self.is_pool else self._allocate_units(wanted)
+            with exhaustion.refusing():
+                replies = allocate(wanted)
         except Error as error:
             log.warning("cannot allocate %s: %s", self.name, error)
             metrics.ALLOCATE_ERRORS.inc()
@@ -97,7 +100,8 @@ class Resource:
         self, request: pb.PreStartContainerRequest, context: grpc.ServicerContext
     ) -> pb.PreStartContainerResponse:
         try:
-            self._backend.units.check_unchanged(request.devices_ids)
+            with exhaustion.refusing():
+                self._backend.units.check_unchanged(request.devices_ids)
         except Error as error:
             log.warning("cannot start a container with %s: %s", self.name, error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))

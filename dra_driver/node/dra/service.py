@@ -16,6 +16,7 @@ from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.kubelet import Kubelet
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.rpc import dra_health_pb2, dra_pb2, registration_pb2, sockets
+from dra_driver.service import exhaustion
 from dra_driver.service.logs import Condition, one_line
 from dra_driver.service.threads import wakeups
 
@@ -117,6 +118,8 @@ class Plugin:
 
 
 def _refusal(action: str, ref: Ref, error: Exception) -> str:
+    if exhaustion.is_ours(error):
+        error = exhaustion.refusal(error)
     if isinstance(error, Error):
         log.warning("cannot %s claim %s: %s", action, ref, one_line(str(error)))
         return one_line(str(error))

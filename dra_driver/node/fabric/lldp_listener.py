@@ -14,6 +14,7 @@ from dra_driver.fabric import lldp
 from dra_driver.host import lldp_socket
 from dra_driver.model import Device
 from dra_driver.node.fabric.neighbours import Neighbours
+from dra_driver.service.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class LldpListener:
             try:
                 handle = lldp_socket.listen(self._root, netdev) if identity else None
             except OSError as error:
+                raise_if_ours(error)
                 log.info("%s: cannot listen for LLDP on %s: %s", name, netdev, error.strerror)
                 handle = None
             self._ears[name] = _Ear(identity, handle)

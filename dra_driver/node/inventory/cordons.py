@@ -1,6 +1,5 @@
 """The NICs that an operator has taken out of service, as this node's RdmaNode lists them."""
 
-import contextlib
 import json
 import logging
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from dra_driver.kube.objects import Cordon
 from dra_driver.model import Fault, Offer, Reason
 from dra_driver.node import files
 from dra_driver.node.inventory.rdma_node_watch import RdmaNodeWatch
+from dra_driver.service.exhaustion import raise_if_ours
 from dra_driver.service.logs import printable
 from dra_driver.service.threads import Signal
 
@@ -27,11 +27,7 @@ class Cordons:
         self._watch = watch
         self._path = directory / FILE_NAME
         watch.listeners.append(self._update)
-        self._messages: Mapping[str, str] = {}
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-            saved = json.loads(self._path.read_bytes())
-            if saved["version"] == VERSION:
-                self._messages = {name: str(text) for name, text in saved["cordons"].items()}
+        self._messages = self._saved = _load(self._path)
 
     def fault(self, offer: Offer) -> Fault | None:
         """A VF is out of service with its PF, since they have one cable."""
@@ -43,17 +39,30 @@ class Cordons:
         item = self._watch.item
         cordons = item.get("spec", {}).get("cordons", {}) if item else {}
         messages = {name: _message(each) for name, each in cordons.items()}
-        if messages == self._messages:
+        if messages != self._messages:
+            for name in messages.keys() ^ self._messages.keys():
+                log.info("%s: %s", name, messages.get(name, "uncordoned"))
+            self._messages = messages
+            self.changed.send()
+        if messages == self._saved:
             return
-        for name in messages.keys() ^ self._messages.keys():
-            log.info("%s: %s", name, messages.get(name, "uncordoned"))
-        self._messages = messages
-        self.changed.send()
         try:
             data = json.dumps({"version": VERSION, "cordons": messages}).encode()
             files.replace(str(self._path), data, durable=True)
+            self._saved = messages
         except OSError as error:
+            raise_if_ours(error)
             log.warning("cannot record the cordons in %s: %s", self._path, error.strerror)
+
+
+def _load(path: Path) -> Mapping[str, str]:
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["version"] == VERSION:
+            return {name: str(text) for name, text in saved["cordons"].items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise_if_ours(error)
+    return {}
 
 
 def _message(cordon: Cordon) -> str:

@@ -10,6 +10,7 @@ from dra_driver.fabric import documents, findings
 from dra_driver.fabric.reports import Neighbour, Verdict
 from dra_driver.model import Fault, Offer, Reason
 from dra_driver.node import files
+from dra_driver.service.exhaustion import raise_if_ours
 from dra_driver.service.logs import Condition
 from dra_driver.service.threads import Signal
 
@@ -65,7 +66,8 @@ def load(directory: Path, boot: str) -> Facts | None:
         verdicts = {name: documents.read_verdict(item) for name, item in saved["verdicts"].items()}
         unprobed = {name: str(why) for name, why in saved["unprobed"].items()}
         return Facts(neighbours, verdicts if saved["boot"] == boot else {}, saved["off"], unprobed)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise_if_ours(error)
         return None
 
 

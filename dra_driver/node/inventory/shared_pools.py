@@ -9,6 +9,7 @@ from dra_driver.host.discovery import Host
 from dra_driver.host.net import links
 from dra_driver.model import Device, DeviceNode, Pool, Reason
 from dra_driver.node.inventory.tracker import Snapshot
+from dra_driver.service.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
 
@@ -42,4 +43,5 @@ def set_links_up(snapshot: Snapshot, host: Host, host_root: Path) -> None:
                 links.set_up(host_root, name)
                 log.info("set %s up", name)
             except OSError as error:
+                raise_if_ours(error)
                 log.warning("cannot set %s up (%s): run `ip link set %s up`", name, error, name)

@@ -192,7 +192,7 @@ class Ledger:
             except OSError as error:
                 self._stamp = None  # the change may be half made, so read the truth next time
                 if exhaustion.is_ours(error):
-                    raise Error(f"the agent has run short ({error.strerror}): try again") from error
+                    raise exhaustion.refusal(error) from error
                 self.disk.set(self._cannot_write(error))
                 raise Error(self.disk.problem) from error
             finally:

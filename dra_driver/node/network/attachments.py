@@ -19,6 +19,7 @@ from dra_driver.node.inventory.tracker import Inventory
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.network import interfaces
 from dra_driver.node.network.ipam import Ipam
+from dra_driver.service import exhaustion
 
 log = logging.getLogger(__name__)
 
@@ -362,7 +363,8 @@ def _tag(grant_id: str, n: int) -> str:
 @contextlib.contextmanager
 def _explained(what: str) -> Iterator[None]:
     try:
-        yield
+        with exhaustion.refusing():
+            yield
     except OSError as error:
         raise Error(f"{what}: {error.strerror or error}. See the node's kernel log") from error
     except Error as error:

@@ -3,6 +3,7 @@
 The imports inside functions keep pyroute2 out of an agent that has no `network` to serve.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import ipaddress
@@ -51,13 +52,14 @@ class Interfaces:
 
     def __init__(self, host_root: Path) -> None:
         self._root = host_root
-        self._exclusive: bool | None = None
+        self._exclusive = rdma_netlink.exclusive(host_root)
 
     @property
     def exclusive(self) -> bool:
         """Reads the RDMA netns mode each time, since a reload of ib_core can change it."""
-        if (mode := rdma_netlink.exclusive(self._root)) is not None:
-            self._exclusive = mode
+        with contextlib.suppress(OSError):  # With no descriptor to spare, the last reading stands.
+            if (mode := rdma_netlink.exclusive(self._root)) is not None:
+                self._exclusive = mode
         return bool(self._exclusive)
 
     def namespace(self, sandbox: Sandbox) -> str | None:

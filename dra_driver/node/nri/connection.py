@@ -15,6 +15,7 @@ from google.protobuf.message_factory import GetMessageClass
 from dra_driver.model import Error
 from dra_driver.node.nri import ttrpc
 from dra_driver.rpc import nri_pb2, ttrpc_pb2
+from dra_driver.service import exhaustion
 from dra_driver.service.logs import Condition, one_line
 
 log = logging.getLogger(__name__)
@@ -165,7 +166,8 @@ class Connection:
             )
             return
         try:
-            response = self._dispatch(call)
+            with exhaustion.refusing():
+                response = self._dispatch(call)
         except Exception as error:  # whatever went wrong, the pod must not start without its NIC
             log.warning("%s: %s", call.method, error, exc_info=not isinstance(error, Error))
             peer.refuse(message, ttrpc.Code.FAILED, one_line(f"{NAME}: {error}"))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from tests.support.waiting import becomes, eventually
 
 COUNT = int(os.environ.get("RDMA_DRA_SOAK_FAULTS", 150))
 SEED = int(os.environ.get("RDMA_DRA_SOAK_SEED", 1))
+# This is a dead loop or a call that met an exception, with the lines of its traceback.
+SURPRISE = re.compile(r" ERROR +(?:threads|dra\.service|_server):.*(?:\n(?!\d{4}-).*)*")
 
 
 def populate(host):
@@ -97,9 +100,8 @@ def test_no_grant_is_lost_doubled_or_left_and_no_address_leaks(make_node, cluste
             job.result()
 
     assert node.agent.http("/healthz")[0] == 200
-    logs = (agent.output() for agent in node.agents)
-    deaths = [log[log.index(" died") - 40 :][:3000] for log in logs if " died" in log]
-    assert not deaths, "\n".join(deaths)
+    surprises = [text for agent in node.agents for text in SURPRISE.findall(agent.output())]
+    assert not surprises, "\n".join(surprises[:5])
     for unit in alone:  # A rival finds a grant whose unprepare was lost, sooner than the sweep.
         node.prepare(claim := node.claim(unit))
         load.unprepare(node, claim)

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 
 from dra_driver.cli.main import main
@@ -314,6 +315,23 @@ def test_running_out_of_descriptors_withdraws_nothing_and_kills_no_loop(node):
     assert not node.cluster.events(node.name)
     node.host.nics["mlx5_0"].set_state("DOWN")
     becomes(node.schedulable, {RDMA0, RDMA1})
+
+
+def test_a_call_that_lacks_descriptors_names_that_and_logs_no_traceback(node):
+    agent = node.start()
+    node.prepare(claim := node.claim(RDMA0))
+    eventually(lambda: node.healthy_units(ROCE_RESOURCE))
+    pod = node.running_pod(ROCE_RESOURCE)
+    limits = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    # A write that fails has the next call read the ledger again, which fails elsewhere.
+    refusals = [node.unprepare(claim).error for _ in range(2)]
+    with pytest.raises(grpc.RpcError) as refusal:
+        node.kubelet.allocate(ROCE_RESOURCE, [RDMA1], pod)
+    refusals += [refusal.value.details(), node.prepare(claim).error]
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, limits)
+    assert all("run short (Too many open files)" in each for each in refusals), refusals
+    assert "Traceback" not in agent.output()
 
 
 def test_the_threads_of_a_burst_end(node):

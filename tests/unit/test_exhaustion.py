@@ -1,0 +1,187 @@
+"""A moment without descriptors, memory or threads must leave nothing wrong for good."""
+
+import builtins
+import errno
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import pytest
+import pyudev
+
+from dra_driver.demo.hosts import write
+from dra_driver.host import labels, lldp_socket, uevents
+from dra_driver.host.discovery import Host
+from dra_driver.host.net import links
+from dra_driver.model import Pool
+from dra_driver.node.fabric.lldp_listener import LldpListener
+from dra_driver.node.inventory import cordons, fabric_facts, shared_pools
+from dra_driver.node.network.interfaces import Interfaces
+from dra_driver.service.threads import Supervisor
+
+LACK = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
+
+# The limit is real, so this needs a process of its own.
+STARVED_IMPORT = """
+import json, resource, sys
+import dra_driver.node.agent
+from dra_driver.node.network import interfaces
+from dra_driver.service.threads import Supervisor
+
+limits, starved = resource.getrlimit(resource.RLIMIT_NOFILE), []
+
+def starve(event, arguments):
+    if event == "import" and arguments[1] and arguments[0] not in starved:
+        starved.append(arguments[0])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+
+def load():
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    interfaces.preload()
+
+sys.addaudithook(starve)
+supervisor = Supervisor()
+supervisor.spawn("sandboxes", load).join()
+print(json.dumps([starved, supervisor.deaths()]))
+"""
+
+
+def failing_once(error, then=lambda *_, **__: None):
+    failures = [error]
+
+    def call(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return then(*arguments, **options)
+
+    return call
+
+
+@contextmanager
+def unopenable(name):
+    """Stands in for the limit, which would starve the other threads of the test run too."""
+    real = builtins.open
+
+    def refuse(path, *arguments, **options):
+        if str(path).endswith(name):
+            raise LACK
+        return real(path, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (builtins, io):
+            patch.setattr(module, "open", refuse)
+        yield
+
+
+def deaths_after(error):
+    supervisor = Supervisor()
+    supervisor.spawn("inventory", failing_once(error)).join()
+    return supervisor.deaths()
+
+
+@pytest.mark.parametrize(
+    "lack",
+    [
+        LACK,
+        MemoryError(),
+        RuntimeError("can't start new thread"),
+        OSError("libudev.so.1: cannot open shared object file: Too many open files"),
+        ImportError("grp.so: cannot open shared object file: Too many open files in system"),
+        ImportError("libsqlite3.so.0: failed to map segment from shared object"),
+    ],
+    ids=repr,
+)
+def test_a_loop_outlasts_a_lack_of_means(lack):
+    assert not deaths_after(lack)
+
+
+def test_a_library_that_is_missing_is_no_lack_of_means():
+    missing = "libsqlite3.so.0: cannot open shared object file: No such file or directory"
+    assert deaths_after(ImportError(missing))
+
+
+def test_a_loop_outlasts_a_late_import_whose_shared_object_cannot_be_opened():
+    output = subprocess.check_output([sys.executable, "-c", STARVED_IMPORT])
+    starved, deaths = json.loads(output)
+    assert starved
+    assert not deaths
+
+
+def test_uevents_are_tried_again_since_pyudev_hides_why_it_failed(tmp_path, monkeypatch):
+    def poll():
+        raise StopIteration  # Nothing else ends a listener.
+
+    monitor = SimpleNamespace(filter_by=lambda _: None, start=lambda: None, poll=poll)
+    opening = failing_once(OSError("Could not create udev monitor"), lambda *_, **__: monitor)
+    monkeypatch.setattr(pyudev, "Context", object)
+    monkeypatch.setattr(pyudev.Monitor, "from_netlink", opening)
+    with pytest.raises(StopIteration):
+        uevents.follow(tmp_path, lambda: None, threading.Event())
+
+
+def test_a_netdev_is_listened_to_for_lldp_once_there_is_a_descriptor(tmp_path, monkeypatch):
+    write(tmp_path, {"sys/class/net/eth1/ifindex": 7})
+    supervisor, opened, passes = Supervisor(), [], iter([False, False, True])
+    monkeypatch.setattr(lldp_socket, "listen", failing_once(LACK, lambda _, n: opened.append(n)))
+    nic = SimpleNamespace(netdev="eth1", bonded=False)
+    listener = LldpListener(tmp_path, lambda: {"nic": nic}, None)
+    stop = SimpleNamespace(wait=lambda _: bool(opened) or next(passes))
+    supervisor.spawn("lldp", lambda: listener.run(stop)).join()
+    assert opened == ["eth1"]
+
+
+def test_a_pools_netdev_is_set_up_once_there_is_a_descriptor(tmp_path, monkeypatch):
+    supervisor, raised = Supervisor(), []
+    monkeypatch.setattr(links, "set_up", failing_once(LACK, lambda _, name: raised.append(name)))
+    monkeypatch.setattr(shared_pools, "members", lambda *_: [SimpleNamespace(netdevs=["ib0"])])
+    snapshot = SimpleNamespace(config=SimpleNamespace(pools=[Pool(resource_name="rdma/a")]))
+    host = Host(tmp_path)
+    supervisor.spawn("start", lambda: shared_pools.set_links_up(snapshot, host, tmp_path)).join()
+    assert raised == ["ib0"]
+
+
+def test_exclusive_mode_is_not_taken_for_shared(tmp_path):
+    write(tmp_path, {NETNS_MODE: "N"})
+    kernel = Interfaces(tmp_path)
+    with unopenable(NETNS_MODE):
+        assert kernel.exclusive
+
+
+def test_a_nic_in_a_pods_namespace_is_not_taken_for_gone(tmp_path):
+    nic = SimpleNamespace(function="0000:20:00.0")
+    verbs = f"sys/bus/pci/devices/{nic.function}/infiniband_verbs/uverbs0/dev"
+    write(tmp_path, {NETNS_MODE: "N", verbs: "231:192"})
+    assert Host(tmp_path).is_away(nic)
+    with unopenable(NETNS_MODE), pytest.raises(OSError, match=LACK.strerror):
+        Host(tmp_path).is_away(nic)
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        (labels.FILE, labels.load),
+        (fabric_facts.FILE_NAME, lambda directory: fabric_facts.load(directory, "boot")),
+        (cordons.FILE_NAME, lambda path: cordons.Cordons(SimpleNamespace(listeners=[]), path)),
+    ],
+)
+def test_a_saved_file_is_not_taken_for_absent(tmp_path, name, load):
+    with unopenable(name), pytest.raises(OSError, match=LACK.strerror):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("error", [LACK, OSError(errno.ENOSPC, "No space left on device")])
+def test_a_cordon_that_could_not_be_saved_is_saved_at_the_next_news(tmp_path, monkeypatch, error):
+    watch = SimpleNamespace(listeners=[], item={"spec": {"cordons": {"nic": {"reason": "x"}}}})
+    cordons.Cordons(watch, tmp_path)
+    monkeypatch.setattr(cordons.files, "replace", failing_once(error, cordons.files.replace))
+    for tell in watch.listeners * 2:
+        with suppress(OSError):
+            tell()
+    offer = SimpleNamespace(device=SimpleNamespace(name="nic", function_name="nic"))
+    assert cordons.Cordons(SimpleNamespace(listeners=[]), tmp_path).fault(offer)
