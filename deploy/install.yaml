@@ -295,7 +295,7 @@ rules:
   - apiGroups: [rdma.dra.internal]
     resources: [rdmanodes]
     verbs: [list, watch, patch]
-  # It watches only pods that are not scheduled. get finds the holder of an extended resource.
+  # It watches only pods that are not scheduled. It also looks up the holders of a failed NIC.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]

@@ -32,6 +32,21 @@ def consumers(claim: ResourceClaim) -> tuple[Ref, ...]:
     )
 
 
+def is_for_group(claim: ResourceClaim) -> bool:
+    """Returns whether it is reserved for a PodGroup or the like, whose pods it does not name."""
+    reserved = claim.get("status", {}).get("reservedFor") or ()
+    return any(consumer["resource"] != "pods" for consumer in reserved)
+
+
+def claim_names(pod: Pod) -> tuple[str, ...]:
+    """Returns the claims that it names, and those made from its templates so far."""
+    made = pod.get("status", {}).get("resourceClaimStatuses", ())
+    names = (
+        each.get("resourceClaimName") for each in (*pod["spec"].get("resourceClaims", ()), *made)
+    )
+    return tuple(dict.fromkeys(filter(None, names)))
+
+
 def extended_resources(pod: Pod) -> frozenset[str]:
     """Returns the names that its containers ask for. A limit of 0, common in charts, is none."""
     containers = [*pod["spec"]["containers"], *pod["spec"].get("initContainers", ())]

@@ -226,6 +226,17 @@ class Node:
         }
         return fields.ref(self.client.replace(CLAIMS, claim, "status"))
 
+    def reserve_for_group(self, claim):
+        """Stands in for the scheduler of Kubernetes 1.37, which can name a PodGroup and no pod.
+
+        It fills the list, or this version's controller manager would add each bound pod.
+        """
+        kind = {"apiGroup": "scheduling.k8s.io", "resource": "podgroups"}
+        status = {"reservedFor": [kind | {"name": f"g{n}", "uid": str(n)} for n in range(256)]}
+        metadata = {"namespace": claim.namespace, "name": claim.name}
+        self.client.merge(CLAIMS, {"metadata": metadata, "status": status}, "status")
+        return claim
+
     def prepare(self, claim, **options):
         return self.kubelet.prepare(claim, **options).claims[claim.uid]
 

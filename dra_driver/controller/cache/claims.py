@@ -73,6 +73,7 @@ class Claim(NamedTuple):
     nodes: Terms | None = None  # Its pods must run there, once it is allocated.
     # These of `taken` have no share ID. The scheduler keeps them whole, even if they become shared.
     whole: tuple[tuple[str, str, str], ...] = ()
+    for_group: bool = False  # It has holders that are not among `pods`.
 
     @property
     def node(self) -> str:
@@ -126,6 +127,7 @@ def read_any_claim(item: api.ResourceClaim) -> Claim | None:
     return claim._replace(
         results=_results(item),
         pods=fields.consumers(item),
+        for_group=fields.is_for_group(item),
         marked=CONTROLLER_MANAGER in managers,
         allocated=True,
         taken=tuple(key for key, _ in taken),

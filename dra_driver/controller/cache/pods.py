@@ -29,15 +29,13 @@ class Pod(NamedTuple):
 def read_pod(item: objects.Pod) -> Pod | None:
     """Returns None unless it asks for a claim or an extended resource."""
     spec, status = item["spec"], item.get("status", {})
-    sources = [*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ())]
-    names = dict.fromkeys(filter(None, (each.get("resourceClaimName") for each in sources)))
-    resources = fields.extended_resources(item)
+    names, resources = fields.claim_names(item), fields.extended_resources(item)
     if not names and not resources:
         return None
     messages = (each.get("message", "") for each in status.get("conditions", ()))
     return Pod(
         ref=fields.ref(item),
-        claim_names=tuple(names),
+        claim_names=names,
         resource_names=resources,
         node_selector=frozenset(spec.get("nodeSelector", {}).items()),
         refused=any(words in message for message in messages for words in _REFUSALS),

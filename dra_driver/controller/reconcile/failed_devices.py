@@ -1,7 +1,8 @@
 """Tells the pods that hold a device when it fails and when it recovers."""
 
+import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from dra_driver.controller import events
 from dra_driver.controller.cache.claims import Claim, Result
@@ -12,6 +13,7 @@ from dra_driver.kube import fields
 from dra_driver.kube.client import PODS, Client
 from dra_driver.kube.device_status import Verdict
 from dra_driver.kube.informer import Key
+from dra_driver.kube.objects import Pod
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import Fault, Ref, device_of
 
@@ -34,16 +36,25 @@ class FailedDevices:
         self.queue.run(stop, self._reconcile)
 
     def _on_claim(self, key: Key, old: Claim | None, new: Claim | None) -> None:
-        if new and new.results:
-            self._declare(key, new, self._cache.nics(new.node))
+        if new and new.results and new.for_group:  # The watch must not wait for a request.
+            self.queue.add(new.node)
+        elif new and new.results:
+            self._declare(key, new, self._cache.nics(new.node), new.pods)
         elif old and old.results:
             with self._lock:
                 self._notices.declare((FAILED, key), ())
 
-    def _declare(self, key: Key, claim: Claim, nics: Mapping[str, Nic]) -> None:
+    def _declare(
+        self, key: Key, claim: Claim, nics: Mapping[str, Nic], pods: Collection[Ref]
+    ) -> None:
+        notices = (
+            _notice(pod, about, message, ok=ok)
+            for about, message, ok in _news(claim, nics)
+            for pod in pods
+        )
         with self._lock:  # The watch of claims and our own thread must not overtake each other.
             if self._cache.claims.get(key) is claim:
-                self._notices.declare((FAILED, key), _of_claim(claim, nics), urgent=True)
+                self._notices.declare((FAILED, key), notices, urgent=True)
 
     def _on_slice(self, _: Key, old: Slice | None, new: Slice | None) -> None:
         for each in filter(None, (old, new)):
@@ -52,12 +63,25 @@ class FailedDevices:
 
     def _reconcile(self, node: str) -> None:
         nics, notices = self._cache.nics(node), list[Notice]()
+        pods_in = functools.cache(functools.partial(self._running, node))
         for key in self._cache.claims_on(node):
             if claim := self._cache.claims.get(key):
-                self._declare(key, claim, nics)
+                pods = list(claim.pods)
+                # Finding a group's pods costs a request, which a claim that never failed is spared.
+                if claim.for_group and self._is_troubled(claim, nics):
+                    near = pods_in(claim.ref.namespace)
+                    pods += [fields.ref(p) for p in near if claim.ref.name in fields.claim_names(p)]
+                self._declare(key, claim, nics, pods)
         for nic in nics.values():
             notices += self._of_nic(node, nic)
         self._notices.declare((FAILED, node), notices, urgent=True)
+
+    def _is_troubled(self, claim: Claim, nics: Mapping[str, Nic]) -> bool:
+        return any(not ok or self._notices.has_warned(about) for about, _, ok in _news(claim, nics))
+
+    def _running(self, node: str, namespace: str) -> list[Pod]:
+        pods = self._client.list(PODS, namespace, fieldSelector=f"spec.nodeName={node}")
+        return [pod for pod in pods if not fields.finished(pod)]
 
     def _of_nic(self, node: str, nic: Nic) -> Iterator[Notice]:
         about = f"extended/{node}/{nic.name}"
@@ -87,7 +111,8 @@ def _verdict(result: Result, nic: Nic | None) -> Verdict | None:
     return result.ready or Verdict(True, "DeviceHealthy", f"{nic.label} is healthy")
 
 
-def _of_claim(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[Notice]:
+def _news(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[tuple[str, str, bool]]:
+    """Yields for each device what a notice is about, its message, and whether all is well."""
     for result in claim.results:
         # One topic a claim and device: two claims of a pod can hold shares of the same one.
         about = f"claim/{claim.ref.name}/{device_of(result.unit)}"
@@ -96,8 +121,7 @@ def _of_claim(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[Notice]:
             words = ready.message
             if not words.startswith(device_of(result.unit)):
                 words = f"{device_of(result.unit)}: {words}"
-            for pod in claim.pods:
-                yield _notice(pod, about, f"{words} (claim {claim.ref.name})", ok=ready.ok)
+            yield about, f"{words} (claim {claim.ref.name})", ready.ok
 
 
 def _notice(pod: Ref, about: str, message: str, *, ok: bool) -> Notice:

@@ -127,7 +127,11 @@ class Claims:
             claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
         except ApiError:
             return False
-        if claim and claim["metadata"]["uid"] == grant.claim.uid and self.devices_of(claim):
+        replaced = claim and claim["metadata"]["uid"] != grant.claim.uid
+        if claim and not replaced and self.devices_of(claim):
+            return False
+        # A PodGroup's claim names no pod. The kubelet goes by name, so it may mean a replacement.
+        if not (grant.pods or replaced) and self._kubelet.containers_with(grant.claim):
             return False
         with self._ledger.transaction():
             if self._ledger.get(grant.id) != grant:

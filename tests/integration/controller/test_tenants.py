@@ -7,9 +7,9 @@ import pytest
 from dra_driver.cli.main import main
 from dra_driver.demo import objects
 from dra_driver.kube import fields
-from dra_driver.kube.client import CLAIMS, EVENTS
+from dra_driver.kube.client import CLAIMS, EVENTS, PODS
 from dra_driver.model import DRIVER
-from tests.support.controller import wait_told
+from tests.support.controller import told, wait_told
 from tests.support.networking import rdma_config
 from tests.support.node import IB0
 from tests.support.waiting import eventually
@@ -37,6 +37,22 @@ def test_a_holder_hears_although_no_status_can_be_written(cluster, node, control
     node.host.nics["mlx5_0"].set_state("ACTIVE")
     wait_told(cluster, pod, "RdmaDeviceRecovered")
     assert not node.ready(claim)
+
+
+def test_the_pods_of_a_pod_group_hear_although_the_claim_names_none(cluster, node, controller):
+    def run(name, claim, where=node.name):
+        pod = objects.pod(node.namespace, name, claim=claim, nodeName=where)
+        return fields.ref(node.client.create(PODS, pod))
+
+    node.start()
+    node.prepare(claim := node.reserve_for_group(node.claim(IB0)))
+    holders = [run("one", claim.name), run("two", claim.name)]
+    others = [run("neighbour", "another-claim"), run("far", claim.name, "another-node")]
+    for state, reason in (("DOWN", "RdmaDeviceFailed"), ("ACTIVE", "RdmaDeviceRecovered")):
+        node.host.nics["mlx5_0"].set_state(state)
+        for pod in holders:
+            assert f"(claim {claim.name})" in wait_told(cluster, pod, reason)
+    assert not any(told(cluster, pod) for pod in others)
 
 
 @pytest.mark.parametrize(

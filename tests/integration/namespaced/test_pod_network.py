@@ -2,10 +2,12 @@
 
 import fcntl
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from dra_driver.demo import hosts
+from dra_driver.node.ledger import format as grant_format
 from tests.integration.namespaced.namespaces import delivers
 from tests.support import networking
 from tests.support.networking import addresses, new_prefix, rdma_config, roce_network, sandbox
@@ -116,6 +118,44 @@ def test_synchronize_repairs_what_happened_while_the_agent_was_away(node, new_ne
     assert not ended.names()
     assert damaged.addresses("rdma0") == address
     assert delivers(missed, missed.addresses("rdma0")[0], damaged, address[0])
+
+
+def test_a_pod_groups_pod_gets_its_interface_and_has_it_repaired(node, new_netns):
+    node.configure(roce_network(subnet=f"{new_prefix()}.0/24"))
+    runtime, netns, pod = networking.start(node), new_netns(), node.running_pod()
+    nodes = node.container(claim := node.reserve_for_group(node.claim(RDMA0)))[0]
+    node.kubelet.listed_claims += [(pod, "main", claim)]
+    runtime.run_pod(box := sandbox(pod, netns.path))
+    runtime.create_container(box, nodes)
+    assert (address := netns.addresses("rdma0"))
+
+    node.agent.kill()
+    netns.ip("link del dev rdma0")
+    networking.start(node, runtime=runtime)
+    assert netns.addresses("rdma0") == address
+
+
+def test_a_stop_succeeds_although_the_kernel_has_not_returned_the_nic(node, host_netns, new_netns):
+    """CRI-O removes the namespace first, and fails the stop if a plugin does."""
+    node.configure(roce_network(type="move"))
+    runtime, netns, limbo = networking.start(node), new_netns(), new_netns()
+    _, box = run_claimed(node, runtime, netns, RDMA0)
+    node.agent.kill()
+    # Only hardware is awaited, since a veth dies with its namespace.
+    (path,) = node.ledger.glob("*.json")
+    grant = grant_format.decode(path.read_bytes())
+    (holding,) = grant.holdings
+    attachment = replace(holding.attachment, saved=replace(holding.attachment.saved, kind=""))
+    holdings = (replace(holding, attachment=attachment),)
+    path.write_bytes(grant_format.encode(replace(grant, holdings=holdings)))
+    networking.start(node, runtime=runtime)
+
+    netns.ip(f"link set dev rdma0 netns {limbo.path}")
+    netns.destroy()
+    runtime.stop_pod(box)
+    node.agent.wait_for_log("waiting for the kernel to give")
+    limbo.ip(f"link set dev rdma0 netns {host_netns.path}")
+    node.agent.wait_for_log(": took ")
 
 
 def test_a_failed_attach_blocks_the_pod_and_leaves_nothing_in_it(node, host_netns, new_netns):

@@ -100,6 +100,16 @@ def test_a_pod_that_cannot_be_seen_has_not_ended(node):
     assert not node.prepare(node.claim(RDMA0)).error
 
 
+def test_a_pod_groups_claim_stays_while_the_kubelet_lists_a_container_with_it(node):
+    node.start()
+    node.prepare(claim := node.reserve_for_group(node.claim(RDMA0)))
+    node.kubelet.listed_claims += [(node.running_pod(), "main", claim)]
+    node.client.delete(CLAIMS, claim.name, claim.namespace)
+    assert "is held by" in node.prepare(node.claim(RDMA0)).error
+    # The kubelet lists claims by name, so now it may mean the pod that waits for this one.
+    assert not node.prepare(node.claim(RDMA0, name=claim.name)).error
+
+
 def test_a_claim_that_cannot_be_restored_holds_up_no_other(node):
     node.start()
     claims = [node.claim(IB0, name="a"), node.claim(RDMA0, name="b")]
