@@ -17,10 +17,13 @@ class RenderError(Exception):
     pass
 
 
-def render(values=None):
+def render(values=None, *flags):
     command = [binaries.find("helm"), "template", "rdma-dra", CHART, f"--namespace={NAMESPACE}"]
     result = subprocess.run(
-        [*command, "--values=-"], input=json.dumps(values or {}), capture_output=True, text=True
+        [*command, *flags, "--values=-"],
+        input=json.dumps(values or {}),
+        capture_output=True,
+        text=True,
     )
     if result.returncode:
         raise RenderError(result.stderr)

@@ -1,6 +1,7 @@
 """The chart and the examples, against the real API server and scheduler."""
 
 import re
+import shutil
 
 import pytest
 import yaml
@@ -59,6 +60,27 @@ def test_the_kubelet_directory_moves_but_for_the_device_plugin_socket():
 def test_a_bare_off_and_the_values_of_an_earlier_chart_give_a_probe_mode(probes, mode):
     pod = one(chart.render({"probes": probes}), "DaemonSet")["spec"]["template"]["spec"]
     assert {"name": "RDMA_DRA_PROBES", "value": mode} in pod["containers"][0]["env"]
+
+
+def test_assume_dra_gives_all_that_a_helm_which_knows_the_api_gives(tmp_path, monkeypatch):
+    expected = chart.render()
+    # This Helm cannot forget an API, so a copy of the chart asks for ones that it never knew.
+    monkeypatch.setattr(chart, "CHART", shutil.copytree(chart.CHART, tmp_path / "chart"))
+    for path in chart.CHART.glob("templates/*"):
+        path.write_text(path.read_text().replace('APIVersions.Has "', 'APIVersions.Has "no.'))
+    assert "DeviceClass" not in {each["kind"] for each in chart.render()}
+    assert chart.render({"assumeDRA": True}) == expected
+
+
+def test_on_openshift_the_agent_may_be_privileged_and_the_controller_names_no_user():
+    for flags in ([], ["--api-versions=security.openshift.io/v1"]):
+        documents = chart.render({}, *flags)
+        rules = [rule for each in documents for rule in each.get("rules", ())]
+        sccs = [r["resourceNames"] for r in rules if "securitycontextconstraints" in r["resources"]]
+        security = one(documents, "Deployment")["spec"]["template"]["spec"]["securityContext"]
+        assert (sccs, "runAsUser" in security) == (
+            ([["privileged"]], False) if flags else ([], True)
+        )
 
 
 def test_the_pod_monitor_is_optional_and_selects_the_agents():
