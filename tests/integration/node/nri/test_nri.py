@@ -41,8 +41,11 @@ def test_a_container_gets_memlock_and_a_list_of_just_its_own_nics(node):
     assert runtime.create_container(box, one, env=["NCCL_IB_HCA="]) == gets()
     limit = nri_pb2.POSIXRlimit(type="RLIMIT_MEMLOCK", hard=1, soft=1)
     assert runtime.create_container(box, one, rlimits=[limit]) == {"NCCL_IB_HCA": "=mlx5_1:1"}
+    node.agent.wait_for_log("keeps the runtime's memlock limit of 1")
+    assert "did not ask for" not in node.agent.output()
     # A list would hide the NIC that some other plugin gave it.
     assert runtime.create_container(box, [*one, "/dev/infiniband/uverbs9"]) == gets()
+    node.agent.wait_for_log("has RDMA devices that it did not ask for")
     # A privileged container has every node, so the kubelet decides.
     node.kubelet.listed_claims += [(pod, "main", second)]
     assert runtime.create_container(box, EVERY_NODE) == gets("=mlx5_0:1")
@@ -149,3 +152,10 @@ def test_exclusive_netns_mode_needs_nri(node):
     assert "needs NRI for exclusive RDMA netns mode" in node.prepare(node.claim(IB0)).error
     node.container(node.claim(IB0, adminAccess=True))
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), set())
+
+
+def test_a_netns_mode_that_a_reload_of_ib_core_has_changed_is_followed(node):
+    node.start()
+    node.container(node.claim(RDMA0))
+    (node.host.sys / "module/ib_core/parameters/netns_mode").write_text("N\n")
+    assert "needs NRI for exclusive RDMA netns mode" in node.prepare(node.claim(IB0)).error

@@ -130,6 +130,22 @@ def test_a_claim_from_before_its_nic_was_shared_has_all_of_it(view, only):
     assert "4 held" in found.message
 
 
+@pytest.mark.parametrize("by", ["selector", "constraint"])
+def test_a_claim_for_a_replica_is_told_that_consumable_capacity_has_none(view, by):
+    def with_slices(features):
+        offers = [scenarios.offer(n, shares=2) for n in range(2)]
+        published = scenarios.nic_slices("n1", offers, features)
+        return dataclasses.replace(view, slices=[*map(nodes.read_slice, published)])
+
+    spec = objects.devices("rdma", count=2, cel=f"{NIC}.replica == 0" if by == "selector" else "")
+    if by == "constraint":
+        spec["devices"]["constraints"] = [{"matchAttribute": f"{DRIVER}/replica"}]
+    assert answer(with_slices(Features()), spec).placeable
+    found = answer(with_slices(Features(consumable_capacity=True)), spec)
+    assert found.placeable is False
+    assert "no device has `replica`: leave it out" in found.message
+
+
 def test_a_name_that_contains_device_is_read_like_any_other(view):
     found = answer(view, objects.devices("rdma", cel=f'{NIC}.deviceID != "x" && {NIC}.nope == 1'))
     assert found.placeable is False
