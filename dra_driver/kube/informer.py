@@ -171,6 +171,9 @@ class OptionalInformer(Generic[T]):
         return self._informer.items() if self._informer else {}
 
     def run(self, stop: threading.Event) -> None:
+        if self._informer:  # The loop was started again, and a new one would say "not served".
+            self._informer.run(stop)
+            return
         find = partial(self._client.first_served, self._versions, **self._selectors)
         while not (resource := persist(find, stop, Condition(log))):
             self._settle()

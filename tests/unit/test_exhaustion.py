@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -18,11 +18,14 @@ from dra_driver.demo.hosts import write
 from dra_driver.host import labels, lldp_socket, uevents
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import links
+from dra_driver.kube.client import RDMA_NODES
+from dra_driver.kube.informer import OptionalInformer
 from dra_driver.model import Pool
+from dra_driver.node.fabric.exchange import Exchange
 from dra_driver.node.fabric.lldp_listener import LldpListener
 from dra_driver.node.inventory import cordons, fabric_facts, shared_pools
 from dra_driver.node.network.interfaces import Interfaces
-from dra_driver.service.threads import Supervisor
+from dra_driver.service.threads import Signal, Supervisor
 
 LACK = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
@@ -181,7 +184,38 @@ def test_a_cordon_that_could_not_be_saved_is_saved_at_the_next_news(tmp_path, mo
     cordons.Cordons(watch, tmp_path)
     monkeypatch.setattr(cordons.files, "replace", failing_once(error, cordons.files.replace))
     for tell in watch.listeners * 2:
-        with suppress(OSError):
-            tell()
+        tell()
     offer = SimpleNamespace(device=SimpleNamespace(name="nic", function_name="nic"))
     assert cordons.Cordons(SimpleNamespace(listeners=[]), tmp_path).fault(offer)
+
+
+def test_a_watch_that_starts_again_keeps_its_objects_meanwhile():
+    item, stop, seen = {"metadata": {"name": "n"}}, threading.Event(), []
+
+    def pages(*_):
+        seen.append(informer.served)
+        return [{"items": [item], "metadata": {"resourceVersion": "1"}}]
+
+    client = SimpleNamespace(
+        first_served=lambda _: RDMA_NODES,
+        pages=pages,
+        watch=failing_once(MemoryError(), lambda *_: stop.set() or ()),
+    )
+    informer = OptionalInformer(client, [RDMA_NODES], dict, lambda: None, look_every=1)
+    Supervisor().spawn("rdma-node-watch", lambda: informer.run(stop)).join()
+    assert stop.is_set()
+    assert all(seen[1:])
+    assert informer.get(("", "n")) == item
+
+
+def test_a_fabric_loop_that_starts_again_does_not_go_back_to_what_is_saved(tmp_path, monkeypatch):
+    facts = fabric_facts.FabricFacts(tmp_path, "boot", enforce=True)
+    other = SimpleNamespace(changed=Signal(), listeners=[], poll_soon=None)
+    parts = dict.fromkeys(("client", "node", "watch", "inventory", "ledger"), other)
+    exchange = Exchange(root=tmp_path, mode="enforce", facts=facts, **parts)
+    (stop := threading.Event()).set()
+    exchange.run(stop)
+    monkeypatch.setattr(fabric_facts.files, "replace", failing_once(LACK))
+    facts.update(newer := fabric_facts.Facts(off="probes are off"))
+    exchange.run(stop)
+    assert facts.facts == newer

@@ -72,14 +72,17 @@ class Exchange:
         self._orders = Orders()
         self._surveys: Surveys = {}
         self._earlier = Report()
+        self._recalled = False
         self._wake = threading.Event()
         watch.listeners.append(self._wake.set)
         for part in (inventory, ledger, self.prober, self._neighbours):
             part.changed.connect(self._wake)
 
     def run(self, stop: threading.Event) -> None:
-        self._facts.reload()
-        self._neighbours.recall(self._facts.facts.neighbours, time.monotonic())
+        if not self._recalled:  # A loop that is started again may know more than the file.
+            self._facts.reload()
+            self._neighbours.recall(self._facts.facts.neighbours, time.monotonic())
+            self._recalled = True
         for _ in wakeups(self._wake, stop, every=_POLL_SECONDS, settle=_SETTLE_SECONDS):
             settled = self._watch.settled
             self._follow_object()

@@ -51,7 +51,6 @@ class Cordons:
             files.replace(str(self._path), data, durable=True)
             self._saved = messages
         except OSError as error:
-            raise_if_ours(error)
             log.warning("cannot record the cordons in %s: %s", self._path, error.strerror)
 
 

@@ -129,14 +129,14 @@ class Inventory:
         due = time.monotonic() >= self._errors_due
         situation = self._scanner.readings, config, set(moved), set(held)
         changed = situation != self._placed_for or self._news.is_set() or (due and self._vanished)
-        if changed:
-            self._news.clear()
-            self._placed_for = None  # A pass that is cut short must be made again.
-            self._place(config, moved)
-            self._placed_for = self._scanner.readings, *situation[1:]
         if changed or due or not self._is_calm():
+            self._placed_for = None  # A pass that is cut short must be made again.
+            if changed:
+                self._news.clear()
+                self._place(config, moved)
             self._count_errors(due)
             self._publish(config)
+            self._placed_for = self._scanner.readings, *situation[1:]
         if changed or due:
             self._memory.save()
 

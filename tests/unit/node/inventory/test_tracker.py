@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
@@ -367,3 +368,13 @@ def test_a_reload_between_two_polls_is_seen_without_a_uevent(rig, tree, monkeypa
     hosts.reload_driver(tree, {"rail0": 1, "rail1": 0})
     nodes = {name: offer.device.uverbs.path for name, offer in rig.after(1).items()}
     assert nodes == {"rail0": "/dev/infiniband/uverbs1", "rail1": "/dev/infiniband/uverbs0"}
+
+
+def test_a_pass_that_is_cut_short_before_it_publishes_is_made_again(rig, tree, monkeypatch):
+    nics = add_rails(tree, 2)
+    rig.start()
+    nics[0].set_state("DOWN")
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(rig.inventory, "_publish", Mock(side_effect=MemoryError))
+        rig.after(1)
+    assert reasons(rig.after(1)) == {"rail0": "LinkDown"}
