@@ -102,11 +102,13 @@ class Kubelet:
             for container in listed.containers
         }
 
-    def containers_with(self, claim: Ref) -> set[str]:
-        """Returns each container that has the claim, as namespace/pod/name. It can only confirm."""
+    def containers_with(self, claim: Ref) -> set[str] | None:
+        """Returns each container that has the claim, as namespace/pod/name. It can omit some."""
+        if (pods := self._list()) is None:
+            return None
         return {
             f"{pod.namespace}/{pod.name}/{container.name}"
-            for pod in self._list() or ()
+            for pod in pods
             for container in pod.containers
             for each in container.dynamic_resources
             if (each.claim_namespace, each.claim_name) == (claim.namespace, claim.name)

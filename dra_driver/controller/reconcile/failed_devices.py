@@ -18,6 +18,7 @@ from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import Fault, Ref, device_of
 
 FAILED, RECOVERED = events.FAILED, events.RECOVERED
+_GROUP_SECONDS = 15.0  # Nothing that we watch changes as a pod joins or leaves a PodGroup.
 
 
 class FailedDevices:
@@ -71,6 +72,8 @@ class FailedDevices:
                 if claim.for_group and self._is_troubled(claim, nics):
                     near = pods_in(claim.ref.namespace)
                     pods += [fields.ref(p) for p in near if claim.ref.name in fields.claim_names(p)]
+                    if not all(ok for _, _, ok in _news(claim, nics)):
+                        self.queue.add_after(node, _GROUP_SECONDS)
                 self._declare(key, claim, nics, pods)
         for nic in nics.values():
             notices += self._of_nic(node, nic)

@@ -127,11 +127,11 @@ class Claims:
             claim = self._client.find(CLAIMS, grant.claim.name, grant.claim.namespace)
         except ApiError:
             return False
-        replaced = claim and claim["metadata"]["uid"] != grant.claim.uid
-        if claim and not replaced and self.devices_of(claim):
-            return False
-        # A PodGroup's claim names no pod. The kubelet goes by name, so it may mean a replacement.
-        if not (grant.pods or replaced) and self._kubelet.containers_with(grant.claim):
+        if claim and self.devices_of(claim):
+            # The kubelet lists claims by name, so it cannot tell a replacement's pods from ours.
+            if claim["metadata"]["uid"] == grant.claim.uid:
+                return False
+        elif endings.has_unnamed_holder(grant, self._kubelet):
             return False
         with self._ledger.transaction():
             if self._ledger.get(grant.id) != grant:

@@ -39,8 +39,9 @@ def release_leftovers(ledger: Ledger, kubelet: Kubelet, stop: threading.Event) -
     condition = Condition(log)
     while grants := [grant for grant in ledger.grants() if grant.claim]:
         for grant in grants:
-            listed = grant.claim and kubelet.containers_with(grant.claim)
-            if not listed and endings.may_release(grant, kubelet):
+            if endings.may_release(grant, kubelet) and not endings.has_unnamed_holder(
+                grant, kubelet
+            ):
                 try:
                     ledger.remove(grant.id)
                     log.info("released the devices of %s, which has left the node", grant.holder)

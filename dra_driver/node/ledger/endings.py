@@ -23,3 +23,12 @@ def may_release(grant: Grant, kubelet: Kubelet, finished: Collection[str] = ()) 
     """Judges the pods that the grant names. The caller must rule out any that it does not."""
     uids = (pod.uid for pod in grant.pods if pod.uid)
     return not grant.attached and all(has_ended(kubelet, uid, finished) for uid in uids)
+
+
+def has_unnamed_holder(grant: Grant, kubelet: Kubelet) -> bool:
+    """Returns whether a claim may have a pod that its grant lacks, as one of a PodGroup can.
+
+    If the grant names no pod at all, the kubelet is the only witness, and its silence is a doubt.
+    """
+    listed = kubelet.containers_with(grant.claim) if grant.claim else set()
+    return not grant.pods if listed is None else bool(listed)

@@ -81,13 +81,13 @@ class Containers:
         is_new = all(each.uid != pod.uid for each in grant.pods)
         if not renewed and not is_new:
             return
-        every = self._kubelet.containers_with(grant.claim) if renewed and grant.claim else set()
+        every = self._kubelet.containers_with(grant.claim) if renewed and grant.claim else None
         name = f"{pod}/{container.name}"
         with self._ledger.transaction():
             if not (stored := self._ledger.get(grant.id)):
                 return
             holdings = tuple(
-                holder_health.after_restart(each, devices[each.device.name], name, every)
+                holder_health.after_restart(each, devices[each.device.name], name, every or set())
                 if each.unit in renewed
                 else each
                 for each in stored.holdings

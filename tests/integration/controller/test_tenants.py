@@ -12,7 +12,7 @@ from dra_driver.model import DRIVER
 from tests.support.controller import told, wait_told
 from tests.support.networking import rdma_config
 from tests.support.node import IB0
-from tests.support.waiting import eventually
+from tests.support.waiting import becomes, eventually
 
 
 def manifest(namespace, name, parameters, driver=DRIVER, copies=1):
@@ -48,10 +48,14 @@ def test_the_pods_of_a_pod_group_hear_although_the_claim_names_none(cluster, nod
     node.prepare(claim := node.reserve_for_group(node.claim(IB0)))
     holders = [run("one", claim.name), run("two", claim.name)]
     others = [run("neighbour", "another-claim"), run("far", claim.name, "another-node")]
-    for state, reason in (("DOWN", "RdmaDeviceFailed"), ("ACTIVE", "RdmaDeviceRecovered")):
-        node.host.nics["mlx5_0"].set_state(state)
-        for pod in holders:
-            assert f"(claim {claim.name})" in wait_told(cluster, pod, reason)
+    node.host.nics["mlx5_0"].set_state("DOWN")
+    for pod in holders:
+        assert f"(claim {claim.name})" in wait_told(cluster, pod, "RdmaDeviceFailed")
+    becomes(lambda: node.ready(claim), [("False", "LinkDown")])
+    wait_told(cluster, late := run("late", claim.name), "RdmaDeviceFailed")
+    node.host.nics["mlx5_0"].set_state("ACTIVE")
+    for pod in (*holders, late):
+        wait_told(cluster, pod, "RdmaDeviceRecovered")
     assert not any(told(cluster, pod) for pod in others)
 
 

@@ -100,9 +100,22 @@ def test_a_pod_that_cannot_be_seen_has_not_ended(node):
     assert not node.prepare(node.claim(RDMA0)).error
 
 
-def test_a_pod_groups_claim_stays_while_the_kubelet_lists_a_container_with_it(node):
+def test_a_pod_groups_claim_stays_while_the_kubelet_cannot_be_asked(node):
     node.start()
     node.prepare(claim := node.reserve_for_group(node.claim(RDMA0)))
+    node.client.delete(CLAIMS, claim.name, claim.namespace)
+    path = node.kubelet.paths.pod_resources_socket
+    hidden = path.rename(path.with_name("hidden"))
+    assert "is held by" in node.prepare(node.claim(RDMA0)).error
+    hidden.rename(path)
+    assert not node.prepare(node.claim(RDMA0)).error
+
+
+@pytest.mark.parametrize("known", [0, 1], ids=["no pod is known", "the known one has ended"])
+def test_a_claim_stays_while_the_kubelet_lists_a_container_with_it(node, known):
+    node.start()
+    without_directories = [node.running_pod() for _ in range(known)]
+    node.prepare(claim := node.claim(RDMA0, pods=without_directories))
     node.kubelet.listed_claims += [(node.running_pod(), "main", claim)]
     node.client.delete(CLAIMS, claim.name, claim.namespace)
     assert "is held by" in node.prepare(node.claim(RDMA0)).error
