@@ -1,6 +1,7 @@
 """What one tenant's objects can cost the controller, and the other tenants."""
 
 import json
+import threading
 
 import pytest
 
@@ -82,17 +83,27 @@ def test_many_unknown_keys_get_a_few_errors_and_a_count_as_plain_text(cluster, n
 
 
 def test_a_flood_of_typos_does_not_come_before_another_namespaces_failure(
-    cluster, node, make_controller
+    cluster, node, controller
 ):
-    cluster.add_namespace(noisy := f"{node.namespace}-noisy")
-    for n in range(400):
-        cluster.client.create(CLAIMS, manifest(noisy, f"typo-{n}", wrong(ncclenv=True)))
+    def warnings(reason):
+        return controller.metric("rdma_dra_controller_warnings", reason=reason) or 0
+
+    def flood(numbers):
+        for n in numbers:
+            cluster.client.create(CLAIMS, manifest(noisy, f"typo-{n}", wrong(ncclenv=True)))
+        eventually(lambda: warnings("InvalidRdmaConfig") >= numbers.stop)
+
     node.start()
-    pod = node.running_pod()
+    pod, gate = node.running_pod(), threading.Event()
     node.prepare(node.claim(IB0, pods=[pod]))
+    # The gate keeps typos waiting from before the failure and after it, on any machine.
+    controller.proxy.fault = lambda request: "/events" in request.path and gate.wait(60) and None
+    cluster.add_namespace(noisy := f"{node.namespace}-noisy")
+    flood(range(90))
     node.host.nics["mlx5_0"].set_state("DOWN")
-    eventually(lambda: IB0 not in node.schedulable())
-    controller = make_controller()
+    eventually(lambda: warnings("RdmaDeviceFailed"))
+    flood(range(90, 180))
+    gate.set()
     wait_told(cluster, pod, "RdmaDeviceFailed")
     written = [request.path for request in controller.proxy.writes("events")]
     assert written.index(EVENTS.path(node.namespace)) < 50

@@ -54,7 +54,8 @@ def test_a_prepare_that_fails_late_leaves_its_retrys_grant(node):
     node.proxy.fault = stall_once
     with ThreadPoolExecutor() as pool:
         first = pool.submit(node.prepare, claim)
-        assert stalled.wait(60)
+        eventually(lambda: stalled.is_set() or first.done())
+        assert stalled.is_set(), first.result().error
         assert not node.prepare(claim).error
         resume.set()
         assert first.result().error
