@@ -18,6 +18,7 @@ from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import ATTRIBUTES, Device, Grant, Holding, Ref
 from dra_driver.node.ledger.store import Ledger
 from dra_driver.node.nri.connection import Deadline, OverdueError
+from tests.support.node import node_config
 from tests.support.waiting import becomes
 
 
@@ -39,7 +40,10 @@ def test_a_grant_whose_read_fails_once_is_read_again_and_is_safe_meanwhile(tmp_p
 
 
 def test_a_long_scalar_with_many_aliases_is_refused():
-    text = f"a: &x {'y' * 900_000}\ngroups: [{'*x,' * 19_000}]"
+    """The aliases are names, since each name is checked letter by letter."""
+    names = f"[&x {'y' * 900_000}, {'*x,' * 19_000}]"
+    config = node_config({"name": "a", "match": {"ifName": "NAMES"}})
+    text = json.dumps(config).replace('"NAMES"', names)
     with pytest.raises(ConfigError, match="expands to more than"):
         loader.parse(text.encode(), "file")
 
