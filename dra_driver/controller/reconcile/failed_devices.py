@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from dra_driver.controller import events
 from dra_driver.controller.cache.claims import Claim, Result
@@ -19,6 +20,14 @@ from dra_driver.model import Fault, Ref, device_of
 
 FAILED, RECOVERED = events.FAILED, events.RECOVERED
 _GROUP_SECONDS = 15.0  # Nothing that we watch changes as a pod joins or leaves a PodGroup.
+
+
+class _News(NamedTuple):
+    """_News is what each pod of a claim is to hear about one of its devices."""
+
+    about: str
+    message: str
+    ok: bool
 
 
 class FailedDevices:
@@ -40,19 +49,15 @@ class FailedDevices:
         if new and new.results and new.for_group:  # The watch must not wait for a request.
             self.queue.add(new.node)
         elif new and new.results:
-            self._declare(key, new, self._cache.nics(new.node), new.pods)
+            self._declare(key, new, _news(new, self._cache.nics(new.node)), new.pods)
         elif old and old.results:
             with self._lock:
                 self._notices.declare((FAILED, key), ())
 
     def _declare(
-        self, key: Key, claim: Claim, nics: Mapping[str, Nic], pods: Collection[Ref]
+        self, key: Key, claim: Claim, news: Iterable[_News], pods: Collection[Ref]
     ) -> None:
-        notices = (
-            _notice(pod, about, message, ok=ok)
-            for about, message, ok in _news(claim, nics)
-            for pod in pods
-        )
+        notices = (_notice(pod, n.about, n.message, ok=n.ok) for n in news for pod in pods)
         with self._lock:  # The watch of claims and our own thread must not overtake each other.
             if self._cache.claims.get(key) is claim:
                 self._notices.declare((FAILED, key), notices, urgent=True)
@@ -67,20 +72,24 @@ class FailedDevices:
         pods_in = functools.cache(functools.partial(self._running, node))
         for key in self._cache.claims_on(node):
             if claim := self._cache.claims.get(key):
-                pods = list(claim.pods)
-                # Finding a group's pods costs a request, which a claim that never failed is spared.
-                if claim.for_group and self._is_troubled(claim, nics):
-                    near = pods_in(claim.ref.namespace)
-                    pods += [fields.ref(p) for p in near if claim.ref.name in fields.claim_names(p)]
-                    if not all(ok for _, _, ok in _news(claim, nics)):
-                        self.queue.add_after(node, _GROUP_SECONDS)
-                self._declare(key, claim, nics, pods)
+                news = list(_news(claim, nics))
+                members = self._group_pods(claim, news, pods_in) if claim.for_group else []
+                self._declare(key, claim, news, [*claim.pods, *members])
         for nic in nics.values():
             notices += self._of_nic(node, nic)
         self._notices.declare((FAILED, node), notices, urgent=True)
 
-    def _is_troubled(self, claim: Claim, nics: Mapping[str, Nic]) -> bool:
-        return any(not ok or self._notices.has_warned(about) for about, _, ok in _news(claim, nics))
+    def _group_pods(
+        self, claim: Claim, news: Collection[_News], pods_in: Callable[[str], list[Pod]]
+    ) -> list[Ref]:
+        """Finding them costs a request, which a claim that never failed is spared."""
+        failed = not all(each.ok for each in news)
+        if not (failed or any(self._notices.has_warned(each.about) for each in news)):
+            return []
+        near = pods_in(claim.ref.namespace)
+        if failed:
+            self.queue.add_after(claim.node, _GROUP_SECONDS)
+        return [fields.ref(pod) for pod in near if claim.ref.name in fields.claim_names(pod)]
 
     def _running(self, node: str, namespace: str) -> list[Pod]:
         pods = self._client.list(PODS, namespace, fieldSelector=f"spec.nodeName={node}")
@@ -114,8 +123,7 @@ def _verdict(result: Result, nic: Nic | None) -> Verdict | None:
     return result.ready or Verdict(True, "DeviceHealthy", f"{nic.label} is healthy")
 
 
-def _news(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[tuple[str, str, bool]]:
-    """Yields for each device what a notice is about, its message, and whether all is well."""
+def _news(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[_News]:
     for result in claim.results:
         # One topic a claim and device: two claims of a pod can hold shares of the same one.
         about = f"claim/{claim.ref.name}/{device_of(result.unit)}"
@@ -124,7 +132,7 @@ def _news(claim: Claim, nics: Mapping[str, Nic]) -> Iterator[tuple[str, str, boo
             words = ready.message
             if not words.startswith(device_of(result.unit)):
                 words = f"{device_of(result.unit)}: {words}"
-            yield about, f"{words} (claim {claim.ref.name})", ready.ok
+            yield _News(about, f"{words} (claim {claim.ref.name})", ready.ok)
 
 
 def _notice(pod: Ref, about: str, message: str, *, ok: bool) -> Notice:
