@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def ttrpc(data):
-    from dra_driver.node.nri import ttrpc
+    from dra_driver.agent.plugins.nri import ttrpc
 
     decoder, cut = ttrpc.Decoder(), len(data) // 3
     with contextlib.suppress(ttrpc.ProtocolError):
@@ -32,7 +32,7 @@ def with_checksum(data):
 
 def grant(data):
     """The input is the grant alone and gets a true checksum, or nearly all would stop at that."""
-    from dra_driver.node.ledger import format as grant_format
+    from dra_driver.agent.ledger import format as grant_format
 
     try:
         found = grant_format.decode(with_checksum(data))
@@ -40,9 +40,9 @@ def grant(data):
         return
     assert grant_format.decode(grant_format.encode(found)) == found
     assert found.id and found.holder
-    for holding in found.holdings:
-        assert holding.device.label and holding.device.nodes(management=True) is not None
-        assert {holding.device.name: holding.unit + holding.address}
+    for granted in found.holdings:
+        assert granted.device.label and granted.device.nodes(management=True) is not None
+        assert {granted.device.name: granted.unit + granted.address}
 
 
 def config(data):
@@ -60,12 +60,12 @@ def config(data):
 
 
 def seeds(target):
-    from dra_driver.node.nri import ttrpc
+    from dra_driver.agent.plugins.nri import ttrpc
 
     if target == "ttrpc":
         return [ttrpc.Message(1, 1, kind, b"\n\x01a\x12\x01b").encode() for kind in (1, 2)]
     if target == "grant":
-        files = ROOT.glob("tests/unit/node/ledger/ledger_v1/*")
+        files = ROOT.glob("tests/unit/agent/ledger/ledger_v1/*")
         return [json.dumps(json.loads(path.read_text())["grant"]).encode() for path in files]
     example = (ROOT / "docs/config.md").read_text().split("```yaml")[1].split("```")[0]
     pool = {

@@ -12,9 +12,10 @@ from dra_driver import phrases
 from dra_driver.cli import cluster, flags, rdma_nodes, terminal
 from dra_driver.config.schema import did_you_mean
 from dra_driver.controller.cache.rdma_nodes import RdmaNode
-from dra_driver.fabric import checks, documents, findings
-from dra_driver.fabric.checks import Outcome, Plan
-from dra_driver.fabric.reports import CORDONED, Nic, Tallies, all_nics, nic_id, node_of
+from dra_driver.fabric import documents, findings
+from dra_driver.fabric.api import CORDONED, Nic, StatsByPeer, all_nics, nic_id, node_of
+from dra_driver.fabric.probe import path_tests
+from dra_driver.fabric.probe.path_tests import Outcome, Plan
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client
 from dra_driver.model import Error, UsageError
 
@@ -40,13 +41,15 @@ def run(options: argparse.Namespace) -> int:
         items = rdma_nodes.fetch(client)
         nodes = _choose(items, options.nodes)
         nics = all_nics({name: items[name].report for name in _with_partners(items, nodes)})
-        plan = checks.plan(nics)
+        plan = path_tests.plan(nics)
         tallies = _survey(client, plan, options.timeout)
-    results = [each for each in checks.outcomes(tallies) if set(map(node_of, each.ends)) & nodes]
+    results = [
+        each for each in path_tests.outcomes(tallies) if set(map(node_of, each.ends)) & nodes
+    ]
     compute = {name: nic for name, nic in nics.items() if nic.rail and node_of(name) in nodes}
     checked = {name for each in results for name in each.ends}
     unchecked = {n: _why(n, compute[n], plan, tallies) for n in sorted(compute.keys() - checked)}
-    causes = checks.causes(checks.outcomes(tallies), nics)
+    causes = path_tests.causes(path_tests.outcomes(tallies), nics)
     # No job can get a cordoned NIC, so that alone is no failure.
     unknown = [why for why in unchecked.values() if why != CORDONED]
     passed = bool(results) and not unknown and not any(each.problem for each in results)
@@ -78,10 +81,10 @@ def _with_partners(items: Mapping[str, RdmaNode], nodes: set[str]) -> set[str]:
     return nodes | set(sorted(usual & items.keys() or items.keys() - nodes)[:4])
 
 
-def _survey(client: Client, plan: Plan, seconds: int) -> dict[str, Tallies]:
+def _survey(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
     """Returns the tallies of each NIC that answered in time, and takes its orders back."""
     name = f"check-{int(time.time())}-{secrets.token_hex(4)}"
-    tallies: dict[str, Tallies] = {}
+    tallies: dict[str, StatsByPeer] = {}
 
     def patch(node: str, entries: Mapping[str, object]) -> None:
         client.merge(RDMA_NODES, {"metadata": {"name": node}, "spec": {"checks": entries}})
@@ -119,7 +122,7 @@ def _is_abandoned(name: str) -> bool:
     return began.isdecimal() and time.time() - int(began) > _ABANDONED_SECONDS
 
 
-def _why(name: str, nic: Nic, plan: Plan, tallies: Mapping[str, Tallies]) -> str:
+def _why(name: str, nic: Nic, plan: Plan, tallies: Mapping[str, StatsByPeer]) -> str:
     if not nic.address:
         return nic.unprobed
     if name in tallies:

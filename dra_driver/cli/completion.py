@@ -13,7 +13,7 @@ from dra_driver.kube import credentials
 from dra_driver.kube.client import NODES, PODS, SLICES, Resource
 from dra_driver.kube.objects import Stored
 from dra_driver.model import Error
-from dra_driver.service.logs import printable
+from dra_driver.runtime.logs import printable
 
 _NAMESPACES = Resource[Stored]("v1", "namespaces")
 # These last lines tell the shell whether to offer file names too.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.cli import flags, terminal
 from dra_driver.config import (
     document,
@@ -19,7 +20,6 @@ from dra_driver.config import (
 )
 from dra_driver.config.schema import did_you_mean
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
 from dra_driver.model import Config, Error, UsageError
 
 _ACTIONS = ("init", "check", "convert")
@@ -65,16 +65,16 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _proposal(host: Host, *, helm: bool) -> str:
-    offers = survey(host, native.DEFAULT)
-    if not any(offer.group and not offer.device.unusable for offer in offers):
-        cause = offers[0].refusal if offers else host.why_empty()
+    states = scan_once(host, native.DEFAULT)
+    if not any(state.group and not state.device.unusable for state in states):
+        cause = states[0].refusal if states else host.why_empty()
         raise Error(f"this host has no RDMA device to write a config for: {cause}")
     from dra_driver.host.net import host_links  # Only this action needs pyroute2.
 
-    names = [o.device.netdev for o in offers if o.device.attributes["transport"] == "roce"]
+    names = [o.device.netdev for o in states if o.device.attributes["transport"] == "roce"]
     root = Path(host.root or "/")
     netdevs = {name: host_links.describe(root, name) for name in names if name}
-    return proposal.propose(offers, netdevs, helm=helm)
+    return proposal.propose(states, netdevs, helm=helm)
 
 
 def _summary(config: Config, source: str) -> str:

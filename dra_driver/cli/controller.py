@@ -6,8 +6,8 @@ from pathlib import Path
 from dra_driver.cli import flags
 from dra_driver.controller.leader import Options
 from dra_driver.controller.replica import Replica
-from dra_driver.fabric.verdicts import DEFAULT_PERCENT
-from dra_driver.service.threads import Supervisor
+from dra_driver.fabric.probe.failure_detector import DEFAULT_PERCENT
+from dra_driver.runtime.threads import Supervisor
 
 _SECONDS, _PERCENT = flags.whole_number(1, 86400, "seconds"), flags.whole_number(0, 100)
 

@@ -11,7 +11,7 @@ from dra_driver.cli import cells, cluster, flags, targets, terminal
 from dra_driver.kube import cordons
 from dra_driver.kube.client import ApiError, Client, Object
 from dra_driver.model import Error, Reason
-from dra_driver.service.logs import printable
+from dra_driver.runtime.logs import printable
 
 NEEDS = (
     "this needs to list nodes, resourceslices and resourceclaims, to get nodes, and to get, list, "

@@ -5,13 +5,13 @@ import json
 import sys
 from typing import Any
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.cli import flags, terminal, topology
 from dra_driver.cli.terminal import Cell
 from dra_driver.config import cautions, loader
-from dra_driver.host import memory, pci
+from dra_driver.host import nic_history, pci
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
-from dra_driver.model import NUMA_NODE, PCIE_ROOT, Offer, UsageError
+from dra_driver.model import NUMA_NODE, PCIE_ROOT, DeviceState, UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,42 +29,42 @@ def run(options: argparse.Namespace) -> int:
             "device's numaNode, pcieRoot, pcieSwitch and nearestGPU"
         )
     host, config = Host(options.host_root), loader.load(options.config)
-    offers = survey(host, config, memory.path_in(options.kubelet_dir))
+    states = scan_once(host, config, nic_history.path_in(options.kubelet_dir))
     for warning in config.warnings:
         print(terminal.paint(f"warning: {options.config}: {warning}"), file=sys.stderr)
     if options.output == "json":
-        print(json.dumps({"devices": [_json(offer) for offer in offers]}, indent=2))
+        print(json.dumps({"devices": [_json(state) for state in states]}, indent=2))
     elif options.topology:
-        if tree := topology.draw([(o.device, _status(o)) for o in offers], pci.gpus(host.sys)):
-            print("\n".join([tree, *_notes(offers)]))
-    elif offers:
-        print("\n".join([_table(offers), *_notes(offers)]))
-    if not offers:
+        if tree := topology.draw([(o.device, _status(o)) for o in states], pci.gpus(host.sys)):
+            print("\n".join([tree, *_notes(states)]))
+    elif states:
+        print("\n".join([_table(states), *_notes(states)]))
+    if not states:
         stream = sys.stderr if options.output == "json" else sys.stdout
         print(terminal.paint(f"No RDMA devices: {host.why_empty()}"), file=stream)
     return 0
 
 
-def _reason(offer: Offer) -> str:
-    fault = None if offer.device.unusable else offer.fault or offer.tolerated
-    notes = [caution.message for caution in cautions.of(offer)]
-    return "; ".join(filter(None, [offer.refusal, fault.message if fault else "", *notes]))
+def _reason(state: DeviceState) -> str:
+    fault = None if state.device.unusable else state.fault or state.tolerated
+    notes = [caution.message for caution in cautions.of(state)]
+    return "; ".join(filter(None, [state.refusal, fault.message if fault else "", *notes]))
 
 
-def _json(offer: Offer) -> dict[str, Any]:
-    device = offer.device
-    nodes = device.nodes(management=offer.management)
+def _json(state: DeviceState) -> dict[str, Any]:
+    device = state.device
+    nodes = device.nodes(management=state.management)
     return {
         "name": device.name,
         "attributes": device.attributes,
-        "offered": offer.offered,
-        "healthy": not offer.fault,
-        "reason": _reason(offer),
-        "deviceNodes": [node.path for node in (device.pool_nodes if offer.pools else nodes)],
+        "offered": state.offered,
+        "healthy": not state.fault,
+        "reason": _reason(state),
+        "deviceNodes": [node.path for node in (device.pool_nodes if state.pools else nodes)],
     }
 
 
-def _table(offers: list[Offer]) -> str:
+def _table(states: list[DeviceState]) -> str:
     header = (
         "NAME",
         "RDMA",
@@ -91,29 +91,29 @@ def _table(offers: list[Offer]) -> str:
         "rail",
     )
     rows: list[list[str | Cell]] = []
-    for offer in offers:
-        values = [str(offer.device.attributes.get(key, "")) for key in keys]
-        group = offer.group.name if offer.group else ",".join(p.resource_name for p in offer.pools)
-        rows.append([offer.device.name, *values, group, _status(offer)])
+    for state in states:
+        values = [str(state.device.attributes.get(key, "")) for key in keys]
+        group = state.group.name if state.group else ",".join(p.resource_name for p in state.pools)
+        rows.append([state.device.name, *values, group, _status(state)])
     return terminal.table(header, rows)
 
 
-def _notes(offers: list[Offer]) -> list[str]:
+def _notes(states: list[DeviceState]) -> list[str]:
     names: dict[str, list[str]] = {}
-    for offer in offers:
-        if reason := _reason(offer):
-            names.setdefault(reason, []).append(offer.device.kernel_name)
+    for state in states:
+        if reason := _reason(state):
+            names.setdefault(reason, []).append(state.device.kernel_name)
     notes = [terminal.paint(f"{', '.join(each)}: {reason}") for reason, each in names.items()]
     return ["", *notes] if notes else []
 
 
-def _status(offer: Offer) -> Cell:
-    if not offer.offered:
+def _status(state: DeviceState) -> Cell:
+    if not state.offered:
         status = Cell("not offered", "yellow")
-    elif offer.fault:
-        status = Cell(offer.fault.reason, "red" if offer.fault.alarming else "dim")
-    elif offer.tolerated:
-        status = Cell(f"offered, {offer.tolerated.reason}", "yellow")
+    elif state.fault:
+        status = Cell(state.fault.reason, "red" if state.fault.alarming else "dim")
+    elif state.tolerated:
+        status = Cell(f"offered, {state.tolerated.reason}", "yellow")
     else:
         status = Cell("offered", "green")
-    return Cell(f"{status.text} (simulated)", status.colour) if offer.device.simulated else status
+    return Cell(f"{status.text} (simulated)", status.colour) if state.device.simulated else status

@@ -15,7 +15,7 @@ from dra_driver.config import loader
 from dra_driver.doctor import pod
 from dra_driver.doctor.findings import Finding, Report, Status
 from dra_driver.model import Error, UsageError
-from dra_driver.service.logs import printable
+from dra_driver.runtime.logs import printable
 
 _COLOURS = {
     Status.PROBLEM: "red",

@@ -8,9 +8,10 @@ from dra_driver import phrases
 from dra_driver.cli import cluster, rdma_nodes, terminal
 from dra_driver.cli.terminal import Cell
 from dra_driver.controller.cache.rdma_nodes import verdicts
-from dra_driver.fabric import overview, picture, topology
+from dra_driver.fabric import overview, picture
+from dra_driver.fabric.api import Neighbour, nic_id
 from dra_driver.fabric.overview import Cable, Node, Overview
-from dra_driver.fabric.reports import Neighbour, nic_id
+from dra_driver.fabric.topology import blocks
 from dra_driver.kube.client import NODES, Client, Object
 
 _NEEDS = "this needs to list nodes and rdmanodes.rdma.dra.internal"
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
 
 def fetch(client: Client) -> Overview:
     labels = {
-        node["metadata"]["name"]: topology.labels_in(node["metadata"].get("labels", {}))
+        node["metadata"]["name"]: blocks.labels_in(node["metadata"].get("labels", {}))
         for node in client.list(NODES)
     }
     items = {name: item for name, item in rdma_nodes.fetch(client).items() if name in labels}

@@ -4,9 +4,9 @@ import argparse
 
 from dra_driver import phrases
 from dra_driver.cli import flags, terminal
-from dra_driver.host import memory
+from dra_driver.host import nic_history
 from dra_driver.model import Error, UsageError
-from dra_driver.node import files
+from dra_driver.runtime import files
 
 _NAMED = 16
 
@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    path = memory.path_in(options.kubelet_dir)
-    known = memory.load(path)
+    path = nic_history.path_in(options.kubelet_dir)
+    known = nic_history.load(path)
     if not known.records:
         raise UsageError(
             f"{path} lists no NIC: run this in the agent's pod, or as root with the agent's "

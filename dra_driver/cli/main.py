@@ -13,7 +13,7 @@ from dra_driver.cli import flags
 from dra_driver.config import shared_plugin
 from dra_driver.config.schema import did_you_mean
 from dra_driver.model import Error, UsageError
-from dra_driver.service import logs
+from dra_driver.runtime import logs
 
 # Each is a module here, with configure(parser) and run(options) -> exit status. Those of the first
 # table are also commands of `kubectl rdma`, and take the flags of `cluster.configure`.

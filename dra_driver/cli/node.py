@@ -2,10 +2,10 @@
 
 import argparse
 
+from dra_driver.agent.main import Agent, Options
 from dra_driver.cli import flags
-from dra_driver.fabric.reports import ENFORCE, OFF, REPORT
-from dra_driver.node.agent import Agent, Options
-from dra_driver.service.threads import Supervisor
+from dra_driver.fabric.api import ENFORCE, OFF, REPORT
+from dra_driver.runtime.threads import Supervisor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

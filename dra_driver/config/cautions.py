@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Device, Network, Offer
+from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Device, DeviceState, Network
 
 _ON_ETHERNET = ("macvlan", "ipvlan")
 
@@ -35,23 +35,23 @@ def unfit(device: Device, network: Network, *, shared: bool) -> str:
     return ""
 
 
-def of(offer: Offer) -> Iterator[Caution]:
-    if not (offer.offered and offer.group):
+def of(state: DeviceState) -> Iterator[Caution]:
+    if not (state.offered and state.group):
         return
-    if offer.group.limits:
+    if state.group.limits:
         # The kernel keeps an ended container's limits on the device's list, in freed memory.
         yield Caution(
             "its group has `limits`, after which Linux can crash when the device is removed: "
             "reboot this node in place of reloading the NIC's driver",
             fatal=False,
         )
-    if network := offer.group.network:
-        yield from _of_network(offer, network)
+    if network := state.group.network:
+        yield from _of_network(state, network)
 
 
-def _of_network(offer: Offer, network: Network) -> Iterator[Caution]:
-    device = offer.device
-    if reason := unfit(device, network, shared=offer.shares > 1):
+def _of_network(state: DeviceState, network: Network) -> Iterator[Caution]:
+    device = state.device
+    if reason := unfit(device, network, shared=state.shares > 1):
         yield Caution(f"it {reason}", fatal=True)
     elif network.pkey and _lacks_partition(device, network.pkey):
         yield Caution(
@@ -63,10 +63,10 @@ def _of_network(offer: Offer, network: Network) -> Iterator[Caution]:
         # Each netdev, the host's too, has a link-local and one other address. NVIDIA's NICs
         # enter each for both versions of RoCE. The kernel only logs a warning when it runs out.
         each = 4 if device.attributes["vendorID"] == "15b3" else 2
-        if device.pci_path and offer.shares > (room := max(0, device.gid_slots // each - 1)):
+        if device.pci_path and state.shares > (room := max(0, device.gid_slots // each - 1)):
             yield Caution(
                 f"its {device.gid_slots} GID slots hold about {room} pods, and its group has "
-                f"{offer.shares} shares, so later pods get no GID: lower `shares`",
+                f"{state.shares} shares, so later pods get no GID: lower `shares`",
                 fatal=False,
             )
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from dra_driver.model import UsageError
-from dra_driver.service.exhaustion import raise_if_ours
+from dra_driver.runtime.exhaustion import raise_if_ours
 
 MAX_BYTES = 1024 * 1024
 _MAX_DEPTH = 32

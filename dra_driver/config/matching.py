@@ -14,9 +14,9 @@ from dra_driver.model import (
     MAX_ATTRIBUTES,
     Config,
     Device,
+    DeviceState,
     Group,
     Link,
-    Offer,
     Pool,
     Value,
 )
@@ -26,9 +26,9 @@ Selector = Mapping[str, tuple[str, ...]]
 _OF_THE_PORT = ("rateGbps", "pkeys", "subnetPrefix")
 
 
-def offer(
+def state(
     config: Config, device: Device, link: Link, marks: Mapping[str, Value] | None = None
-) -> Offer:
+) -> DeviceState:
     """Places a device by the config. Its health is for the caller to add.
 
     `marks` has the attributes that depend on the node's other NICs, such as the role.
@@ -52,11 +52,13 @@ def offer(
         )
     else:
         refusal = device.unusable
-    placed = Offer(device=device, link=link, group=group, pools=pools, refusal=refusal)
+    placed = DeviceState(device=device, link=link, group=group, pools=pools, refusal=refusal)
     return with_group(placed, device, marks)
 
 
-def with_group(placed: Offer, device: Device, marks: Mapping[str, Value] | None) -> Offer:
+def with_group(
+    placed: DeviceState, device: Device, marks: Mapping[str, Value] | None
+) -> DeviceState:
     """Gives the offer the device's attributes, its group's, and as many of `marks` as fit."""
     group, marks = placed.group, dict(marks or {})
     attributes = {**device.attributes, **{k: v for k, v in marks.items() if k in ATTRIBUTES}}

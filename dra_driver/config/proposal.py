@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dra_driver import phrases
 from dra_driver.config import host_subnet
 from dra_driver.config.parameters import API_VERSION
-from dra_driver.model import COMPUTE, FRONTEND, Netdev, Offer
+from dra_driver.model import COMPUTE, FRONTEND, DeviceState, Netdev
 
 Netdevs = Mapping[str, Netdev | None]  # These are the RoCE NICs' netdevs, by name.
 
@@ -15,28 +15,28 @@ _NAMED = 12
 _ROOMY = 8  # A smaller subnet is a point-to-point link, with no address to spare.
 
 
-def propose(offers: Sequence[Offer], netdevs: Netdevs, *, helm: bool = False) -> str:
-    """`offers` are placed by the default groups, whose names and resources the rails keep."""
-    groups: dict[str, list[Offer]] = defaultdict(list)
-    for offer in offers:
-        if offer.group and not offer.device.unusable:
-            groups[FRONTEND if offer.role == FRONTEND else offer.group.name].append(offer)
+def propose(states: Sequence[DeviceState], netdevs: Netdevs, *, helm: bool = False) -> str:
+    """`states` are placed by the default groups, whose names and resources the rails keep."""
+    groups: dict[str, list[DeviceState]] = defaultdict(list)
+    for state in states:
+        if state.group and not state.device.unusable:
+            groups[FRONTEND if state.role == FRONTEND else state.group.name].append(state)
     lines = ["groups:"]
     for name in sorted(groups, key=lambda name: (name == FRONTEND, name == "other", name)):
         entry = _frontend(groups[name]) if name == FRONTEND else _compute(name, groups[name])
         lines += [f"  {line}" for line in entry]
         if name != FRONTEND and groups[name][0].device.attributes["transport"] == "roce":
             lines += [f"    {line}" for line in _network(groups[name], netdevs)]
-    for offer in offers:
-        if offer.device.unusable:
+    for state in states:
+        if state.device.unusable:
             lines += _comment(
-                f"{offer.device.kernel_name} is never offered: {offer.device.unusable}."
+                f"{state.device.kernel_name} is never offered: {state.device.unusable}."
             )
     head = ["config:"] if helm else [f"apiVersion: {API_VERSION}", "kind: NodeConfig"]
     return "\n".join([*head, *(f"  {line}" if helm else line for line in lines)])
 
 
-def _compute(name: str, members: Sequence[Offer]) -> Iterator[str]:
+def _compute(name: str, members: Sequence[DeviceState]) -> Iterator[str]:
     first = members[0]
     layer = first.device.attributes["linkLayer"]
     yield from _comment(f"The NICs for jobs. On this host: {_names(members)}.")
@@ -44,14 +44,14 @@ def _compute(name: str, members: Sequence[Offer]) -> Iterator[str]:
     yield f"  match: {{role: {COMPUTE}, linkLayer: {layer}}}"
     if first.group and first.group.resource_name:
         yield f"  resourceName: {first.group.resource_name}"
-    rates = [offer.link.rate_gbps for offer in members if offer.link.active and not offer.fault]
+    rates = [state.link.rate_gbps for state in members if state.link.active and not state.fault]
     if slowest := min(rates, default=0):
         yield "  # A slower link is withheld, even on a node where all are slow."
         yield f"  minRateGbps: {slowest:g}"
 
 
-def _network(members: Sequence[Offer], netdevs: Netdevs) -> Iterator[str]:
-    own = [netdevs.get(offer.device.netdev) for offer in members]
+def _network(members: Sequence[DeviceState], netdevs: Netdevs) -> Iterator[str]:
+    own = [netdevs.get(state.device.netdev) for state in members]
     addresses = [address for netdev in own if netdev and (address := host_subnet.primary(netdev))]
     subnets = phrases.name_some(list(dict.fromkeys(str(a.network) for a in addresses)), _NAMED)
     size = min((address.network.num_addresses for address in addresses), default=0)
@@ -75,7 +75,7 @@ def _network(members: Sequence[Offer], netdevs: Netdevs) -> Iterator[str]:
         yield f"network: {{type: macvlan, subnet: host, {offsets}}}"
 
 
-def _frontend(members: Sequence[Offer]) -> Iterator[str]:
+def _frontend(members: Sequence[DeviceState]) -> Iterator[str]:
     yield from _comment(
         f"Uplink, storage and spare ports. On this host: {_names(members)}. Only a claim for the "
         f"class rdma-{FRONTEND} or rdma gets one. Remove this group to keep them from every pod."
@@ -84,8 +84,8 @@ def _frontend(members: Sequence[Offer]) -> Iterator[str]:
     yield f"  match: {{role: {FRONTEND}}}"
 
 
-def _names(members: Sequence[Offer]) -> str:
-    return phrases.name_some([offer.device.kernel_name for offer in members], _NAMED)
+def _names(members: Sequence[DeviceState]) -> str:
+    return phrases.name_some([state.device.kernel_name for state in members], _NAMED)
 
 
 def _comment(text: str) -> list[str]:

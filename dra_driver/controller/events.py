@@ -18,7 +18,7 @@ from dra_driver.kube.client import CLAIMS, EVENTS, ApiError, Client, Object
 from dra_driver.kube.objects import Event
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import DRIVER, Ref
-from dra_driver.service.logs import one_line
+from dra_driver.runtime.logs import one_line
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ _WRITTEN = prometheus_client.Counter("rdma_dra_controller_events", "Events writt
 Topic = tuple[str, str]  # the subject's UID, and what about it
 
 
-class Notice(NamedTuple):
-    """Notice is something that is true of an object now, and that its owner should hear."""
+class DesiredEvent(NamedTuple):
+    """DesiredEvent is something that is true of an object now, and that its owner should hear."""
 
     kind: str
     subject: Ref
@@ -60,7 +60,7 @@ class Notice(NamedTuple):
         return f"{self.subject.name[:200].rstrip('.-')}.{hashlib.sha256(words).hexdigest()[:16]}"
 
 
-class _Told(NamedTuple):
+class _LastWritten(NamedTuple):
     event_name: str = ""
     warning: bool = False
     at: float = -math.inf  # This and the next are by the monotonic clock.
@@ -68,42 +68,44 @@ class _Told(NamedTuple):
     stamp: float = 0  # This is the Unix time on the Event, which never goes back within a topic.
 
 
-class Notices:
-    """Notices writes an Event when a notice is news, and repeats a warning before it expires."""
+class EventWriter:
+    """EventWriter writes each new desired Event, and repeats a warning before it expires."""
 
     def __init__(self, client: Client) -> None:
         self.queue = WorkQueue[Topic]("events", self._lane)
         self._client = client
         self._lock = threading.Lock()
-        self._topics: dict[Hashable, set[Topic]] = {}
+        self._topics: dict[Hashable, frozenset[Topic]] = {}
         self._namespaces: dict[str, float] = {}  # Each has its whole burst again at this time.
-        self._wanted: dict[Topic, Notice] = {}
-        self._told: dict[Topic, _Told] = {}
+        self._wanted: dict[Topic, DesiredEvent] = {}
+        self._told: dict[Topic, _LastWritten] = {}
         self._subjects: Counter[str] = Counter()  # of `_told`, for each `about`
 
     def recall(self) -> None:
         """Learns what earlier leaders said, so that a failover repeats none of it."""
-        told: dict[Topic, _Told] = {}
+        told: dict[Topic, _LastWritten] = {}
         for event in self._client.list(EVENTS, fieldSelector=f"source={COMPONENT}"):
             about = event["metadata"].get("annotations", {}).get(_TOPIC_ANNOTATION, "")
             topic = event["involvedObject"].get("uid", ""), about
-            if (stamp := _time_of(event)) >= told.get(topic, _Told()).stamp:
+            if (stamp := _time_of(event)) >= told.get(topic, _LastWritten()).stamp:
                 at = time.monotonic() - max(0, time.time() - stamp)
                 warning = event.get("type") == "Warning"
-                told[topic] = _Told(event["metadata"]["name"], warning, at, stamp=stamp)
+                told[topic] = _LastWritten(event["metadata"]["name"], warning, at, stamp=stamp)
         self._told, self._subjects = told, Counter(about for _, about in told)
         for topic in told:
             self.queue.add_after(topic, _MEMORY_SECONDS)
 
-    def declare(self, owner: Hashable, notices: Iterable[Notice], *, urgent: bool = False) -> None:
+    def set(
+        self, owner: Hashable, notices: Iterable[DesiredEvent], *, urgent: bool = False
+    ) -> None:
         """Replaces all that `owner` has to say. It never blocks."""
         with self._lock:
             cut = (each._replace(message=one_line(each.message)) for each in notices)
             wanted = {each.topic: each for each in cut if self._matters(each)}
-            for topic in self._topics.pop(owner, set()) - wanted.keys():
+            for topic in self._topics.pop(owner, frozenset()) - wanted.keys():
                 self._wanted.pop(topic, None)
             if wanted:
-                self._topics[owner] = set(wanted)
+                self._topics[owner] = frozenset(wanted)
             for topic, notice in wanted.items():
                 if self._wanted.get(topic) != notice:
                     self._wanted[topic] = notice
@@ -113,7 +115,7 @@ class Notices:
         """Returns whether any subject has lately heard about this."""
         return about in self._subjects
 
-    def standing(self) -> list[Notice]:
+    def standing(self) -> list[DesiredEvent]:
         """Returns the warnings that hold now."""
         with self._lock:
             return [notice for notice in self._wanted.values() if notice.warning]
@@ -140,7 +142,7 @@ class Notices:
         self._namespaces[namespace] = rested_at + 1 / _NAMESPACE_PER_SECOND
         return 0
 
-    def _matters(self, notice: Notice) -> bool:
+    def _matters(self, notice: DesiredEvent) -> bool:
         """Spares us from keeping good news for every healthy claim."""
         topic = notice.topic
         return notice.warning or topic in self._wanted or topic in self._told
@@ -149,7 +151,7 @@ class Notices:
         """Returns whether it wrote."""
         notice, told, now = (
             self._wanted.get(topic),
-            self._told.get(topic, _Told()),
+            self._told.get(topic, _LastWritten()),
             time.monotonic(),
         )
         if notice is None or not (notice.warning or told.warning):
@@ -172,7 +174,7 @@ class Notices:
         stamp = max(time.time(), told.stamp + 0.001)
         self._write(notice, stamp)
         rested_at = max(told.rested_at, now) + _INTERVAL_SECONDS
-        self._told[topic] = _Told(notice.event_name, notice.warning, now, rested_at, stamp)
+        self._told[topic] = _LastWritten(notice.event_name, notice.warning, now, rested_at, stamp)
         self.queue.add_after(topic, _REPEAT_SECONDS)
         return True
 
@@ -182,7 +184,7 @@ class Notices:
             if not self._subjects[topic[1]]:
                 del self._subjects[topic[1]]
 
-    def _write(self, notice: Notice, now: float) -> None:
+    def _write(self, notice: DesiredEvent, now: float) -> None:
         event = _manifest(notice, now)
         try:
             self._create_or_count(event)
@@ -207,7 +209,7 @@ class Notices:
             self._client.merge(EVENTS, {"metadata": metadata, **again})
 
 
-def _manifest(notice: Notice, now: float) -> Object:
+def _manifest(notice: DesiredEvent, now: float) -> Object:
     ref = notice.subject
     subject = {
         "apiVersion": "v1" if notice.kind in ("Pod", "Node") else CLAIMS.api_version,

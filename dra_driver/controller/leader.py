@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.controller.cache.informers import Cache
-from dra_driver.controller.events import Notices
+from dra_driver.controller.events import EventWriter
 from dra_driver.controller.explain.pending import Pending
-from dra_driver.controller.reconcile import invalid_configs
-from dra_driver.controller.reconcile.addresses import Sweeper
-from dra_driver.controller.reconcile.fabric_map import FabricMap
-from dra_driver.controller.reconcile.failed_devices import FailedDevices
-from dra_driver.controller.reconcile.outages import Outages
-from dra_driver.controller.reconcile.probe_orders import ProbeOrders
-from dra_driver.controller.reconcile.split_jobs import SplitJobs
-from dra_driver.fabric.verdicts import DEFAULT_PERCENT
-from dra_driver.kube.client import Client, persist
+from dra_driver.controller.reconcilers import invalid_configs
+from dra_driver.controller.reconcilers.addresses import Sweeper
+from dra_driver.controller.reconcilers.fabric_map import FabricMap
+from dra_driver.controller.reconcilers.failed_devices import FailedDevices
+from dra_driver.controller.reconcilers.outages import Outages
+from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
+from dra_driver.controller.reconcilers.split_jobs import SplitJobs
+from dra_driver.fabric.probe.failure_detector import DEFAULT_PERCENT
+from dra_driver.kube.client import Client, retry_forever
 from dra_driver.kube.work_queue import WorkQueue
-from dra_driver.service.logs import Condition
-from dra_driver.service.threads import Supervisor
+from dra_driver.runtime.logs import LastError
+from dra_driver.runtime.threads import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -51,28 +51,28 @@ class Leader:
     ) -> None:
         self.ended = ended
         self.cache = Cache(client)
-        self.notices = Notices(client)
+        self.events = EventWriter(client)
         self._supervisor = supervisor
-        self._starting = Condition(log, initially="the first lists have not come yet")
+        self._starting = LastError(log, initially="the first lists have not come yet")
         self._synced = False
-        invalid_configs.report(self.cache, self.notices)
-        self.fabric = FabricMap(client, self.cache, self.notices, options.pending_seconds)
-        self._probes = ProbeOrders(client, self.cache, options.max_withheld_percent)
+        invalid_configs.report(self.cache, self.events)
+        self.fabric = FabricMap(client, self.cache, self.events, options.pending_seconds)
+        self._probes = ProbeSpecs(client, self.cache, options.max_withheld_percent)
         self._reconcilers = (
             Outages(client, self.cache, options.grace_seconds),
-            FailedDevices(client, self.cache, self.notices),
-            Pending(self.cache, self.notices, options.pending_seconds, options.config),
-            SplitJobs(client, self.cache, self.notices, options.pending_seconds),
+            FailedDevices(client, self.cache, self.events),
+            Pending(self.cache, self.events, options.pending_seconds, options.config),
+            SplitJobs(client, self.cache, self.events, options.pending_seconds),
             self.fabric,
             self._probes,
-            self.notices,
+            self.events,
         )
         self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
         self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]
 
     def start(self) -> None:
         started = time.monotonic()
-        persist(self.notices.recall, self.ended, self._starting)
+        retry_forever(self.events.recall, self.ended, self._starting)
         # One after another, because a page of raw objects is larger than all of the digests.
         for kind in self.cache.kinds:
             self._loop(kind.name, kind.run)

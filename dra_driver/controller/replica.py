@@ -15,8 +15,8 @@ from dra_driver.controller.leader import Leader, Options
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.leases import Elector
-from dra_driver.service.probes import ProbeServer
-from dra_driver.service.threads import Supervisor
+from dra_driver.runtime.http import ProbeServer
+from dra_driver.runtime.threads import Supervisor
 
 log = logging.getLogger(__name__)
 

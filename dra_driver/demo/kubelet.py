@@ -11,9 +11,8 @@ from typing import Any, Self
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 
+from dra_driver.agent.kubelet import Assignment, Kubelet
 from dra_driver.model import Error, Ref
-from dra_driver.node import files
-from dra_driver.node.kubelet import Assignment, Kubelet
 from dra_driver.rpc import (
     device_plugin_pb2,
     dra_health_pb2,
@@ -22,6 +21,7 @@ from dra_driver.rpc import (
     registration_pb2,
     sockets,
 )
+from dra_driver.runtime import files
 
 _WATCHER = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
 _DRA = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]

@@ -12,7 +12,7 @@ from dra_driver.demo import hosts, objects, samples, switches
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
-from dra_driver.fabric.topology import BLOCK_LABEL
+from dra_driver.fabric.topology.blocks import BLOCK_LABEL
 from dra_driver.kube import credentials, device_status, fields
 from dra_driver.kube.client import (
     CLAIM_TEMPLATES,

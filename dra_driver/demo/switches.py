@@ -2,22 +2,24 @@
 
 from pathlib import Path
 
+from dra_driver.agent.monitor import fabric_cache
+from dra_driver.agent.monitor.fabric_cache import FabricCache, NeighbourEntry
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import native
-from dra_driver.fabric.reports import Neighbour
+from dra_driver.fabric.api import Neighbour
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
-from dra_driver.node.inventory import fabric_facts
-from dra_driver.node.inventory.fabric_facts import Facts, Heard
 
 
 def connect(host_root: Path, directory: Path, block: str, port: int, swapped: bool) -> None:
     """Cables each rail to its own leaf of the block, or with `swapped` rails 0 and 1 crosswise."""
     neighbours = {}
-    for offer in survey(Host(host_root), native.DEFAULT):
-        if isinstance(rail := offer.device.attributes.get("rail"), int):
+    for state in scan_once(Host(host_root), native.DEFAULT):
+        if isinstance(rail := state.device.attributes.get("rail"), int):
             leaf = f"leaf-{block}{1 - rail if swapped and rail < 2 else rail}"
-            neighbours[offer.device.function_name] = Heard(
+            neighbours[state.device.function_name] = NeighbourEntry(
                 Neighbour(leaf, leaf, str(port), ("spine",))
             )
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / fabric_facts.FILE_NAME).write_bytes(fabric_facts.encode(Facts(neighbours), ""))
+    (directory / fabric_cache.FILE_NAME).write_bytes(
+        fabric_cache.encode(FabricCache(neighbours), "")
+    )

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver import __version__
+from dra_driver.agent.kubelet import Kubelet
+from dra_driver.agent.monitor import fabric_cache
 from dra_driver.doctor.aliases import Aliases
 from dra_driver.doctor.capture import Capture
-from dra_driver.host import memory
+from dra_driver.host import nic_history
 from dra_driver.host.discovery import Host
-from dra_driver.node.inventory import fabric_facts
-from dra_driver.node.kubelet import Kubelet
 
 _TOP = "rdma-dra-bundle"
 
@@ -33,7 +33,7 @@ class Bundle(NamedTuple):
 
 def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
     host, aliases = Host(root), Aliases()
-    known = memory.load(memory.path_in(kubelet_dir), host.identity())
+    known = nic_history.load(nic_history.path_in(kubelet_dir), host.identity())
     readings = host.discover(known.used_ports())
     capture = Capture(host, aliases)
     stuck = capture.take(readings)
@@ -41,12 +41,12 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
         kernel_name = str(record.attributes.get("rdmaDevice", ""))
         for each in (*record.netdevs, kernel_name, "" if record.pci_path else name):
             aliases.name(each)
-    _hide_fabric(aliases, fabric_facts.load(Kubelet(kubelet_dir).plugin_directory, host.boot_id()))
+    _hide_fabric(aliases, fabric_cache.load(Kubelet(kubelet_dir).plugin_directory, host.boot_id()))
     known.host = known.host.replace("real", "tree")
     notes = {
         "doctor.json": aliases.prose(findings),
         "versions": f"rdma-dra {__version__}\nLinux {os.uname().release} {os.uname().machine}",
-        str(memory.path_in(Path("kubelet"))): aliases.prose(known.encode().decode()),
+        str(nic_history.path_in(Path("kubelet"))): aliases.prose(known.encode().decode()),
     }
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
@@ -65,7 +65,7 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
     return Bundle(buffer.getvalue(), len(readings), stuck)
 
 
-def _hide_fabric(aliases: Aliases, facts: fabric_facts.Facts | None) -> None:
+def _hide_fabric(aliases: Aliases, facts: fabric_cache.FabricCache | None) -> None:
     """The findings are JSON, so each name is hidden as JSON spells it."""
     for heard in facts.neighbours.values() if facts else ():
         aliases.hide(json.dumps(str(heard.neighbour))[1:-1], "switchport")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
 from dra_driver.host import pci, sysfs
 from dra_driver.host.discovery import Host
-from dra_driver.model import Offer
+from dra_driver.model import DeviceState
 
 
 class _Family(NamedTuple):
@@ -30,16 +30,16 @@ _FAMILIES = (
 _PASS_THROUGH = ("vfio", "uio", "stub")
 
 
-def devices(host: Host, offers: Sequence[Offer], exclusive: bool | None) -> Iterator[Finding]:
-    if any(offer.device.simulated for offer in offers):
+def devices(host: Host, states: Sequence[DeviceState], exclusive: bool | None) -> Iterator[Finding]:
+    if any(state.device.simulated for state in states):
         yield Finding(
             Status.WARNING,
-            f"this is a sample host: its {len(offers)} devices are simulated, and carry no traffic",
+            f"this is a sample host: its {len(states)} devices are simulated, and carry no traffic",
             "for real NICs, set the chart value `simulate: false`",
         )
-    elif offers:
-        present = [offer for offer in offers if not offer.gone]
-        yield ok(f"{len(present)} found, {sum(offer.offered for offer in present)} offered")
+    elif states:
+        present = [state for state in states if not state.gone]
+        yield ok(f"{len(present)} found, {sum(state.offered for state in present)} offered")
     elif exclusive and any(
         name.startswith("uverbs") for name in sysfs.entries(f"{host.sys}/class/infiniband_verbs")
     ):
@@ -51,18 +51,18 @@ def devices(host: Host, offers: Sequence[Offer], exclusive: bool | None) -> Iter
         yield from_message(Status.PROBLEM, host.why_empty())
 
 
-def pci_drivers(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
+def pci_drivers(host: Host, states: Sequence[DeviceState]) -> Iterator[Finding]:
     bus = f"{host.sys}/bus/pci/devices"
     if not Path(bus).is_dir():
         yield unknown(f"cannot list PCI devices, as {bus} does not exist", "check --host-root")
         return
     # A hardware bond is one RDMA device, on the first of its card's functions.
-    bonded = {o.device.pci_path[-1][:-2] for o in offers if o.device.bonded and o.device.pci_path}
+    bonded = {o.device.pci_path[-1][:-2] for o in states if o.device.bonded and o.device.pci_path}
     findings = []
     for address in sysfs.entries(bus):
         function = pci.Function(os.path.realpath(f"{bus}/{address}"), ("", address))
         if (family := _family(function)) and not _serves_rdma(function, bonded):
-            findings.append(_undriven(function, family, others_work=bool(offers)))
+            findings.append(_undriven(function, family, others_work=bool(states)))
     yield from findings or [ok("no RDMA-capable NIC of a known model lacks its driver")]
 
 
@@ -103,11 +103,11 @@ def _undriven(function: pci.Function, family: _Family, *, others_work: bool) -> 
     return Finding(status, f"this RDMA-capable NIC ({model}) {cause}", cure, (function.address,))
 
 
-def ib_uverbs(host: Host, offers: Sequence[Offer]) -> Iterator[Finding]:
-    lacking = [offer.device.kernel_name for offer in offers if not offer.device.uverbs]
-    if offers and not lacking:
+def ib_uverbs(host: Host, states: Sequence[DeviceState]) -> Iterator[Finding]:
+    lacking = [state.device.kernel_name for state in states if not state.device.uverbs]
+    if states and not lacking:
         yield ok("every device has its uverbs node")
-    elif not offers and _is_loaded(host, "ib_uverbs", "infiniband_verbs"):
+    elif not states and _is_loaded(host, "ib_uverbs", "infiniband_verbs"):
         yield ok("the module is loaded")
     else:
         loss = "no pod can get the device"

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from dra_driver.agent.monitor import fabric_cache
 from dra_driver.doctor import findings
 from dra_driver.doctor.findings import Finding, Status
 from dra_driver.fabric.findings import why_unreachable
 from dra_driver.host.discovery import Host
-from dra_driver.node.inventory import fabric_facts
 
 _NO_SWITCH = (
     "turn on LLDP at its switch port, and off in the NIC's firmware. On InfiniBand, a VF or an "
@@ -17,7 +17,7 @@ _NO_SWITCH = (
 
 def neighbours(host: Host, directory: Path) -> Iterator[Finding]:
     """Has nothing to say on a node where no agent has run with an API server."""
-    facts = fabric_facts.load(directory, host.boot_id())
+    facts = fabric_cache.load(directory, host.boot_id())
     for name in facts.unprobed if facts else ():
         if facts and (heard := facts.neighbours.get(name)):
             yield findings.ok(f"its cable leads to {heard.neighbour}").about(name)
@@ -26,7 +26,7 @@ def neighbours(host: Host, directory: Path) -> Iterator[Finding]:
 
 
 def probes(host: Host, directory: Path) -> Iterator[Finding]:
-    if not (facts := fabric_facts.load(directory, host.boot_id())):
+    if not (facts := fabric_cache.load(directory, host.boot_id())):
         return
     if facts.off:
         yield findings.from_message(Status.UNKNOWN, f"nothing is probed, as {facts.off}")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from dra_driver.agent.kubelet import Kubelet
 from dra_driver.doctor.findings import Finding, ok, problem, unknown
 from dra_driver.doctor.machine import Machine
-from dra_driver.node.kubelet import Kubelet
 from dra_driver.rpc import sockets
 
 DEFAULT_ROOT = "/var/lib/kubelet"

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from dra_driver.doctor import findings, gids, libraries, memlock, nccl
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown, warning
-from dra_driver.host import health, sysfs
+from dra_driver.health import checks
 from dra_driver.host import ports as port_files
+from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.model import Device
 
@@ -112,7 +113,7 @@ def _rdma_cm(host: Host) -> Iterator[Finding]:
 
 def _links(own: Sequence[Reading]) -> Iterator[Finding]:
     for device, link in own:
-        if fault := health.judge(link, device=device):
+        if fault := checks.judge(link, device=device):
             yield from_message(Status.PROBLEM, fault.message).about(device.kernel_name)
         else:
             yield ok(f"active at {link.rate_gbps:g} Gb/s").about(device.kernel_name)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import grpc
 
+from dra_driver.agent.kubelet import Kubelet
+from dra_driver.agent.plugins.device_plugin.registration import socket_name
 from dra_driver.doctor.findings import Finding, ok, problem, unknown
 from dra_driver.host import sysfs
-from dra_driver.model import Config, Offer, device_of
-from dra_driver.node.device_plugin.registration import socket_name
-from dra_driver.node.kubelet import Kubelet
+from dra_driver.model import Config, DeviceState, device_of
 from dra_driver.rpc import registration_pb2, sockets
 
 _REGISTRATION = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
@@ -22,7 +22,7 @@ _INFO_SECONDS = 2.0
 _CURE = "remove that plugin's DaemonSet from this node, or give one of the two another resourceName"
 
 
-def check(kubelet: Kubelet, config: Config, offers: Sequence[Offer]) -> Iterator[Finding]:
+def check(kubelet: Kubelet, config: Config, states: Sequence[DeviceState]) -> Iterator[Finding]:
     wanted = [g.resource_name for g in config.groups] + [p.resource_name for p in config.pools]
     names = list(dict.fromkeys(filter(None, wanted)))
     if not names:
@@ -39,7 +39,7 @@ def check(kubelet: Kubelet, config: Config, offers: Sequence[Offer]) -> Iterator
     # Each nameless plugin, such as a GPU's, should account for one resource that is not ours.
     unaccounted = len(nameless) > len(registered.keys() - {*names, *others.values()})
     for name in names:
-        units = _foreign(name, registered, config, offers) if nameless else []
+        units = _foreign(name, registered, config, states) if nameless else []
         if path := next((path for path in others if others[path] == name), None):
             finding = problem(f"another plugin serves this name, at {path}", _CURE)
         elif unaccounted and units:
@@ -62,13 +62,13 @@ def _namesake(path: Path, names: Sequence[str]) -> str:
 
 
 def _foreign(
-    name: str, registered: Mapping[str, list[str]], config: Config, offers: Sequence[Offer]
+    name: str, registered: Mapping[str, list[str]], config: Config, states: Sequence[DeviceState]
 ) -> list[str]:
     """Returns the kubelet's IDs for `name` that this driver would not advertise."""
     units = sorted(registered.get(name, []), key=sysfs.natural)
     if pool := next((pool for pool in config.pools if pool.resource_name == name), None):
         return [unit for unit in units if not (unit.isdecimal() and int(unit) < pool.units)]
-    devices = {offer.device.name for offer in offers}
+    devices = {state.device.name for state in states}
     # One of ours may have just left the host, or be away in a pod.
     if any(device_of(unit) in devices or unit.startswith("pci-") for unit in units):
         return []

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from sys import intern
 from typing import Any
 
-from dra_driver.fabric.reports import (
+from dra_driver.fabric.api import (
     OFF,
     Neighbour,
     Nic,
-    Orders,
-    Report,
+    PathStats,
+    PathTest,
+    PathTests,
+    ProbeSpec,
+    RdmaNodeStatus,
     State,
-    Survey,
-    Surveys,
-    Tallies,
-    Tally,
-    Verdict,
+    StatsByPeer,
+    Unreachable,
     plain,
 )
 
@@ -30,7 +30,7 @@ _MAX_TEXT = 320  # This holds a NIC's ID, or the reason why it is not probed.
 _STATES = {state.value: state for state in State}
 
 
-def write_report(report: Report) -> Json:
+def write_report(report: RdmaNodeStatus) -> Json:
     surveys = {
         name: {device: write_tallies(tallies) for device, tallies in devices.items()}
         for name, devices in report.surveys.items()
@@ -39,18 +39,18 @@ def write_report(report: Report) -> Json:
     return {"version": VERSION, "probes": report.mode, "nics": nics, "surveys": surveys}
 
 
-def read_report(status: Json) -> Report:
+def read_report(status: Json) -> RdmaNodeStatus:
     if status.get("version") != VERSION:
-        return Report()
+        return RdmaNodeStatus()
     surveys = {
         name: {device: read_tallies(tallies) for device, tallies in devices.items()}
         for name, devices in status.get("surveys", {}).items()
     }
     nics = {_text(device): _read_nic(nic) for device, nic in status.get("nics", {}).items()}
-    return Report(_text(status.get("probes", OFF)), nics, surveys)
+    return RdmaNodeStatus(_text(status.get("probes", OFF)), nics, surveys)
 
 
-def write_orders(orders: Orders) -> Json:
+def write_orders(orders: ProbeSpec) -> Json:
     return {
         "version": VERSION,
         "peers": orders.peers,
@@ -59,45 +59,45 @@ def write_orders(orders: Orders) -> Json:
     }
 
 
-def read_orders(spec: Json) -> Orders:
+def read_orders(spec: Json) -> ProbeSpec:
     probes = spec.get("probes", {})
     if probes.get("version") != VERSION:
-        return Orders()
-    return Orders(
+        return ProbeSpec()
+    return ProbeSpec(
         {intern(device): _peers(peers) for device, peers in probes.get("peers", {}).items()},
         read_surveys(probes.get("inquiries", {})),
         {device: read_verdict(each) for device, each in probes.get("verdicts", {}).items()},
     )
 
 
-def write_surveys(surveys: Surveys) -> Json:
+def write_surveys(surveys: PathTests) -> Json:
     return {
         name: {device: survey._asdict() for device, survey in devices.items()}
         for name, devices in surveys.items()
     }
 
 
-def read_surveys(surveys: Json) -> Surveys:
+def read_surveys(surveys: Json) -> PathTests:
     return {
         name: {device: _read_survey(survey) for device, survey in devices.items()}
         for name, devices in surveys.items()
     }
 
 
-def write_tallies(tallies: Tallies) -> Json:
+def write_tallies(tallies: StatsByPeer) -> Json:
     return {peer: tally._asdict() for peer, tally in tallies.items()}
 
 
-def read_tallies(tallies: Json) -> Tallies:
+def read_tallies(tallies: Json) -> StatsByPeer:
     return {
-        _text(peer): Tally(*(tally.get(field, 0) for field in Tally._fields))
+        _text(peer): PathStats(*(tally.get(field, 0) for field in PathStats._fields))
         for peer, tally in tallies.items()
     }
 
 
-def read_verdict(item: Json) -> Verdict:
+def read_verdict(item: Json) -> Unreachable:
     witnesses = tuple(map(_text, item.get("witnesses", ())))
-    return Verdict(item.get("episode", ""), witnesses, bool(item.get("withhold")))
+    return Unreachable(item.get("episode", ""), witnesses, bool(item.get("withhold")))
 
 
 def read_neighbour(item: Json) -> Neighbour | None:
@@ -130,8 +130,8 @@ def _read_nic(item: Json) -> Nic:
     )
 
 
-def _read_survey(item: Json) -> Survey:
-    return Survey(item.get("address", ""), _peers(item.get("peers", {})), item.get("rounds", 1))
+def _read_survey(item: Json) -> PathTest:
+    return PathTest(item.get("address", ""), _peers(item.get("peers", {})), item.get("rounds", 1))
 
 
 def _peers(peers: Json) -> dict[str, str]:

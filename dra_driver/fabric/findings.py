@@ -6,18 +6,18 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from dra_driver import phrases
-from dra_driver.fabric.reports import (
+from dra_driver.fabric.api import (
     BROKEN,
     ENFORCE,
     Neighbour,
     Nic,
-    Report,
+    RdmaNodeStatus,
     State,
-    Verdict,
+    Unreachable,
     all_nics,
     node_of,
 )
-from dra_driver.fabric.topology import Layout
+from dra_driver.fabric.topology.blocks import Layout
 
 _NAMED = 4
 
@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
 
 def find(
-    reports: Mapping[str, Report], verdicts: Mapping[str, Verdict], layout: Layout
+    reports: Mapping[str, RdmaNodeStatus], verdicts: Mapping[str, Unreachable], layout: Layout
 ) -> list[Finding]:
     nics = all_nics(reports)
     verdicts = {name: verdict for name, verdict in sorted(verdicts.items()) if name in nics}
@@ -78,7 +78,7 @@ def far_end(neighbour: Neighbour | None) -> str:
     return str(neighbour) if neighbour else "its switch port"
 
 
-def why_unreachable(verdict: Verdict, neighbour: Neighbour | None) -> str:
+def why_unreachable(verdict: Unreachable, neighbour: Neighbour | None) -> str:
     return (
         f"{' and '.join(verdict.witnesses)} reach each other but not this NIC, although its link "
         f"is up: check its cable, and the VLAN, partition and routes of {far_end(neighbour)}"
@@ -182,7 +182,7 @@ def _switch(nic: Nic) -> str:
 
 
 def _over_limit(
-    reports: Mapping[str, Report], verdicts: Mapping[str, Verdict]
+    reports: Mapping[str, RdmaNodeStatus], verdicts: Mapping[str, Unreachable]
 ) -> Iterable[Finding]:
     enforced = [name for name in verdicts if reports[node_of(name)].mode == ENFORCE]
     if spared := [name for name in enforced if not verdicts[name].withhold]:

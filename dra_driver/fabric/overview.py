@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dra_driver.fabric import findings, topology
+from dra_driver.fabric import findings
+from dra_driver.fabric.api import Neighbour, Nic, RdmaNodeStatus, Unreachable, all_nics, nic_id
 from dra_driver.fabric.findings import Finding, Kind
-from dra_driver.fabric.reports import Neighbour, Nic, Report, Verdict, all_nics, nic_id
-from dra_driver.fabric.topology import Labels
+from dra_driver.fabric.topology import blocks
+from dra_driver.fabric.topology.blocks import Labels
 
 _SILENT = "its prober does not answer its peers: check the agent on that node"
 
@@ -56,9 +57,11 @@ def natural(text: str) -> str:
 
 
 def survey(
-    reports: Mapping[str, Report], verdicts: Mapping[str, Verdict], labels: Mapping[str, Labels]
+    reports: Mapping[str, RdmaNodeStatus],
+    verdicts: Mapping[str, Unreachable],
+    labels: Mapping[str, Labels],
 ) -> Overview:
-    layout, nics = topology.lay_out(reports, labels), all_nics(reports)
+    layout, nics = blocks.lay_out(reports, labels), all_nics(reports)
     found = findings.find(reports, verdicts, layout)
     faults: dict[str, dict[Kind, None]] = defaultdict(dict)
     for finding in found:

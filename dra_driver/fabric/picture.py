@@ -4,10 +4,10 @@ import html
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from dra_driver.fabric.api import Neighbour
 from dra_driver.fabric.findings import Kind
 from dra_driver.fabric.overview import Cable, Node, Overview, natural
-from dra_driver.fabric.reports import Neighbour
-from dra_driver.fabric.topology import Labels
+from dra_driver.fabric.topology.blocks import Labels
 
 # No rail is red, which is for faults.
 _RAILS = ("#0969da", "#1a7f37", "#8250df", "#9a6700", "#1b7c83", "#bf3989", "#57606a", "#4d2d00")

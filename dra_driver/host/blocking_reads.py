@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from dra_driver.service import exhaustion
+from dra_driver.runtime import exhaustion
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dra_driver.model import Config
-from dra_driver.service.exhaustion import raise_if_ours
+from dra_driver.runtime.exhaustion import raise_if_ours
 
 FILE = "labels.json"
 _VERSION = 1

@@ -6,7 +6,7 @@ import socket
 import struct
 from pathlib import Path
 
-from dra_driver.fabric import lldp
+from dra_driver.fabric.topology import lldp
 from dra_driver.host import sysfs
 from dra_driver.host.net import netns
 

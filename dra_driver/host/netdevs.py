@@ -9,7 +9,7 @@ from pathlib import Path
 from dra_driver.host import sysfs
 from dra_driver.host.net import netns
 from dra_driver.host.net.links import IFF_UP
-from dra_driver.service.exhaustion import raise_if_ours
+from dra_driver.runtime.exhaustion import raise_if_ours
 
 # In switchdev mode a PF's net/ also lists a representor for each of its VFs and sub-functions.
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+.*")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dra_driver.host import pci
-from dra_driver.host.memory import SAME_SWITCH
+from dra_driver.host.nic_history import SAME_SWITCH
 from dra_driver.model import NUMA_NODE, Device
 
 

@@ -9,7 +9,7 @@ import os
 import re
 import time
 
-from dra_driver.service.exhaustion import raise_if_ours
+from dra_driver.runtime.exhaustion import raise_if_ours
 
 _PAGE = 4096  # A sysfs file holds no more than this.
 _LEADING_NUMBER = re.compile(r"-?\d{1,20}(?!\d)")

@@ -17,7 +17,7 @@ from dra_driver import __version__
 from dra_driver.kube import connections, decoding, dra_objects, objects
 from dra_driver.kube.credentials import Credentials
 from dra_driver.model import DRIVER, Error
-from dra_driver.service.logs import Condition
+from dra_driver.runtime.logs import LastError
 
 Object = dict[str, Any]  # This is for JSON that we write. What we read has a TypedDict.
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class Client:
     """Client reads and writes API objects, and raises ApiError for every failure.
 
     It is safe to share between threads. It repeats a request only with a new token after a 401, and
-    leaves other retries to `persist`.
+    leaves other retries to `retry_forever`.
     """
 
     def __init__(self, credentials: Credentials) -> None:
@@ -262,7 +262,7 @@ def backoff(ceiling: float) -> Callable[[tenacity.RetryCallState], float]:
     return wait
 
 
-def persist(action: Callable[[], T], stop: threading.Event, condition: Condition) -> T | None:
+def retry_forever(action: Callable[[], T], stop: threading.Event, condition: LastError) -> T | None:
     """Repeats `action` until it raises no ApiError, which `condition` holds meanwhile.
 
     Returns None if `stop` came first.

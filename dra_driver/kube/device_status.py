@@ -11,7 +11,7 @@ from dra_driver.kube.dra_objects import DeviceKey, DeviceStatus, ResourceClaim
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.objects import Condition
 from dra_driver.model import DRIVER, Ref
-from dra_driver.service.logs import one_line
+from dra_driver.runtime.logs import one_line
 
 READY, HEALTHY = "Ready", "Healthy"
 NODE_MANAGER, CONTROLLER_MANAGER = DRIVER, f"{DRIVER}/controller"
@@ -19,8 +19,8 @@ NODE_MANAGER, CONTROLLER_MANAGER = DRIVER, f"{DRIVER}/controller"
 Entries = dict[tuple[str, str], DeviceStatus]  # Each entry is filed under its `key`.
 
 
-class Verdict(NamedTuple):
-    """Verdict says whether a device works and why. It is a condition without its type and time."""
+class ReadyStatus(NamedTuple):
+    """ReadyStatus says whether a device works and why: a condition without its type and time."""
 
     ok: bool
     reason: str

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 import tenacity
 
 from dra_driver.kube.client import EVENTS, ApiError, Client, Object, backoff
-from dra_driver.service.logs import one_line
+from dra_driver.runtime.logs import one_line
 
 log = logging.getLogger(__name__)
 

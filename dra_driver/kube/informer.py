@@ -9,10 +9,10 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
-from dra_driver.kube.client import ApiError, Client, Resource, persist
+from dra_driver.kube.client import ApiError, Client, Resource, retry_forever
 from dra_driver.kube.objects import Stored
-from dra_driver.service.exhaustion import raise_if_ours
-from dra_driver.service.logs import Condition
+from dra_driver.runtime.exhaustion import raise_if_ours
+from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Informer(Generic[T]):
     ) -> None:
         self.synced = threading.Event()  # set after the first list
         self.current = False  # false while the copy may be behind
-        self.condition = Condition(log, f"watching {resource.plural} again")
+        self.condition = LastError(log, f"watching {resource.plural} again")
         self.on_list: Callable[[], None] = lambda: None
         self._client = client
         self._resource: Resource[Any] = resource
@@ -61,7 +61,7 @@ class Informer(Generic[T]):
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            persist(lambda: self._follow(stop), stop, self.condition)
+            retry_forever(lambda: self._follow(stop), stop, self.condition)
 
     def _follow(self, stop: threading.Event) -> None:
         """Returns if the watch held for a while, which resets the back-off."""
@@ -175,7 +175,7 @@ class OptionalInformer(Generic[T]):
             self._informer.run(stop)
             return
         find = partial(self._client.first_served, self._versions, **self._selectors)
-        while not (resource := persist(find, stop, Condition(log))):
+        while not (resource := retry_forever(find, stop, LastError(log))):
             self._settle()
             if stop.wait(self._look_every):
                 return

@@ -9,7 +9,7 @@ from http import HTTPStatus
 
 from dra_driver.kube.client import LEASES, ApiError, Client, Object
 from dra_driver.kube.objects import Lease, LeaseSpec
-from dra_driver.service.logs import Condition
+from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Elector:
     def __init__(
         self, client: Client, *, namespace: str, name: str, identity: str, seconds: int
     ) -> None:
-        self.condition = Condition(
+        self.condition = LastError(
             log, "the Lease can be reached again", initially="the Lease has not been read yet"
         )
         self._client = client

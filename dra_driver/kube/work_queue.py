@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from dra_driver.kube.client import ApiError
-from dra_driver.service.logs import Condition
+from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class WorkQueue(Generic[K]):
         self._lane = lane
         self.name = name
         self.retries = 0
-        self._condition = Condition(log, f"the {name} queue is moving again")
+        self._condition = LastError(log, f"the {name} queue is moving again")
         self._changed = threading.Condition()
         self._ready: dict[K, Lane] = {}
         self._lanes: dict[int, OrderedDict[str, OrderedDict[K, None]]] = {}

@@ -174,8 +174,8 @@ class Fault:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Offer:
-    """Offer is a device as the config and its health make it. It is on offer unless refused."""
+class DeviceState:
+    """DeviceState is a device together with its group and its health."""
 
     device: Device  # with its group's attributes
     link: Link = Link()

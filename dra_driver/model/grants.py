@@ -49,8 +49,8 @@ class Attachment(Stored):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Holding(Stored):
-    """Holding is one unit in a grant, on the terms that were in force when it was granted."""
+class GrantedDevice(Stored):
+    """GrantedDevice is one unit in a grant, on the terms that were in force when it was granted."""
 
     unit: str  # the name that the scheduler or the kubelet chose
     device: Device  # a copy, for when the device is gone or inside a pod
@@ -77,7 +77,7 @@ class Holding(Stored):
 class Grant(Stored):
     """Grant is one file of the ledger: all that a claim holds, or one extended-resource unit."""
 
-    holdings: tuple[Holding, ...]
+    holdings: tuple[GrantedDevice, ...]
     claim: Ref | None = None
     resource_name: str = ""
     pods: tuple[Ref, ...] = ()
@@ -93,7 +93,7 @@ class Grant(Stored):
     @property
     def attached(self) -> bool:
         """Returns whether part of it is in a sandbox, or not yet back from one."""
-        return any(holding.attachment for holding in self.holdings)
+        return any(granted.attachment for granted in self.holdings)
 
     @property
     def holder(self) -> str:

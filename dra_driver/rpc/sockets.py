@@ -13,7 +13,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from dra_driver.model import Error
-from dra_driver.service.workers import Workers
+from dra_driver.runtime.workers import Workers
 
 MAX_PATH_BYTES = 107
 # Each open stream keeps a worker. Calls beyond the workers wait, and those beyond that are refused.

@@ -34,18 +34,18 @@ def report(measure, ours, other=None, unit="ms", against=""):
     print(line.rstrip(), flush=True)
 
 
-def prepare_medians(holding, gap=0.02):
+def prepare_medians(granted, gap=0.02):
     """The p50 of each (contender, claims held). They take turns, and so share the noise."""
     with ExitStack() as stack:
-        probes, samples = [], [[] for _ in holding]
-        for contender, held in holding:
+        probes, samples = [], [[] for _ in granted]
+        for contender, held in granted:
             probe, *others = stack.enter_context(contender).claims(held + 1)
             probes.append(probe)
             for claim in others:
                 contender.prepare(claim)
-        time.sleep(3 + max(held for _, held in holding) / 50)  # for the claims' status writes
+        time.sleep(3 + max(held for _, held in granted) / 50)  # for the claims' status writes
         for _ in range(CALLS):
-            for (contender, _), probe, times in zip(holding, probes, samples, strict=True):
+            for (contender, _), probe, times in zip(granted, probes, samples, strict=True):
                 time.sleep(gap)
                 times.append(contender.prepare(probe))
                 contender.unprepare(probe)

@@ -16,22 +16,29 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.monitor.scan_once import scan_once
+from dra_driver.agent.publish import slices
 from dra_driver.cli import terminal
 from dra_driver.config import native
 from dra_driver.demo import hosts, objects
 from dra_driver.demo.control_plane import ControlPlane
-from dra_driver.fabric import documents, topology
-from dra_driver.fabric.reports import Orders
-from dra_driver.fabric.topology import BLOCK_LABEL, FABRIC_LABEL
-from dra_driver.fabric.verdicts import Judge
+from dra_driver.fabric import documents
+from dra_driver.fabric.api import ProbeSpec
+from dra_driver.fabric.probe.failure_detector import FailureDetector
+from dra_driver.fabric.topology import blocks
+from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
 from dra_driver.kube import device_status, fields
 from dra_driver.kube.client import CLAIMS, EVENTS, NODES, PODS, RDMA_NODES, SLICES
-from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, NODE_MANAGER, READY, Verdict
+from dra_driver.kube.device_status import (
+    CONTROLLER_MANAGER,
+    HEALTHY,
+    NODE_MANAGER,
+    READY,
+    ReadyStatus,
+)
 from dra_driver.model import DRIVER
-from dra_driver.node.dra import slices
-from dra_driver.node.inventory.tracker import Snapshot
 from tests.benchmarks.usage import cpu_seconds, rss_mib
 from tests.support import chart, fabrics
 from tests.support.cluster import ACCOUNTS, NAMESPACES, Cluster
@@ -63,10 +70,10 @@ class Population:
         self.client = cluster.client
         self.held = []  # node, device and claim
         self.pending = 0
-        offers = survey(Host(hosts.gpu_server(directory).root), native.DEFAULT)
-        snapshot = Snapshot(native.DEFAULT, {offer.device.name: offer for offer in offers})
+        states = scan_once(Host(hosts.gpu_server(directory).root), native.DEFAULT)
+        snapshot = Snapshot(native.DEFAULT, {state.device.name: state for state in states})
         self._devices = slices.contents(snapshot, {}, slices.Features())[0].devices
-        self._reports, self._labels, self._orders = {}, {}, lambda node: Orders()
+        self._reports, self._labels, self._orders = {}, {}, lambda node: ProbeSpec()
         for n in range(NAMESPACES_USED):
             add_namespace(self.client, f"team-{n}")
 
@@ -75,7 +82,7 @@ class Population:
         self._reports = fabrics.rails(
             nodes // NODES_A_BLOCK + 1, NODES_A_BLOCK, 8, probed=True, prefix="gpu-", most=nodes
         )
-        self._labels, judge = topology.lay_out(self._reports, {}).labels, Judge("earlier")
+        self._labels, judge = blocks.lay_out(self._reports, {}).labels, FailureDetector("earlier")
         for name, report in self._reports.items():
             judge.observe(name, report)
         judge.step(0)
@@ -93,7 +100,7 @@ class Population:
         self.report_nics(node)
 
     def report(self, node, device, claim, *, ok=True):
-        verdict = Verdict(ok, "DeviceHealthy" if ok else "LinkDown", f"{device} (mlx5_0, ib0)")
+        verdict = ReadyStatus(ok, "DeviceHealthy" if ok else "LinkDown", f"{device} (mlx5_0, ib0)")
         entry = device_status.identity(node, device, "") | {
             "conditions": [verdict.condition(kind, {}) for kind in (READY, HEALTHY)],
             "data": {"rdmaDevice": "mlx5_0", "linkLayer": "InfiniBand", "rateGbps": 400},

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dra_driver.demo.process import Process
-from dra_driver.fabric.topology import BLOCK_LABEL, FABRIC_LABEL
+from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL
 from tests.e2e import driver
 from tests.e2e.driver import ROCE, plugin, pod, with_claim
 from tests.e2e.lab.cluster import CommandError

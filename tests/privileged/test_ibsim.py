@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dra_driver.demo.process import Process
 from dra_driver.fabric import documents, overview
-from dra_driver.fabric.reports import Nic, Report
+from dra_driver.fabric.api import Nic, RdmaNodeStatus
 from tests.support import packages
 from tests.support.waiting import eventually
 
@@ -62,7 +62,7 @@ def simulator(directory):
 
 
 def test_the_leaves_are_ibnetdiscovers_and_two_swapped_cables_are_named(tmp_path):
-    child = sys.executable, "-m", "dra_driver.node.fabric.query_child", "/"
+    child = sys.executable, "-m", "dra_driver.agent.fabric.query_child", "/"
     with simulator(tmp_path) as run:
         listing = run("n0 mlx5_0", "ibnetdiscover", "--ports")
         cables = r"^CA .* - SW +\d+ +(\d+) (0x\w+) \( '(.*)' - '(.*)' \)"
@@ -77,7 +77,7 @@ def test_the_leaves_are_ibnetdiscovers_and_two_swapped_cables_are_named(tmp_path
     for hca, end in ours.items():
         node, device = hca.split()
         nics[node][device] = Nic(device, device[-1], end)
-    found = overview.survey({node: Report(nics=own) for node, own in nics.items()}, {}, {})
+    found = overview.survey({node: RdmaNodeStatus(nics=own) for node, own in nics.items()}, {}, {})
     assert [(each.subject, each.message.rpartition(": ")[2]) for each in found.findings] == [
         ("n1/mlx5_0", "move the cable to leaf-0-0 port 2"),
         ("n1/mlx5_1", "move the cable to leaf-0-1 port 2"),

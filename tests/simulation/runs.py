@@ -5,7 +5,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from dra_driver.fabric import verdicts
+from dra_driver.fabric.probe import failure_detector
 from tests.simulation.world import World
 
 MAX_NODES = 5000
@@ -44,7 +44,7 @@ class Score:
         )
 
 
-def score(seeds, most_nodes=MAX_NODES, judge=verdicts.Judge):
+def score(seeds, most_nodes=MAX_NODES, judge=failure_detector.FailureDetector):
     total = Score()
     gc.disable()  # Searching a large cluster for cycles would take a third of the time.
     try:
@@ -92,7 +92,7 @@ def _run(seed, most_nodes, judge, total):
     for card in cards:
         if card.blamed_at is not None and card.blamed_at < deaths.get(card, math.inf):
             total.wrongly_blamed.append((seed, card.name))
-    if world.most_withheld > verdicts.limit(len(cards), verdicts.DEFAULT_PERCENT):
+    if world.most_withheld > failure_detector.limit(len(cards), failure_detector.DEFAULT_PERCENT):
         total.over_limit.append(seed)
     if not storm:
         total.dead += len(deaths)

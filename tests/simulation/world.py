@@ -4,12 +4,12 @@ import heapq
 import itertools
 from collections import defaultdict
 
-from dra_driver.fabric import packets, peers
-from dra_driver.fabric.packets import Address, Packet
-from dra_driver.fabric.reports import ENFORCE, Neighbour, Nic, Report, State, nic_id
-from dra_driver.fabric.standing import Standing
-from dra_driver.fabric.station import TICK_SECONDS, Station
-from dra_driver.fabric.verdicts import Judge
+from dra_driver.fabric.api import ENFORCE, Neighbour, Nic, RdmaNodeStatus, State, nic_id
+from dra_driver.fabric.probe import packets, peers
+from dra_driver.fabric.probe.failure_detector import FailureDetector
+from dra_driver.fabric.probe.packets import Address, Packet
+from dra_driver.fabric.probe.pinger import TICK_SECONDS, Pinger
+from dra_driver.fabric.probe.reachability import ReachabilityState
 
 RECEIVE_DEPTH = 64
 WRITE_SECONDS = 0.01  # The controller writes one object after another.
@@ -34,7 +34,7 @@ class Card:
 
     def wake(self):
         if not self.standing:
-            self.standing = Standing(self.world.now)
+            self.standing = ReachabilityState(self.world.now)
             self.standing.recall(self.host.nics[self.device].paths)
             self.start()
             self.routes = {path.target.host: 0 for path in self.station.paths.values()}
@@ -42,7 +42,7 @@ class Card:
             self.station.tick()
 
     def start(self):
-        self.station = Station(self.address, self.send, lambda: self.world.now)
+        self.station = Pinger(self.address, self.send, lambda: self.world.now)
         self.inbox, self.routes = [], {}
         self.obey()
 
@@ -145,7 +145,7 @@ class Host:
         for device, results in self.results.items():
             for name, tallies in results.items():
                 surveys[name][device] = tallies
-        self.stored_report = Report(ENFORCE, dict(self.nics), dict(surveys))
+        self.stored_report = RdmaNodeStatus(ENFORCE, dict(self.nics), dict(surveys))
         self.world.writes += 1
         self.world.later(self.world.latency(), self.world.news.add, self.name)
 
@@ -169,13 +169,13 @@ class Host:
         self.running, self.orders = True, self.stored_orders
         for card in self.cards.values():
             card.address = card.address._replace(key=card.address.key + 1)
-            card.standing = Standing(self.world.now, card.standing.verdict)
+            card.standing = ReachabilityState(self.world.now, card.standing.verdict)
             card.standing.recall(self.stored_report.nics[card.device].paths)
             card.start()
 
 
 class World:
-    def __init__(self, random, nodes, rails, per_leaf, judge=Judge):
+    def __init__(self, random, nodes, rails, per_leaf, judge=FailureDetector):
         self.random, self.now = random, 0.0
         self.hosts, self.cards, self.named = {}, {}, {}
         self.news, self.withheld = set(), set()
@@ -196,7 +196,7 @@ class World:
             paths = dict.fromkeys(self.mesh.get(name, ()), State.OK)
             card.host.nics[card.device] = nics[name]._replace(paths=paths)
         for host in self.hosts.values():
-            host.stored_report = Report(ENFORCE, dict(host.nics))
+            host.stored_report = RdmaNodeStatus(ENFORCE, dict(host.nics))
         self._elect()
         self._judge.step(0)
         for name, host in self.hosts.items():

@@ -1,17 +1,17 @@
 """Reports of made-up fabrics."""
 
-from dra_driver.fabric import peers
-from dra_driver.fabric.reports import (
+from dra_driver.fabric.api import (
     ENFORCE,
     Neighbour,
     Nic,
-    Report,
+    RdmaNodeStatus,
     State,
     all_nics,
     device_in,
     nic_id,
     node_of,
 )
+from dra_driver.fabric.probe import peers
 
 
 def rails(blocks, per_block, count, *, probed=False, prefix="n", most=None):
@@ -27,7 +27,7 @@ def rails(blocks, per_block, count, *, probed=False, prefix="n", most=None):
             if probed:
                 address = f"{number * count + rail + 1},2,1,4096"
                 nics[f"nic{rail}"] = nics[f"nic{rail}"]._replace(network="ib:a", address=address)
-        reports[f"{prefix}{number}"] = Report(ENFORCE, nics)
+        reports[f"{prefix}{number}"] = RdmaNodeStatus(ENFORCE, nics)
     for name, others in peers.mesh(all_nics(reports)).items():
         change(reports, name, paths=dict.fromkeys(others, State.OK))
     return reports

@@ -2,10 +2,10 @@
 
 import json
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import loader, native
 from dra_driver.demo.hosts import link, write
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
 from tests.support.node import node_config
 
 ETHERNET = {"link_layer": "Ethernet"}
@@ -17,16 +17,16 @@ def config(*groups):
 
 def look(tree, *groups):
     """Each offer by its kernel name."""
-    offers = survey(Host(tree.root), config(*groups) if groups else native.DEFAULT)
-    return {offer.device.kernel_name: offer for offer in offers}
+    states = scan_once(Host(tree.root), config(*groups) if groups else native.DEFAULT)
+    return {state.device.kernel_name: state for state in states}
 
 
-def reasons(offers):
-    return {name: offer.fault.reason for name, offer in offers.items() if offer.fault}
+def reasons(states):
+    return {name: state.fault.reason for name, state in states.items() if state.fault}
 
 
-def frontend(offers):
-    return {name for name, offer in offers.items() if offer.role == "frontend"}
+def frontend(states):
+    return {name for name, state in states.items() if state.role == "frontend"}
 
 
 def add_rails(tree, count=8, first=0x20, **options):

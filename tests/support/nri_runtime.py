@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dra_driver.node.nri import ttrpc
+from dra_driver.agent.plugins.nri import ttrpc
 from dra_driver.rpc import nri_pb2, ttrpc_pb2
 
 _PLUGIN = "nri.pkg.api.v1alpha1.Plugin"

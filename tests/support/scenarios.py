@@ -2,6 +2,8 @@
 
 import random
 
+from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.publish import slices
 from dra_driver.demo import objects
 from dra_driver.kube import withheld
 from dra_driver.model import (
@@ -11,13 +13,11 @@ from dra_driver.model import (
     PCIE_ROOT,
     WITHHELD_ANNOTATION,
     Device,
+    DeviceState,
     Fault,
     Group,
-    Offer,
     Reason,
 )
-from dra_driver.node.dra import slices
-from dra_driver.node.inventory.tracker import Snapshot
 
 GPUS = "gpu.example.com"
 NIC = f'device.attributes["{DRIVER}"]'
@@ -52,7 +52,7 @@ GPU_CLAUSES = (
 
 def nic_slices(node, offers, features):
     """The slices that the agent's own code makes of these offers."""
-    snapshot = Snapshot(offers={offer.device.name: offer for offer in offers})
+    snapshot = Snapshot(states={offer.device.name: offer for offer in offers})
     contents = slices.contents(snapshot, {}, features)
     return [
         slice_of(node, DRIVER, each.devices, n, len(contents), withheld.encode(each.withheld))
@@ -72,7 +72,7 @@ def offer(number, *, group="ib", shares=1, fault=None, **attributes):
     own = {"rdmaDevice": f"mlx5_{number}", "ifName": f"{prefix}{number}", "linkLayer": layer}
     facts = {**ATTRIBUTES, **own, "group": group, "rateGbps": 400, **attributes}
     device = Device(name=f"nic{number}", attributes=facts)
-    return Offer(device=device, group=Group(name=group, shares=shares), fault=fault)
+    return DeviceState(device=device, group=Group(name=group, shares=shares), fault=fault)
 
 
 def gpu(number, root, model="h100", memory="80Gi", version="550.54.15"):

@@ -14,6 +14,10 @@ from types import SimpleNamespace
 import pytest
 import pyudev
 
+from dra_driver.agent.fabric.lldp_listener import LldpListener
+from dra_driver.agent.fabric.reconciler import FabricReconciler
+from dra_driver.agent.monitor import cordons, fabric_cache, shared_pools
+from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.demo.hosts import write
 from dra_driver.host import labels, lldp_socket, uevents
 from dra_driver.host.discovery import Host
@@ -21,11 +25,7 @@ from dra_driver.host.net import links
 from dra_driver.kube.client import RDMA_NODES
 from dra_driver.kube.informer import OptionalInformer
 from dra_driver.model import Pool
-from dra_driver.node.fabric.exchange import Exchange
-from dra_driver.node.fabric.lldp_listener import LldpListener
-from dra_driver.node.inventory import cordons, fabric_facts, shared_pools
-from dra_driver.node.network.interfaces import Interfaces
-from dra_driver.service.threads import Signal, Supervisor
+from dra_driver.runtime.threads import Signal, Supervisor
 
 LACK = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
@@ -33,9 +33,9 @@ NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
 # The limit is real, so this needs a process of its own.
 STARVED_IMPORT = """
 import json, resource, sys
-import dra_driver.node.agent
-from dra_driver.node.network import interfaces
-from dra_driver.service.threads import Supervisor
+import dra_driver.agent.main
+from dra_driver.agent.network import interfaces
+from dra_driver.runtime.threads import Supervisor
 
 limits, starved = resource.getrlimit(resource.RLIMIT_NOFILE), []
 
@@ -169,7 +169,7 @@ def test_a_nic_in_a_pods_namespace_is_not_taken_for_gone(tmp_path):
     ("name", "load"),
     [
         (labels.FILE, labels.load),
-        (fabric_facts.FILE_NAME, lambda directory: fabric_facts.load(directory, "boot")),
+        (fabric_cache.FILE_NAME, lambda directory: fabric_cache.load(directory, "boot")),
         (cordons.FILE_NAME, lambda path: cordons.Cordons(SimpleNamespace(listeners=[]), path)),
     ],
 )
@@ -209,13 +209,13 @@ def test_a_watch_that_starts_again_keeps_its_objects_meanwhile():
 
 
 def test_a_fabric_loop_that_starts_again_does_not_go_back_to_what_is_saved(tmp_path, monkeypatch):
-    facts = fabric_facts.FabricFacts(tmp_path, "boot", enforce=True)
+    facts = fabric_cache.FabricFacts(tmp_path, "boot", enforce=True)
     other = SimpleNamespace(changed=Signal(), listeners=[], poll_soon=None)
     parts = dict.fromkeys(("client", "node", "watch", "inventory", "ledger"), other)
-    exchange = Exchange(root=tmp_path, mode="enforce", facts=facts, **parts)
+    exchange = FabricReconciler(root=tmp_path, mode="enforce", facts=facts, **parts)
     (stop := threading.Event()).set()
     exchange.run(stop)
-    monkeypatch.setattr(fabric_facts.files, "replace", failing_once(LACK))
-    facts.update(newer := fabric_facts.Facts(off="probes are off"))
+    monkeypatch.setattr(fabric_cache.files, "replace", failing_once(LACK))
+    facts.update(newer := fabric_cache.FabricCache(off="probes are off"))
     exchange.run(stop)
     assert facts.facts == newer

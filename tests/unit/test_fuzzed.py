@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dra_driver.node.ledger import format as grant_format
+from dra_driver.agent.ledger import format as grant_format
 from tests import fuzz
 
 

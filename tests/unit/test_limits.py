@@ -9,22 +9,22 @@ from types import SimpleNamespace
 
 import pytest
 
+from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.plugins.nri.connection import Deadline, OverdueError
 from dra_driver.config import loader
 from dra_driver.config.document import ConfigError
-from dra_driver.controller.events import Notice, Notices
+from dra_driver.controller.events import DesiredEvent, EventWriter
 from dra_driver.kube import decoding, withheld
 from dra_driver.kube.informer import Informer
 from dra_driver.kube.work_queue import WorkQueue
-from dra_driver.model import ATTRIBUTES, Device, Grant, Holding, Ref
-from dra_driver.node.ledger.store import Ledger
-from dra_driver.node.nri.connection import Deadline, OverdueError
+from dra_driver.model import ATTRIBUTES, Device, Grant, GrantedDevice, Ref
 from tests.support.node import node_config
 from tests.support.waiting import becomes
 
 
 def test_a_grant_whose_read_fails_once_is_read_again_and_is_safe_meanwhile(tmp_path, monkeypatch):
-    holding = Holding(unit="nic", device=Device(name="nic", attributes=ATTRIBUTES))
-    Ledger(tmp_path).put(grant := Grant(claim=Ref(uid="u"), holdings=(holding,)))
+    granted = GrantedDevice(unit="nic", device=Device(name="nic", attributes=ATTRIBUTES))
+    Ledger(tmp_path).put(grant := Grant(claim=Ref(uid="u"), holdings=(granted,)))
 
     def fail(path):
         raise OSError(errno.EIO, "Input/output error")
@@ -78,10 +78,10 @@ def test_failures_go_first_and_tenants_take_turns():
 
 def test_a_clock_that_steps_back_holds_up_no_event(monkeypatch):
     written, stop = [], threading.Event()
-    notices = Notices(SimpleNamespace(create=lambda _, event: written.append(event)))
-    threading.Thread(target=notices.run, args=[stop], daemon=True).start()
+    events = EventWriter(SimpleNamespace(create=lambda _, event: written.append(event)))
+    threading.Thread(target=events.run, args=[stop], daemon=True).start()
     for count, message in enumerate(["first", "second"], 1):
-        notices.declare("me", [Notice("Pod", Ref(uid="u", name="p"), "nic", "Failed", message)])
+        events.set("me", [DesiredEvent("Pod", Ref(uid="u", name="p"), "nic", "Failed", message)])
         becomes(lambda: len(written), count)
         monkeypatch.setattr(time, "time", lambda real=time.time: real() - 2400)
     stop.set()

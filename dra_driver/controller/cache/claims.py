@@ -11,9 +11,9 @@ from dra_driver.controller.cache.placement import Terms, Toleration
 from dra_driver.controller.cache.selectors import Scope
 from dra_driver.kube import device_status, fields
 from dra_driver.kube import dra_objects as api
-from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, READY, Verdict
+from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, READY, ReadyStatus
 from dra_driver.model import DRIVER, Ref
-from dra_driver.service.logs import one_line
+from dra_driver.runtime.logs import one_line
 
 _MAX_PROBLEMS = 8
 
@@ -52,8 +52,8 @@ class Result(NamedTuple):
     unit: str
     share_id: str = ""
     admin: bool = False
-    ready: Verdict | None = None
-    healthy: Verdict | None = None  # None until the node has prepared it
+    ready: ReadyStatus | None = None
+    healthy: ReadyStatus | None = None  # None until the node has prepared it
 
 
 class Claim(NamedTuple):
@@ -208,8 +208,8 @@ def _results(item: api.ResourceClaim) -> tuple[Result, ...]:
     )
 
 
-def _verdict(entry: api.DeviceStatus | None, kind: str) -> Verdict | None:
+def _verdict(entry: api.DeviceStatus | None, kind: str) -> ReadyStatus | None:
     if not (condition := device_status.find_condition(entry, kind)):
         return None
     reason, message = intern(condition["reason"]), intern(condition.get("message", ""))
-    return Verdict(condition["status"] == "True", reason, message)
+    return ReadyStatus(condition["status"] == "True", reason, message)

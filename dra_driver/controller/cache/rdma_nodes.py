@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dra_driver.fabric import documents
-from dra_driver.fabric.reports import Orders, Report, Verdict, nic_id
+from dra_driver.fabric.api import ProbeSpec, RdmaNodeStatus, Unreachable, nic_id
 from dra_driver.kube import objects
 
 
@@ -12,8 +12,8 @@ class RdmaNode(NamedTuple):
     """RdmaNode is a node's report, and the orders that are stored for it."""
 
     uid: str
-    report: Report
-    orders: Orders
+    report: RdmaNodeStatus
+    orders: ProbeSpec
 
 
 def read(item: objects.RdmaNode) -> RdmaNode:
@@ -21,7 +21,7 @@ def read(item: objects.RdmaNode) -> RdmaNode:
     return RdmaNode(item["metadata"]["uid"], report, documents.read_orders(item.get("spec", {})))
 
 
-def verdicts(nodes: Mapping[str, RdmaNode]) -> dict[str, Verdict]:
+def verdicts(nodes: Mapping[str, RdmaNode]) -> dict[str, Unreachable]:
     """Leaves out those that their nodes have dropped, which an absent controller cannot."""
     return {
         nic_id(name, device): verdict

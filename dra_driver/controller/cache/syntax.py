@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 
-from dra_driver.service.logs import printable
+from dra_driver.runtime.logs import printable
 
 _STRING = (
     r'''[rR](?:""".*?"""|\'\'\'.*?\'\'\'|"[^"]*"|'[^']*')'''

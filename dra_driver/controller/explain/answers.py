@@ -14,7 +14,7 @@ from dra_driver.controller.explain.explanations import MISSING_CLASS, NODES_EXCL
 from dra_driver.controller.explain.trial import Trial
 from dra_driver.controller.explain.view import View
 from dra_driver.model import Ref
-from dra_driver.service.logs import printable
+from dra_driver.runtime.logs import printable
 
 _NAMED = 3
 

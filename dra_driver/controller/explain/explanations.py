@@ -14,7 +14,7 @@ from dra_driver.controller.cache.pods import Labels
 from dra_driver.controller.cache.selectors import COMPUTE_NICS
 from dra_driver.controller.explain import supply
 from dra_driver.controller.explain.budget import Budget
-from dra_driver.controller.explain.supply import Need, Stock
+from dra_driver.controller.explain.supply import Capacity, Demand
 from dra_driver.model import DRIVER, device_of
 
 MISSING_CLASS = "DeviceClassNotFound"
@@ -54,7 +54,7 @@ class Explainer:
         self._nics = nics
         self._claims = claims
         self._answers: dict[object, Explanation | None] = {}
-        self._selected: dict[Labels, list[Stock]] = {}
+        self._selected: dict[Labels, list[Capacity]] = {}
 
     def pending(
         self,
@@ -85,14 +85,14 @@ class Explainer:
         """Gives the counts for claims that are not short, or "" if there is nothing to count."""
         requests = [request for claim in claims for request in claim.requests]
         asks = [request[0] for request in self._ours(requests) if len(request) == 1]
-        if not asks or not (stocks := self._select(selector)):
+        if not asks or not (capacities := self._select(selector)):
             return ""
         wanted = supply.needs(asks)
-        stock = supply.best(stocks, wanted)
-        if any(need.lack(stock) for need in wanted):
+        capacity = supply.best(capacities, wanted)
+        if any(need.lack(capacity) for need in wanted):
             return ""
-        has = _holdings(stock, wanted)
-        return f"needs {_join(wanted)}; node {stock.node} has {has}, which is enough by count"
+        has = _holdings(capacity, wanted)
+        return f"needs {_join(wanted)}; node {capacity.node} has {has}, which is enough by count"
 
     def blocked(self, claim: Claim) -> Explanation | None:
         """Says why the node refuses an allocated claim that lost a race to an extended resource."""
@@ -139,24 +139,25 @@ class Explainer:
     ) -> Explanation | None:
         if not (ours := self._ours(requests)):
             return None
-        if not (stocks := self._select(selector)):
+        if not (capacities := self._select(selector)):
             return self._no_driver(ours)
         fixed = [request[0] for request in ours if len(request) == 1]
-        if message := _short(stocks, fixed, selector):
+        if message := _short(capacities, fixed, selector):
             return Explanation(SHORTAGE, message)
         for request in (request for request in ours if len(request) > 1):
             budget.check()
-            messages = [_short(stocks, [*fixed, ask], selector) for ask in request]
+            messages = [_short(capacities, [*fixed, ask], selector) for ask in request]
             if all(messages):
                 return Explanation(SHORTAGE, f"no alternative fits: {'. Or it '.join(messages)}")
         return None
 
     def _no_driver(self, ours: Sequence[Request]) -> Explanation:
         wanted = _join(supply.needs([request[0] for request in ours]))
-        if self._stocks:
+        if self._capacities:
             cause = (
                 f"none of the nodes that the pod's nodeSelector allows runs the driver {DRIVER} "
-                f"({len(self._stocks)} other{' does' if len(self._stocks) == 1 else 's do'})"
+                f"({len(self._capacities)} other"
+                f"{' does' if len(self._capacities) == 1 else 's do'})"
             )
         else:
             cause = f"no node runs the driver {DRIVER}"
@@ -175,22 +176,23 @@ class Explainer:
         if not asks or not any(unread.values()):
             return None
         wanted = supply.needs(asks)
-        stock = supply.best(self._select(selector), wanted)
+        capacity = supply.best(self._select(selector), wanted)
         names = " and ".join(name for name, present in unread.items() if present)
         return Explanation(
             UNDECIDED,
-            f"needs {_join(wanted)}; node {stock.node} has {_holdings(stock, wanted)}, which is "
+            f"needs {_join(wanted)}; node {capacity.node} has {_holdings(capacity, wanted)}, "
+            "which is "
             f"enough by count. That leaves out the {names}, which only the scheduler evaluates, "
             "and the pod's other needs: compare them with `kubectl get resourceslices -o yaml`",
         )
 
-    def _select(self, selector: Labels) -> list[Stock]:
+    def _select(self, selector: Labels) -> list[Capacity]:
         """Returns the first by name of each set of nodes that have the same counts."""
         if selector not in self._selected:
-            alike: dict[Hashable, Stock] = {}
-            for stock in self._stocks:
-                if self._nodes[stock.node].labels.items() >= selector:
-                    alike.setdefault(stock.counts, stock)
+            alike: dict[Hashable, Capacity] = {}
+            for capacity in self._capacities:
+                if self._nodes[capacity.node].labels.items() >= selector:
+                    alike.setdefault(capacity.counts, capacity)
             self._selected[selector] = list(alike.values())
         return self._selected[selector]
 
@@ -207,9 +209,9 @@ class Explainer:
         return taken
 
     @cached_property
-    def _stocks(self) -> list[Stock]:
+    def _capacities(self) -> list[Capacity]:
         return [
-            Stock(name, nics.values(), self._taken[name], reachable=self._nodes[name].reachable)
+            Capacity(name, nics.values(), self._taken[name], reachable=self._nodes[name].reachable)
             for name, nics in sorted(self._nics.items())
             if name in self._nodes
         ]
@@ -239,30 +241,30 @@ def _likeness(one: str, other: str) -> float:
     return difflib.SequenceMatcher(None, one, other).ratio()
 
 
-def _short(stocks: Sequence[Stock], asks: Sequence[Ask], selector: Labels) -> str:
+def _short(capacities: Sequence[Capacity], asks: Sequence[Ask], selector: Labels) -> str:
     """Returns the shortage in numbers, or "" if some node has enough."""
     wanted = supply.needs(asks)
-    stock = supply.best(stocks, wanted)
-    if not (lacking := [need for need in wanted if need.lack(stock)]):
+    capacity = supply.best(capacities, wanted)
+    if not (lacking := [need for need in wanted if need.lack(capacity)]):
         return ""
     among = " that the pod's nodeSelector allows" if selector else ""
     for need in lacking:
-        if not any(each.total(need.group) for each in stocks):
+        if not any(each.total(need.group) for each in capacities):
             what = f"a device in group {need.group}" if need.group else "an RDMA device to offer"
             what = "a compute NIC" if need.group == COMPUTE_NICS else what
             cure = "run `rdma-dra devices` on a node that should"
             return f"needs {need}; no node{among} has {what}: {cure}"
-    has = _holdings(stock, wanted)
-    message = f"needs {_join(wanted)}; the best node{among}, {stock.node}, has {has}"
-    holders = stock.outside_holders(lacking[0].group)
+    has = _holdings(capacity, wanted)
+    message = f"needs {_join(wanted)}; the best node{among}, {capacity.node}, has {has}"
+    holders = capacity.outside_holders(lacking[0].group)
     return f"{message}. Held outside claims by {holders}" if holders else message
 
 
-def _join(wanted: Sequence[Need]) -> str:
+def _join(wanted: Sequence[Demand]) -> str:
     return ", and ".join(map(str, wanted))
 
 
-def _holdings(stock: Stock, wanted: Sequence[Need]) -> str:
+def _holdings(capacity: Capacity, wanted: Sequence[Demand]) -> str:
     if len(wanted) == 1:
-        return stock.describe(wanted[0].group)
-    return "; ".join(f"{stock.describe(need.group)} {need.what}" for need in wanted)
+        return capacity.describe(wanted[0].group)
+    return "; ".join(f"{capacity.describe(need.group)} {need.what}" for need in wanted)

@@ -13,7 +13,7 @@ from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.cache.placement import Placement
 from dra_driver.controller.cache.pods import Pod
-from dra_driver.controller.events import Notice, Notices, Topic
+from dra_driver.controller.events import DesiredEvent, EventWriter, Topic
 from dra_driver.controller.explain import answers, explanations
 from dra_driver.controller.explain.answers import Question
 from dra_driver.controller.explain.explanations import Explainer, Explanation
@@ -22,7 +22,7 @@ from dra_driver.controller.explain.view import View
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import Error, Ref
-from dra_driver.service.logs import Condition
+from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +48,14 @@ class Pending:
     """
 
     def __init__(
-        self, cache: Cache, notices: Notices, patience: float, config: Path | None
+        self, cache: Cache, events: EventWriter, patience: float, config: Path | None
     ) -> None:
         self.queue = WorkQueue[str]("pending")
         self._cache = cache
-        self._notices = notices
+        self._events = events
         self._patience = patience
         self._config = config
-        self._config_condition = Condition(log, "the config can be read again")
+        self._config_condition = LastError(log, "the config can be read again")
         self._configured: set[str] = set()
         self._since: dict[tuple[Topic, str], float] = {}
         self._delay = _SETTLE_SECONDS
@@ -78,13 +78,13 @@ class Pending:
             self.queue.add_after(_PASS, 1)
             return
         started, since, due = time.monotonic(), {}, []
-        for notice in self._causes():
-            key = notice.topic, notice.reason
+        for event in self._causes():
+            key = event.topic, event.reason
             since[key] = self._since.get(key, started)
             if started - since[key] >= self._patience:
-                due.append(notice)
+                due.append(event)
         self._since = since
-        self._notices.declare(_PASS, due)
+        self._events.set(_PASS, due)
         rest = _REST * (time.monotonic() - started)
         self._delay = min(max(_SETTLE_SECONDS, rest), _LONGEST_REST_SECONDS)
         if waits := [left for at in since.values() if (left := at + self._patience - started) > 0]:
@@ -92,7 +92,7 @@ class Pending:
         if self._answers.behind:
             self.queue.add_after(_PASS, _LONGEST_REST_SECONDS)
 
-    def _causes(self) -> Iterator[Notice]:
+    def _causes(self) -> Iterator[DesiredEvent]:
         cache, version = self._cache, self._version
         claims, pods = cache.claims.items(), list(cache.pods.items().values())
         view = View(
@@ -112,13 +112,13 @@ class Pending:
             found = self._answers.get(question)
             # A doubt is worth an Event only once the scheduler has blamed the claims.
             if found and found.reason and (found.placeable is False or refused):
-                yield Notice(kind, subject, "pending", found.reason, found.message)
+                yield DesiredEvent(kind, subject, "pending", found.reason, found.message)
         for claim in claims.values():
             if cause := view.explainer.blocked(claim):
-                yield from _notices("Pod", list(claim.pods), f"held/{claim.ref.name}", cause)
+                yield from _events("Pod", list(claim.pods), f"held/{claim.ref.name}", cause)
         yield from self._near_misses([pod for pod in pods if pod.resource_names])
 
-    def _near_misses(self, pods: list[Pod]) -> Iterator[Notice]:
+    def _near_misses(self, pods: list[Pod]) -> Iterator[DesiredEvent]:
         if not pods:
             return
         classes = self._cache.classes.items().values()
@@ -130,7 +130,7 @@ class Pending:
         hints = {name: explanations.near_miss(name, ours=ours, served=served) for name in unknown}
         for pod in pods:
             for name in pod.resource_names & unknown:
-                yield from _notices("Pod", [pod.ref], f"resource/{name}", hints[name])
+                yield from _events("Pod", [pod.ref], f"resource/{name}", hints[name])
 
     def _resource_names(self) -> set[str]:
         """A Node does not say which plugin serves a name, so ours come from the agents' config."""
@@ -170,5 +170,7 @@ def _waiting(
             yield ask("ResourceClaim", claim.ref, [claim], users.get(key, []))
 
 
-def _notices(kind: str, subjects: list[Ref], about: str, cause: Explanation | None) -> list[Notice]:
-    return [Notice(kind, subject, about, *cause) for subject in subjects] if cause else []
+def _events(
+    kind: str, subjects: list[Ref], about: str, cause: Explanation | None
+) -> list[DesiredEvent]:
+    return [DesiredEvent(kind, subject, about, *cause) for subject in subjects] if cause else []

@@ -38,8 +38,8 @@ _FAULTS = {
 _NAMED_HOLDERS = 3
 
 
-class Stock:
-    """Stock counts one node's devices by state. `taken` counts the claims that have each unit."""
+class Capacity:
+    """Capacity counts one node's devices by state. `taken` has the claims on each unit."""
 
     def __init__(
         self, node: str, nics: Iterable[Nic], taken: Mapping[str, int], *, reachable: bool = True
@@ -82,8 +82,8 @@ class Stock:
         return [nic for nic in self._nics if group in _groups(nic)]
 
 
-class Need(NamedTuple):
-    """Need is how many devices some requests must find together in one group, or with "" in any."""
+class Demand(NamedTuple):
+    """Demand is how many devices some requests need from one group, or with "" from any."""
 
     group: str
     amount: int
@@ -91,15 +91,15 @@ class Need(NamedTuple):
     admin: bool
     tolerant: bool
 
-    def lack(self, stock: Stock) -> int:
-        usable = stock.usable(self.group, admin=self.admin, tolerant=self.tolerant)
+    def lack(self, capacity: Capacity) -> int:
+        usable = capacity.usable(self.group, admin=self.admin, tolerant=self.tolerant)
         return max(0, self.amount - usable)
 
     def __str__(self) -> str:
         return f"{self.amount} {self.what}"
 
 
-def needs(asks: Sequence[Ask]) -> list[Need]:
+def needs(asks: Sequence[Ask]) -> list[Demand]:
     """Returns a need for each group and one for all together. Each must be met."""
     result = []
     for admin in (False, True):  # adminAccess takes nothing from the other requests
@@ -110,18 +110,22 @@ def needs(asks: Sequence[Ask]) -> list[Need]:
             classes = " and ".join(dict.fromkeys(ask.class_name for ask in members))
             what = f"of {classes}" if all(a.scope.group == group for a in members) else "in all"
             tolerant = any(ask.tolerant for ask in members)
-            result.append(Need(group, (max if admin else sum)(amounts), what, admin, tolerant))
+            result.append(Demand(group, (max if admin else sum)(amounts), what, admin, tolerant))
     return result
 
 
-def best(stocks: Iterable[Stock], wanted: Sequence[Need]) -> Stock:
+def best(capacities: Iterable[Capacity], wanted: Sequence[Demand]) -> Capacity:
     """Returns the one that lacks least. Of equals, the one that has most to be freed or mended."""
 
-    def rank(stock: Stock) -> tuple[int, int, str]:
-        lack = sum(need.lack(stock) for need in wanted)
-        return lack, -sum(min(stock.total(need.group), need.amount) for need in wanted), stock.node
+    def rank(capacity: Capacity) -> tuple[int, int, str]:
+        lack = sum(need.lack(capacity) for need in wanted)
+        return (
+            lack,
+            -sum(min(capacity.total(need.group), need.amount) for need in wanted),
+            capacity.node,
+        )
 
-    return min(stocks, key=rank)
+    return min(capacities, key=rank)
 
 
 def name_holders(names: Iterable[str]) -> str:

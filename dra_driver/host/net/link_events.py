@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_driver.host.net import netlink, netns
-from dra_driver.service.exhaustion import raise_if_ours
+from dra_driver.runtime.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dra_driver.host.net.netlink import ATTRIBUTE, HEADER, records
 from dra_driver.model import DeviceNode
-from dra_driver.service.exhaustion import raise_if_ours
+from dra_driver.runtime.exhaustion import raise_if_ours
 
 _NETLINK_RDMA = 20
 _NLDEV = 5 << 10

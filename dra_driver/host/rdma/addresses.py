@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import NamedTuple
 
-from dra_driver.fabric.peers import INFINIBAND
+from dra_driver.fabric.probe.peers import INFINIBAND
 from dra_driver.host import ports, sysfs
 
 _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dra_driver.fabric.packets import HEADER_BYTES, MAX_BYTES, MAX_KEY, Address
+from dra_driver.fabric.probe.packets import HEADER_BYTES, MAX_BYTES, MAX_KEY, Address
 from dra_driver.host.rdma import addresses, structures
 from dra_driver.host.rdma.verbs import RECEIVE_DEPTH, ROUTING_BYTES, QueuePair
 

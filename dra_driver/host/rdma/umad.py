@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dra_driver.fabric import smp
+from dra_driver.fabric.topology import smp
 
 _TIMEOUT_MS, _RETRIES = 200, 2
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from ctypes import CFUNCTYPE, addressof, c_int, c_void_p
 from typing import Any, NamedTuple
 
-from dra_driver.fabric.packets import HEADER_BYTES, MAX_BYTES
+from dra_driver.fabric.probe.packets import HEADER_BYTES, MAX_BYTES
 from dra_driver.host.rdma import structures as c
 
 ROUTING_BYTES = 40  # Each datagram arrives behind this much room for its routing header.

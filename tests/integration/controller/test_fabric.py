@@ -3,7 +3,7 @@
 import pytest
 
 from dra_driver.demo import objects, switches
-from dra_driver.fabric.topology import BLOCK_LABEL, FABRIC_LABEL
+from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL
 from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIM_TEMPLATES, NODES, PODS, RDMA_NODES, ApiError
 from dra_driver.model import DRIVER, Ref

@@ -5,7 +5,7 @@ import itertools
 from dra_driver.demo import objects
 from dra_driver.kube import device_status, fields
 from dra_driver.kube.client import CLAIMS, LEASES
-from dra_driver.kube.device_status import READY, Verdict
+from dra_driver.kube.device_status import READY, ReadyStatus
 from tests.support import chart
 from tests.support.controller import told, wait_told
 from tests.support.node import IB0
@@ -27,7 +27,7 @@ def explained(cluster, claim):
 
 def set_ready(node, claim, ok):
     """Stands in for the agent, whose hold-down would make a test of flapping slow."""
-    condition = Verdict(ok, "Probe", f"{IB0} is {'up' if ok else 'down'}").condition(READY, {})
+    condition = ReadyStatus(ok, "Probe", f"{IB0} is {'up' if ok else 'down'}").condition(READY, {})
     entry = device_status.identity(node.name, IB0, "") | {"conditions": [condition]}
     device_status.apply(node.client, claim, [entry], device_status.NODE_MANAGER)
 

@@ -7,12 +7,12 @@ from collections import Counter
 
 import pytest
 
+from dra_driver.agent.publish.slices import Features
 from dra_driver.controller import diagnosis
 from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, NODES, PODS, SLICES, TAINT_RULES
 from dra_driver.model import DRIVER
-from dra_driver.node.dra.slices import Features
 from tests.support.cluster import ALPHA_GATES, Cluster
 from tests.support.scenarios import GPUS, Scenario, nic_slices, offer
 from tests.support.waiting import eventually

@@ -2,10 +2,10 @@
 
 import pytest
 
+from dra_driver.agent.publish.slices import Features
 from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, PODS, SLICES, ApiError, Resource
-from dra_driver.node.dra.slices import Features
 from tests.support import chart, scenarios
 from tests.support.cluster import ALPHA_GATES, Cluster
 from tests.support.node import IB_RESOURCE, ROCE_RESOURCE

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from dra_driver.agent.ledger import format as grant_format
 from dra_driver.demo import hosts
-from dra_driver.node.ledger import format as grant_format
 from tests.integration.namespaced.namespaces import delivers
 from tests.support import networking
 from tests.support.networking import addresses, new_prefix, rdma_config, roce_network, sandbox
@@ -144,9 +144,9 @@ def test_a_stop_succeeds_although_the_kernel_has_not_returned_the_nic(node, host
     # Only hardware is awaited, since a veth dies with its namespace.
     (path,) = node.ledger.glob("*.json")
     grant = grant_format.decode(path.read_bytes())
-    (holding,) = grant.holdings
-    attachment = replace(holding.attachment, saved=replace(holding.attachment.saved, kind=""))
-    holdings = (replace(holding, attachment=attachment),)
+    (granted,) = grant.holdings
+    attachment = replace(granted.attachment, saved=replace(granted.attachment.saved, kind=""))
+    holdings = (replace(granted, attachment=attachment),)
     path.write_bytes(grant_format.encode(replace(grant, holdings=holdings)))
     networking.start(node, runtime=runtime)
 

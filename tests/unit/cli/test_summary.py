@@ -2,12 +2,12 @@
 
 import pytest
 
+from dra_driver.agent.publish.slices import Features
 from dra_driver.cli import cells, summary
 from dra_driver.controller import overview
 from dra_driver.controller.cache import claims, nodes
 from dra_driver.controller.explain.view import View
 from dra_driver.model import DRIVER, Fault, Reason
-from dra_driver.node.dra.slices import Features
 from tests.support import scenarios
 
 

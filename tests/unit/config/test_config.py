@@ -9,10 +9,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import loader, native, parameters, shared_plugin
 from dra_driver.config.document import ConfigError
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
 from dra_driver.model import DRIVER, Network, Parameters, Route
 
 HEAD = "apiVersion: rdma.dra.internal/v1alpha1\nkind: NodeConfig\n"
@@ -211,7 +211,7 @@ def test_a_device_joins_the_first_group_that_matches_and_is_told_why_not(tree):
     groups = """groups:
       - {name: tenant, match: {pkeys: 0x8001, rateGbps: [200, 400]}}
       - {name: rest, match: {ifName: "rdma*"}, exclude: {rdmaDevice: mlx5_8, isVF: false}}"""
-    tenant, rest, excluded = survey(Host(tree.root), parse(HEAD + groups))
+    tenant, rest, excluded = scan_once(Host(tree.root), parse(HEAD + groups))
     assert (tenant.group.name, rest.group.name) == ("tenant", "rest")
     assert (
         excluded.refusal
@@ -284,6 +284,10 @@ def test_a_converted_config_selects_the_same_nics(tree):
     document, differences = shared_plugin.convert(before)
     after = parse(yaml.safe_dump(document))
     for config in (before, after):
-        assert [offer.offered for offer in survey(Host(tree.root), config)] == [True, False, False]
+        assert [state.offered for state in scan_once(Host(tree.root), config)] == [
+            True,
+            False,
+            False,
+        ]
     assert (after.groups[0].resource_name, after.groups[0].shares) == ("rdma/HCA_a", 10)
     assert any("Unit IDs change" in difference for difference in differences)

@@ -5,12 +5,12 @@ import json
 import pytest
 import yaml
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.cli.main import main
 from dra_driver.config import loader, shared_plugin
 from dra_driver.config.document import ConfigError
 from dra_driver.demo import samples
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
 from tests.support import hosts
 
 POOL = {"resourceName": "a", "rdmaHcaMax": 63, "selectors": {"ifNames": ["ib0"]}}
@@ -72,7 +72,7 @@ def test_a_converted_config_knows_a_nic_by_any_of_its_netdevs(tree, names):
     )
     before = parse(json.dumps({"configList": [POOL | {"selectors": {"ifNames": names}}]}))
     after = parse(yaml.safe_dump(shared_plugin.convert(before)[0]))
-    offered = [[o.offered for o in survey(Host(tree.root), each)] for each in (before, after)]
+    offered = [[o.offered for o in scan_once(Host(tree.root), each)] for each in (before, after)]
     assert offered[0] == offered[1]
     assert sum(offered[0]) == 1
 
@@ -94,9 +94,9 @@ def test_init_writes_a_config_whose_resources_have_exactly_the_compute_nics(name
     config = parse(text)
     assert not config.warnings
     default = {n: (o.offered, o.role, o.fault) for n, o in hosts.look(tree).items()}
-    for offer in survey(Host(tree.root), config):
-        assert (offer.offered, offer.role, offer.fault) == default[offer.device.kernel_name]
-        assert not offer.offered or (offer.group.name == "frontend") == (offer.role == "frontend")
+    for state in scan_once(Host(tree.root), config):
+        assert (state.offered, state.role, state.fault) == default[state.device.kernel_name]
+        assert not state.offered or (state.group.name == "frontend") == (state.role == "frontend")
     assert main(["config", "init", "--helm", f"--host-root={tree.root}"]) == 0
     values = yaml.safe_load(capsys.readouterr().out)
     assert values == {"config": {"groups": yaml.safe_load(text)["groups"]}}

@@ -4,10 +4,10 @@ import jsonschema
 import pytest
 import yaml
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import cautions, host_subnet, native, proposal
 from dra_driver.host import labels
 from dra_driver.host.discovery import Host
-from dra_driver.host.survey import survey
 from dra_driver.model import Error, HostRoute, Limits, Netdev, Network, Route
 from tests.support import hosts
 from tests.support.hosts import add_rails, look
@@ -68,14 +68,14 @@ def test_a_bad_network_gets_one_message(network, said):
 )
 def test_a_group_matches_only_on_its_nodes(tree, node, group):
     hosts.add_rails(tree, 1, **hosts.ETHERNET)
-    (offer,) = survey(Host(tree.root), labels.applied(parse(RAILS), node))
-    assert (offer.offered, offer.group.name) == (True, group)
+    (state,) = scan_once(Host(tree.root), labels.applied(parse(RAILS), node))
+    assert (state.offered, state.group.name) == (True, group)
 
 
 def test_a_nic_is_not_offered_on_a_guess_at_the_labels(tree):
     hosts.add_rails(tree, 1, **hosts.ETHERNET)
-    (offer,) = survey(Host(tree.root), parse(RAILS))
-    assert "labels are not known" in offer.refusal
+    (state,) = scan_once(Host(tree.root), parse(RAILS))
+    assert "labels are not known" in state.refusal
 
 
 def test_the_hosts_default_route_is_only_the_gateway():
@@ -126,13 +126,13 @@ def test_a_host_without_room_says_so(addresses, said):
 def test_config_init_proposes_a_network_from_the_hosts_addresses(tree, form, network):
     hosts.add_rails(tree, 2, **hosts.ETHERNET)
     netdevs = {f"rail{n}": Netdev(name="r", addresses=(form.format(n),)) for n in (0, 1) if form}
-    text = proposal.propose(survey(Host(tree.root), native.DEFAULT), netdevs)
+    text = proposal.propose(scan_once(Host(tree.root), native.DEFAULT), netdevs)
     assert parse(text).groups[0].network == network
     assert "network: {" in text
 
 
 def test_limits_come_with_a_caution_about_the_kernel(tree):
     add_rails(tree, 1)
-    [offer] = look(tree, {"name": "all", "limits": {"objects": 64}}).values()
-    [(message, fatal)] = cautions.of(offer)
+    [state] = look(tree, {"name": "all", "limits": {"objects": 64}}).values()
+    [(message, fatal)] = cautions.of(state)
     assert "reboot this node" in message and not fatal

@@ -10,15 +10,15 @@ import tarfile
 
 import pytest
 
+from dra_driver.agent.kubelet import Kubelet
+from dra_driver.agent.monitor import fabric_cache
 from dra_driver.demo import samples
 from dra_driver.demo.hosts import write
 from dra_driver.doctor import bundle, capture
 from dra_driver.doctor.aliases import Aliases
-from dra_driver.fabric.reports import Neighbour, Verdict
-from dra_driver.host import memory, sysfs
+from dra_driver.fabric.api import Neighbour, Unreachable
+from dra_driver.host import nic_history, sysfs
 from dra_driver.host.discovery import Host
-from dra_driver.node.inventory import fabric_facts
-from dra_driver.node.kubelet import Kubelet
 from tests.support import hosts
 
 REPLACED = ("nodeGUID", "subnetPrefix")
@@ -81,9 +81,9 @@ def test_no_address_or_telling_name_is_saved(tree, tmp_path):
     write(nic.parent, {"vpd": "SN MT2233X", "net/enxa088c2031234/address": "a0:88:c2:03:12:34"})
     tree.set_default_route("enxa088c2031234")
     lost = tree.add_nic("mlx5_1", "0000:3b:00.0", netdev="acmestorage")
-    known = memory.Memory("tree")
+    known = nic_history.NodeHistory("tree")
     known.learn(Host(tree.root).discover(), [])
-    write(tmp_path, {memory.path_in(tmp_path / "kubelet"): known.encode().decode()})
+    write(tmp_path, {nic_history.path_in(tmp_path / "kubelet"): known.encode().decode()})
     lost.remove()
 
     file = save(tree.root, tmp_path / "bundle.tgz", "--kubelet-dir", tmp_path / "kubelet")
@@ -108,13 +108,13 @@ def test_no_address_or_telling_name_is_saved(tree, tmp_path):
 )
 def test_no_switch_or_other_node_is_named(tree, tmp_path, end):
     hosts.add_rails(tree, 1)
-    facts = fabric_facts.Facts(
-        neighbours={"nic": fabric_facts.Heard(end)},
-        verdicts={"nic": Verdict("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
+    facts = fabric_cache.FabricCache(
+        neighbours={"nic": fabric_cache.NeighbourEntry(end)},
+        verdicts={"nic": Unreachable("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
         unprobed={"nic": ""},
     )
-    path = Kubelet(tmp_path / "kubelet").plugin_directory / fabric_facts.FILE_NAME
-    write(tmp_path, {path: fabric_facts.encode(facts, Host(tree.root).boot_id()).decode()})
+    path = Kubelet(tmp_path / "kubelet").plugin_directory / fabric_cache.FILE_NAME
+    write(tmp_path, {path: fabric_cache.encode(facts, Host(tree.root).boot_id()).decode()})
 
     file = save(tree.root, tmp_path / "bundle.tgz", "--kubelet-dir", tmp_path / "kubelet")
     saved = (bundle.unpack(file) / "doctor.json").read_text()

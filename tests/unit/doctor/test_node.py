@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from dra_driver.agent.plugins.device_plugin.registration import socket_name
 from dra_driver.demo.hosts import write
 from dra_driver.doctor import kubelet
-from dra_driver.node.device_plugin.registration import socket_name
 from dra_driver.rpc import registration_pb2, sockets
 from tests.support.doctor import CONTAINERD_CONFIG, Node
 

@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dra_driver.cli import fabric
-from dra_driver.fabric import documents, lldp, overview, packets, picture, smp
-from dra_driver.fabric.packets import Address, Packet
-from dra_driver.fabric.reports import Neighbour, plain
+from dra_driver.fabric import documents, overview, picture
+from dra_driver.fabric.api import Neighbour, plain
+from dra_driver.fabric.probe import packets
+from dra_driver.fabric.probe.packets import Address, Packet
+from dra_driver.fabric.topology import lldp, smp
 from tests.support import fabrics
 
 ETHERNET = lldp.NEAREST_BRIDGE + bytes(6) + b"\x88\xcc"

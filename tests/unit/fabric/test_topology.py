@@ -7,14 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dra_driver.fabric import checks, findings, topology
+from dra_driver.fabric import findings
+from dra_driver.fabric.api import Neighbour, PathStats, State, Unreachable, all_nics
 from dra_driver.fabric.findings import Kind
-from dra_driver.fabric.reports import Neighbour, State, Tally, Verdict, all_nics
+from dra_driver.fabric.probe import path_tests
+from dra_driver.fabric.topology import blocks
 from tests.support import fabrics
 
 
 def found(reports, verdicts=None):
-    return findings.find(reports, verdicts or {}, topology.lay_out(reports, {}))
+    return findings.find(reports, verdicts or {}, blocks.lay_out(reports, {}))
 
 
 def groups(labels, key):
@@ -24,15 +26,15 @@ def groups(labels, key):
 
 def test_nodes_that_share_their_leaves_are_a_block_and_a_spine_joins_blocks():
     reports = fabrics.rails(2, 2, 4)
-    labels = topology.lay_out(reports, {}).labels
+    labels = blocks.lay_out(reports, {}).labels
     assert groups(labels, "block") == [["n0", "n1"], ["n2", "n3"]]
     assert groups(labels, "fabric") == [["n0", "n1", "n2", "n3"]]
     assert not found(reports)
     for name, nic in all_nics(reports).items():
         fabrics.change(reports, name, neighbour=nic.neighbour._replace(uplinks=()))
-    assert groups(topology.lay_out(reports, {}).labels, "fabric") == [["n0", "n1"], ["n2", "n3"]]
+    assert groups(blocks.lay_out(reports, {}).labels, "fabric") == [["n0", "n1"], ["n2", "n3"]]
     fabrics.set_path(reports, "n0/nic0", "n3/nic0", State.LOST)
-    assert len(groups(topology.lay_out(reports, {}).labels, "fabric")) == 1
+    assert len(groups(blocks.lay_out(reports, {}).labels, "fabric")) == 1
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_labels_stay_through_a_wrong_or_swapped_cable_and_any_silence(rails, per
     dice = random.Random(rails * per_block)
     for _ in range(150):
         reports = fabrics.rails(3, per_block, rails)
-        before, names = topology.lay_out(reports, {}).labels, sorted(all_nics(reports))
+        before, names = blocks.lay_out(reports, {}).labels, sorted(all_nics(reports))
         one, other = dice.sample(names, 2)
         if rails > 2 and dice.random() < 0.5:  # With 2 rails, a swap can look like a move.
             fabrics.swap(reports, one, other)
@@ -77,32 +79,32 @@ def test_labels_stay_through_a_wrong_or_swapped_cable_and_any_silence(rails, per
             fabrics.change(reports, one, neighbour=fabrics.nic(reports, other).neighbour)
         for name in dice.sample(names, dice.randrange(len(names) // 2)):
             fabrics.change(reports, name, neighbour=None)
-        assert topology.lay_out(reports, before).labels == before
+        assert blocks.lay_out(reports, before).labels == before
 
 
 def test_two_labels_on_the_same_leaves_become_one_and_one_on_two_sets_becomes_two():
     reports = fabrics.rails(2, 3, 4)
-    right = topology.lay_out(reports, {}).labels
+    right = blocks.lay_out(reports, {}).labels
     stray = {**right, "n0": right["n0"]._replace(block="earlier")}
-    assert topology.lay_out(reports, stray).labels == right
+    assert blocks.lay_out(reports, stray).labels == right
     merged = dict.fromkeys(right, right["n0"])
-    assert topology.lay_out(reports, merged).labels == right
+    assert blocks.lay_out(reports, merged).labels == right
 
 
 def test_a_node_that_is_moved_joins_its_new_block_and_a_new_leaf_renames_none():
     reports = fabrics.rails(2, 3, 4)
-    before = topology.lay_out(reports, {}).labels
+    before = blocks.lay_out(reports, {}).labels
     reports["n0"] = reports["n5"]
     for name in fabrics.on_leaf(reports, "leaf-1-0"):
         fabrics.change(reports, name, neighbour=Neighbour("replacement", "other"))
-    assert topology.lay_out(reports, before).labels == {**before, "n0": before["n5"]}
+    assert blocks.lay_out(reports, before).labels == {**before, "n0": before["n5"]}
 
 
 @given(st.text(max_size=64))
 def test_a_label_is_valid_whatever_the_switch_is_called(name):
     reports = fabrics.rails(1, 1, 1)
     fabrics.change(reports, "n0/nic0", neighbour=Neighbour("id", name))
-    for value in topology.lay_out(reports, {}).labels["n0"]:
+    for value in blocks.lay_out(reports, {}).labels["n0"]:
         assert re.fullmatch("[a-z0-9][a-z0-9-]{0,61}[a-z0-9]", value)
 
 
@@ -122,7 +124,7 @@ def test_a_switch_whose_nics_all_fail_is_named_once_in_their_place(reports, how)
         else:
             for peer in fabrics.nic(reports, name).paths.keys() - set(names):
                 fabrics.set_path(reports, name, peer, State.LOST)
-    verdicts = {name: Verdict("e1", (), True) for name in names if how == "black hole"}
+    verdicts = {name: Unreachable("e1", (), True) for name in names if how == "black hole"}
     assert [each[:2] for each in found(reports, verdicts)] == [(Kind.SWITCH_FAILED, "leaf-1-0")]
 
 
@@ -144,7 +146,10 @@ def test_a_path_is_reported_when_both_ends_say_so_and_a_dead_agent_is_only_silen
 
 
 def test_hitting_the_limit_is_said(reports):
-    verdicts = {"n0/nic0": Verdict("e", ("a", "b"), True), "n9/nic1": Verdict("e", ("a", "b"))}
+    verdicts = {
+        "n0/nic0": Unreachable("e", ("a", "b"), True),
+        "n9/nic1": Unreachable("e", ("a", "b")),
+    }
     *unreachable, limit = found(reports, verdicts)
     assert [each.subject for each in unreachable] == list(verdicts)
     assert (limit.kind, limit.nics) == (Kind.PROBE_LIMIT, ("n9/nic1",))
@@ -152,7 +157,7 @@ def test_hitting_the_limit_is_said(reports):
 
 @pytest.mark.parametrize(("nodes", "peers"), [(2, 1), (9, 8), (10, 8), (11, 8), (200, 8)])
 def test_a_check_costs_each_nic_a_few_peers(nodes, peers):
-    plan = checks.plan(all_nics(fabrics.rails(1, nodes, 2, probed=True)))
+    plan = path_tests.plan(all_nics(fabrics.rails(1, nodes, 2, probed=True)))
     sizes = [len(survey.peers) for devices in plan.values() for survey in devices.values()]
     assert sizes == [peers] * 2 * nodes
 
@@ -169,7 +174,7 @@ def test_a_check_costs_each_nic_a_few_peers(nodes, peers):
 )
 def test_a_checked_path_fails_on_what_both_its_ends_saw(there, back, problem):
     tallies = {
-        "a/0": {"b/0": Tally(10, *there), "c/0": Tally(10, 0, 0)},
-        "b/0": {"a/0": Tally(10, *back)},
+        "a/0": {"b/0": PathStats(10, *there), "c/0": PathStats(10, 0, 0)},
+        "b/0": {"a/0": PathStats(10, *back)},
     }
-    assert [each.problem for each in checks.outcomes(tallies)] == [problem]
+    assert [each.problem for each in path_tests.outcomes(tallies)] == [problem]

@@ -8,37 +8,37 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import native
 from dra_driver.demo import hosts
 from dra_driver.demo.hosts import link, write
 from dra_driver.host import names
 from dra_driver.host.discovery import Host, with_unique_names
-from dra_driver.host.survey import survey
 from dra_driver.model import ATTRIBUTES, NUMA_NODE, PCI_BUS_ID, PCIE_ROOT, device_of
 
 SWITCH = "pci0000:3a/0000:3a:00.0/0000:3b:00.0"
 
 
-def offers(tree):
-    return {offer.device.kernel_name: offer for offer in survey(Host(tree.root), native.DEFAULT)}
+def states(tree):
+    return {state.device.kernel_name: state for state in scan_once(Host(tree.root), native.DEFAULT)}
 
 
 def only(tree):
-    (offer,) = offers(tree).values()
-    return offer
+    (state,) = states(tree).values()
+    return state
 
 
-def has(offer, **expected):
-    assert {key: offer.device.attributes[key] for key in expected} == expected
+def has(state, **expected):
+    assert {key: state.device.attributes[key] for key in expected} == expected
 
 
 def test_an_infiniband_nic_has_every_attribute(tree):
     tree.add_gpu(f"{SWITCH}/0000:3c:00.0/0000:3d:00.0", numa=1)
     pkeys = {"ports/1/pkeys/1": "0x0000", "ports/1/pkeys/2": "0x8000", "ports/1/pkeys/10": "0x8001"}
     tree.add_nic("mlx5_0", f"{SWITCH}/0000:3c:01.0/0000:3e:00.0", netdev="ib0", numa=1, files=pkeys)
-    offer = only(tree)
-    assert offer.device.name == "pci-0000-3e-00-0"
-    assert offer.device.attributes == {
+    state = only(tree)
+    assert state.device.name == "pci-0000-3e-00-0"
+    assert state.device.attributes == {
         "rdmaDevice": "mlx5_0",
         "ifName": "ib0",
         "linkLayer": "InfiniBand",
@@ -87,10 +87,10 @@ def test_other_vendors_are_offered(tree, driver, layer, node_type, transport, gr
 
 def test_soft_roce_is_named_for_its_netdev_and_has_no_standard_attributes(tree):
     tree.add_nic("rxe0", None, netdev="Eth_0.100", link_layer="Ethernet", rate=2.5)
-    offer = only(tree)
-    assert offer.device.name == "eth-0-100"
-    has(offer, ifName="Eth_0.100", rateGbps=2, mtu=9000, vendorID="")
-    assert offer.device.attributes.keys() == {*ATTRIBUTES, "role", "rail"}
+    state = only(tree)
+    assert state.device.name == "eth-0-100"
+    has(state, ifName="Eth_0.100", rateGbps=2, mtu=9000, vendorID="")
+    assert state.device.attributes.keys() == {*ATTRIBUTES, "role", "rail"}
 
 
 def test_virtual_functions_and_sub_functions(tree):
@@ -99,7 +99,7 @@ def test_virtual_functions_and_sub_functions(tree):
     link(tree.add_nic("mlx5_1", "0000:3b:00.2", numa=-1).parent / "physfn", physical.parent)
     write(physical.parent, {"mlx5_core.sf.2/sfnum": 7})
     tree.add_nic("mlx5_2", physical.parent / "mlx5_core.sf.2", netdev="sf7", link_layer="Ethernet")
-    found = offers(tree)
+    found = states(tree)
     has(found["mlx5_0"], ifName="p0", isVF=False)
     has(found["mlx5_1"], isVF=True, pfAddress="0000:3b:00.0")
     assert NUMA_NODE not in found["mlx5_1"].device.attributes
@@ -145,7 +145,7 @@ def test_uverbs_is_found_through_ibdev_and_is_the_only_node_needed(tree):
     (tree.root / "dev/infiniband/by-ibdev").mkdir()
     for name in ("rdma_cm", "umad11", "uverbs0"):
         (tree.root / "dev/infiniband" / name).unlink()
-    found = offers(tree)
+    found = states(tree)
     assert [node.path for node in found["mlx5_0"].device.nodes(management=True)] == [
         "/dev/infiniband/uverbs11"
     ]
@@ -180,7 +180,7 @@ def test_gpus_are_told_apart_by_switch_then_numa_node(tree):
     tree.add_nic("same_switch", f"{SWITCH}/0000:3c:01.0/0000:3e:00.0")
     tree.add_nic("same_socket", "pci0000:10/0000:10:00.0/0000:11:00.0")
     tree.add_nic("other_socket", "pci0000:90/0000:90:00.0/0000:91:00.0", numa=1)
-    found = offers(tree)
+    found = states(tree)
     has(found["same_switch"], nearestGPU="0000:4f:00.0")
     has(found["same_socket"], nearestGPU="0000:42:00.0", pcieSwitch="")
     has(found["other_socket"], nearestGPU="")
@@ -204,7 +204,7 @@ def test_no_single_bad_file_hides_a_device(tree, harm):
             path.mkdir()
         elif harm != "remove":
             path.write_bytes(b"\xff\x00\x1b[2J" if harm == "garbage" else b"9" * 9000)
-        found = offers(tree)
+        found = states(tree)
         assert found.keys() == {"mlx5_0", "mlx5_1"}, path
         assert found["mlx5_1"].offered
         for value in found["mlx5_0"].device.attributes.values():
@@ -219,7 +219,7 @@ def test_a_blocked_device_is_listed_by_name(tree):
     tree.add_nic("mlx5_1", "0000:5c:00.0")
     (nic.directory / "ports/1/state").unlink()
     os.mkfifo(nic.directory / "ports/1/state")
-    found = offers(tree)
+    found = states(tree)
     assert (found["mlx5_0"].device.name, found["mlx5_0"].fault.reason) == (
         "pci-0000-3b-00-0",
         "Unresponsive",
@@ -250,9 +250,9 @@ def test_pkeys_stop_at_what_fits(tree):
 
 
 def test_the_sample_host_pairs_each_nic_with_its_own_gpu(tmp_path):
-    found = offers(hosts.gpu_server(tmp_path)).values()
-    assert len({offer.device.attributes["nearestGPU"] for offer in found}) == 8
-    assert all(offer.device.simulated for offer in found)
+    found = states(hosts.gpu_server(tmp_path)).values()
+    assert len({state.device.attributes["nearestGPU"] for state in found}) == 8
+    assert all(state.device.simulated for state in found)
 
 
 @given(st.text() | st.from_regex(r"[a-z]{1,70}-s[0-9]{1,3}", fullmatch=True))

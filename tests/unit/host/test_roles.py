@@ -11,12 +11,12 @@ from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend,
 FRONT = {"fe0", "fe1"}
 
 
-def rails(offers):
-    return {n: o.device.attributes["rail"] for n, o in offers.items() if o.role == "compute"}
+def rails(states):
+    return {n: o.device.attributes["rail"] for n, o in states.items() if o.role == "compute"}
 
 
-def gpus(offers):
-    return [o.device.attributes["nearestGPU"] for o in offers.values() if o.role == "compute"]
+def gpus(states):
+    return [o.device.attributes["nearestGPU"] for o in states.values() if o.role == "compute"]
 
 
 @pytest.mark.parametrize(
@@ -28,10 +28,10 @@ def gpus(offers):
 def test_storage_ports_between_the_rails_are_front_end(tree, card, layer):
     add_rails(tree, first=0x20, link_layer=layer)
     add_card(tree, "fe", "1b", **card)
-    offers = look(tree)
-    assert frontend(offers) == FRONT
-    assert rails(offers) == {f"rail{n}": n for n in range(8)}
-    assert not reasons(offers)
+    states = look(tree)
+    assert frontend(states) == FRONT
+    assert rails(states) == {f"rail{n}": n for n in range(8)}
+    assert not reasons(states)
 
 
 @pytest.mark.parametrize(("harm", "reason"), [("slow", "SlowLink"), ("dead", "LinkDown")])
@@ -42,9 +42,9 @@ def test_rails_that_are_slow_or_dead_from_the_start_are_faults(tree, harm, reaso
     for nic in nics[:count]:
         nic.set_rate(100)
         nic.set_state("DOWN" if harm == "dead" else "ACTIVE")
-    offers = look(tree)
-    assert frontend(offers) == FRONT
-    assert reasons(offers) == {f"rail{n}": reason for n in range(count)}
+    states = look(tree)
+    assert frontend(states) == FRONT
+    assert reasons(states) == {f"rail{n}": reason for n in range(count)}
 
 
 @pytest.mark.parametrize("layer", ["Ethernet", "InfiniBand"])
@@ -109,30 +109,30 @@ def test_routers_that_advertise_on_every_rail_make_none_an_uplink(tree):
     write(tree.root, {"proc/net/ipv6_route": "\n".join(f"{route} rail{n}" for n in range(4))})
     with (tree.root / "proc/net/route").open("a") as table:  # This one is from DHCP.
         table.write("rail0 00000000 0100000A 0003 0 0 200 00000000 0 0 0\n")
-    offers = look(tree, {"name": "rails", "exclude": {"defaultRoute": True}})
-    assert {name for name, offer in offers.items() if not offer.offered} == {"uplink"}
-    assert frontend(offers) == {"uplink"}
+    states = look(tree, {"name": "rails", "exclude": {"defaultRoute": True}})
+    assert {name for name, state in states.items() if not state.offered} == {"uplink"}
+    assert frontend(states) == {"uplink"}
 
 
 def test_a_vf_has_the_role_and_rail_of_its_pf(tree):
     nics = add_rails(tree, 4)
     add_vf(tree, "vf", "0000:22:00.2", nics[2], device="101e")
     add_vf(tree, "fevf", "0000:1b:00.4", add_card(tree, "fe", "1b")[0], device="101e", **ETHERNET)
-    offers = look(tree)
-    assert rails(offers) == {"rail0": 0, "rail1": 1, "rail2": 2, "vf": 2, "rail3": 3}
-    assert frontend(offers) == {*FRONT, "fevf"}
+    states = look(tree)
+    assert rails(states) == {"rail0": 0, "rail1": 1, "rail2": 2, "vf": 2, "rail3": 3}
+    assert frontend(states) == {*FRONT, "fevf"}
 
 
 def test_a_groups_role_and_own_attributes_win_and_the_rails_close_up(tree):
     add_rails(tree, 3)
-    offers = look(
+    states = look(
         tree,
         {"name": "storage", "match": {"ifName": "rail0"}, "role": "frontend"},
         {"name": "own", "match": {"ifName": "rail1"}, "attributes": {"rail": 7}},
         {"name": "rest", "match": {"role": "compute"}},
     )
-    assert rails(offers) == {"rail1": 7, "rail2": 1}
-    assert "rail" not in offers["rail0"].device.attributes
+    assert rails(states) == {"rail1": 7, "rail2": 1}
+    assert "rail" not in states["rail0"].device.attributes
 
 
 def test_attributes_that_do_not_fit_are_left_out_in_order(tmp_path):
@@ -158,11 +158,11 @@ def test_attributes_that_do_not_fit_are_left_out_in_order(tmp_path):
     ],
 )
 def test_each_sample_host(tmp_path, name, compute, front, gpu_count, distance):
-    offers = {n: o for n, o in look(samples.build(name, tmp_path)).items() if o.offered}
-    assert list(rails(offers).values()) == list(range(compute))
-    assert len(frontend(offers)) == front
-    assert list(Counter(gpus(offers)).values()) == [compute // gpu_count] * gpu_count
-    assert {offers[name].device.attributes["gpuDistance"] for name in rails(offers)} == {distance}
+    states = {n: o for n, o in look(samples.build(name, tmp_path)).items() if o.offered}
+    assert list(rails(states).values()) == list(range(compute))
+    assert len(frontend(states)) == front
+    assert list(Counter(gpus(states)).values()) == [compute // gpu_count] * gpu_count
+    assert {states[name].device.attributes["gpuDistance"] for name in rails(states)} == {distance}
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,19 @@ import json
 
 import pytest
 
+from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.publish import slices
 from dra_driver.controller.cache import nodes
-from dra_driver.controller.explain.supply import Stock
-from dra_driver.model import ATTRIBUTES, WITHHELD_ANNOTATION, Device, Fault, Group, Offer, Reason
-from dra_driver.node.dra import slices
-from dra_driver.node.inventory.tracker import Snapshot
+from dra_driver.controller.explain.supply import Capacity
+from dra_driver.model import (
+    ATTRIBUTES,
+    WITHHELD_ANNOTATION,
+    Device,
+    DeviceState,
+    Fault,
+    Group,
+    Reason,
+)
 
 NO_FAULT = (Reason.HELD, Reason.EXTENDED_RESOURCE_ONLY)
 # 828e34b drops the whole annotation if one `reason` is not among these.
@@ -19,15 +27,15 @@ FIRST_RELEASE_FAULTS = {
 
 
 def published(*reasons):
-    offers = {
-        f"nic{n}": Offer(
+    states = {
+        f"nic{n}": DeviceState(
             device=Device(name=f"nic{n}", attributes=ATTRIBUTES),
             group=Group(name="g"),
             fault=Fault(reason, "why"),
         )
         for n, reason in enumerate(reasons)
     }
-    (content,) = slices.contents(Snapshot(offers=offers), {}, slices.Features(taints=True))
+    (content,) = slices.contents(Snapshot(states=states), {}, slices.Features(taints=True))
     return content
 
 
@@ -42,7 +50,7 @@ def test_each_fault_reads_back_and_is_a_fault_to_the_first_release_too(reason):
     content = published(reason)
     assert content.withheld[0]["reason"] in FIRST_RELEASE_FAULTS or reason is Reason.CORDONED
     assert read(content)["nic0"].fault == Fault(reason, "why")
-    assert Stock("n", read(content).values(), {}).usable("") == 0
+    assert Capacity("n", read(content).values(), {}).usable("") == 0
 
 
 @pytest.mark.parametrize("field", ["reason", "exactReason"])
@@ -51,7 +59,7 @@ def test_an_unknown_reason_means_unavailable_and_hides_no_other_entry(field):
     content.withheld[0][field] = "Molten"
     nics = read(content)
     assert [nic.fault.reason for nic in nics.values()] == ["Unavailable", "Flapping"]
-    assert Stock("n", nics.values(), {}).describe("") == "0 free, 1 flapping, 1 unavailable"
+    assert Capacity("n", nics.values(), {}).describe("") == "0 free, 1 flapping, 1 unavailable"
 
 
 def test_a_tainted_device_is_not_free_even_if_its_entry_is_mangled():

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from dra_driver.agent.publish.slices import Features
 from dra_driver.controller.cache import claims, devices, nodes
 from dra_driver.controller.cache.placement import Placement
 from dra_driver.controller.explain import answers, cel, turns
@@ -12,7 +13,6 @@ from dra_driver.controller.explain.answers import Answer
 from dra_driver.controller.explain.view import View
 from dra_driver.demo import objects
 from dra_driver.model import DRIVER, PCIE_ROOT
-from dra_driver.node.dra.slices import Features
 from tests.support import scenarios
 from tests.support.scenarios import GPUS, NIC
 

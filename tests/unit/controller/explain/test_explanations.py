@@ -9,6 +9,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.publish import slices
+from dra_driver.agent.publish.slices import Features
 from dra_driver.controller.cache import claims, nodes, selectors
 from dra_driver.controller.cache.selectors import Scope
 from dra_driver.controller.explain import explanations
@@ -18,14 +21,11 @@ from dra_driver.model import (
     DRIVER,
     WITHHELD_ANNOTATION,
     Device,
+    DeviceState,
     Fault,
     Group,
-    Offer,
     Reason,
 )
-from dra_driver.node.dra import slices
-from dra_driver.node.dra.slices import Features
-from dra_driver.node.inventory.tracker import Snapshot
 
 OURS = f'device.driver == "{DRIVER}"'
 DOWN = Fault(Reason.LINK_DOWN, "link down")
@@ -53,10 +53,10 @@ CLASSES = {
 
 def nics(*devices, shares=1, features=None):
     """Each device is a group's name and a fault."""
-    offers = {}
+    states = {}
     for n, (group, fault) in enumerate(devices):
         device = Device(name=f"nic{n}", attributes={**ATTRIBUTES, "group": group})
-        offers[device.name] = Offer(
+        states[device.name] = DeviceState(
             device=device, group=Group(name=group, shares=shares), fault=fault
         )
     published = [
@@ -64,7 +64,7 @@ def nics(*devices, shares=1, features=None):
             "metadata": {"annotations": {WITHHELD_ANNOTATION: json.dumps(content.withheld)}},
             "spec": {"pool": {"name": "n1", "generation": 1}, "devices": content.devices},
         }
-        for content in slices.contents(Snapshot(offers=offers), {}, features or Features())
+        for content in slices.contents(Snapshot(states=states), {}, features or Features())
     ]
     return nodes.nics_of(map(nodes.read_slice, published))
 

@@ -1,0 +1,1 @@
+"""Decides who may have a device, and is the ledger's only writer."""

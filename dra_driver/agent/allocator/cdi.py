@@ -1,0 +1,168 @@
+"""CDI specs: how a runtime learns what to put in a container. They are derived, never trusted."""
+
+import json
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.monitor import shared_pools
+from dra_driver.agent.monitor.monitor import RESCAN_SECONDS, Monitor
+from dra_driver.model import DRIVER, Device, DeviceNode, Error, Grant, Pool, claim_grant_id
+from dra_driver.runtime import exhaustion, files
+from dra_driver.runtime.logs import LastError
+from dra_driver.runtime.threads import wakeups
+
+log = logging.getLogger(__name__)
+
+# The first version that lets a name start with a digit, as a UID can. containerd 1.7.0 reads it.
+_VERSION = "0.5.0"
+_KIND = f"{DRIVER}/nic"
+_PREFIX = f"{DRIVER}-"
+_CLAIM_DEVICE = re.compile(r"([a-z0-9-]+)_\d+_.+")
+
+
+def device_ids(grant: Grant) -> list[str]:
+    """Returns one for each holding, since containers pick by request. Pod status shows these."""
+    return [f"{_KIND}={name}" for name in _names(grant)]
+
+
+def pool_id(pool: Pool) -> str:
+    return f"{_KIND}={_pool_name(pool)}"
+
+
+class Specs:
+    """Specs keeps this driver's specs in one directory true, and touches no other file there."""
+
+    def __init__(self, directory: Path, monitor: Monitor, ledger: Ledger) -> None:
+        self._directory = directory
+        self._monitor = monitor
+        self._ledger = ledger
+        self._synced_for: object = None
+        self._condition = LastError(log)
+
+    def write(self, grant: Grant) -> None:
+        """Writes from today's hardware: a reboot can renumber uverbs nodes and rename devices."""
+        edits = {}
+        for name, granted in zip(_names(grant), grant.holdings, strict=True):
+            state = self._monitor.snapshot.states.get(granted.device.name)
+            if not state or state.gone or not state.device.uverbs:
+                self.remove(grant.id)  # its old number may now be another NIC's
+                raise Error(
+                    f"{granted.device.label} is no longer on this node, or has no uverbs node: "
+                    "run `rdma-dra doctor` there, or delete the pod to get another device"
+                )
+            nodes = state.device.nodes(management=granted.management)
+            edits[name] = _edits([state.device], nodes)
+        self._write(grant.id, edits)
+
+    def write_pool(self, pool: Pool) -> None:
+        name, devices = _pool_name(pool), shared_pools.members(self._monitor.snapshot, pool)
+        if devices:
+            self._write(name, {name: _edits(devices, shared_pools.nodes(devices))})
+        else:
+            self.remove(name)
+
+    def remove(self, spec_id: str) -> None:
+        self._unlink(self._path(spec_id))
+
+    def devices_in(self, grant_id: str) -> frozenset[str] | None:
+        """Returns the devices that a claim's spec names, as a witness for a damaged grant."""
+        try:
+            spec = json.loads(Path(self._path(grant_id)).read_bytes())
+            matches = [_CLAIM_DEVICE.fullmatch(device["name"]) for device in spec["devices"]]
+        except (OSError, ValueError, LookupError, TypeError):
+            return None
+        return frozenset(match[1] for match in matches if match) or None
+
+    def sync(self, *, with_pools: bool) -> None:
+        """Makes the directory match the ledger. The kubelet does not ask again for a lost spec."""
+        snapshot = self._monitor.snapshot
+        hardware = snapshot.config, [(o.device, o.gone) for o in snapshot.states.values()]
+        problems = []
+        with self._ledger.transaction():
+            served = snapshot.config.pools if with_pools else ()
+            for repair in self._repairs(served, rewrite=hardware != self._synced_for):
+                try:
+                    repair()
+                except Error as error:
+                    problems.append(str(error))
+        self._synced_for = None if problems else hardware
+        if problems:
+            self._condition.set(problems[0])
+        else:
+            self._condition.clear()
+
+    def run(self, stop: threading.Event, *, with_pools: bool) -> None:
+        wake = threading.Event()
+        self._monitor.changed.connect(wake)
+        for _ in wakeups(wake, stop, every=RESCAN_SECONDS):
+            self.sync(with_pools=with_pools)
+
+    def _repairs(self, served: Iterable[Pool], *, rewrite: bool) -> Iterator[Callable[[], None]]:
+        paths = self._directory.glob(f"{_PREFIX}*")
+        unwanted = {path.name.removeprefix(_PREFIX) for path in paths}
+        for grant in self._ledger.grants():
+            if grant.claim and (rewrite or f"{grant.id}.json" not in unwanted):
+                yield partial(self.write, grant)
+            unwanted.discard(f"{grant.id}.json")
+        for pool in served:
+            yield partial(self.write_pool, pool)
+            unwanted.discard(f"{_pool_name(pool)}.json")
+        for name in unwanted - {f"{grant_id}.json" for grant_id in self._ledger.doubts()}:
+            yield partial(self._unlink, f"{self._directory}/{_PREFIX}{name}")
+
+    def _unlink(self, path: str) -> None:
+        try:
+            files.remove(path)
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _path(self, spec_id: str) -> str:
+        return f"{self._directory}/{_PREFIX}{spec_id}.json"
+
+    def _write(self, spec_id: str, edits: Mapping[str, Mapping[str, Any]]) -> None:
+        devices = [{"name": name, "containerEdits": each} for name, each in edits.items()]
+        data = json.dumps({"cdiVersion": _VERSION, "kind": _KIND, "devices": devices}).encode()
+        try:
+            try:  # not synced: the directory is a tmpfs, and is rebuilt at start
+                files.replace(self._path(spec_id), data, durable=False, mode=0o644)
+            except FileNotFoundError:
+                self._directory.mkdir(parents=True, exist_ok=True)
+                files.replace(self._path(spec_id), data, durable=False, mode=0o644)
+        except OSError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: OSError) -> Error:
+        if exhaustion.is_ours(error):
+            return exhaustion.refusal(error)
+        return Error(
+            f"cannot write CDI specs in {self._directory} ({error.strerror}): "
+            "check that --cdi-dir is mounted read-write and has space"
+        )
+
+
+def _names(grant: Grant) -> list[str]:
+    uid = grant.id.removeprefix(claim_grant_id(""))
+    return [f"{granted.device.name}_{n}_{uid}" for n, granted in enumerate(grant.holdings)]
+
+
+def _pool_name(pool: Pool) -> str:
+    return f"pool-{pool.resource_name.replace('/', '_')}"
+
+
+def _edits(devices: Iterable[Device], nodes: Iterable[DeviceNode]) -> dict[str, Any]:
+    return {
+        "env": ["=".join(device.variable) for device in devices],
+        "deviceNodes": [_node(node) for node in nodes],
+    }
+
+
+def _node(node: DeviceNode) -> dict[str, Any]:
+    # Without numbers the runtime looks the node up on the host.
+    numbers = {"type": "c", "major": node.major, "minor": node.minor} if node.major else {}
+    return {"path": node.path, "permissions": "rw", "fileMode": 0o666, **numbers}

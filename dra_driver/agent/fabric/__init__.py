@@ -1,0 +1,1 @@
+"""The node's switch ports, its prober and its RdmaNode."""

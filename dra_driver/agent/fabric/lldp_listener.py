@@ -1,0 +1,89 @@
+"""Hears what the switches of the node's Ethernet NICs announce."""
+
+import contextlib
+import logging
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_driver.agent.fabric.neighbours import Neighbours
+from dra_driver.fabric.topology import lldp
+from dra_driver.host import lldp_socket
+from dra_driver.model import Device
+from dra_driver.runtime.exhaustion import raise_if_ours
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 2.0
+_PAUSE_SECONDS = 0.1  # This bounds what a flood of frames can cost.
+_FRAME_BYTES = 9216
+
+
+class _Ear(NamedTuple):
+    identity: object
+    handle: socket.socket | None  # There is none if this netdev cannot be listened to.
+
+
+class LldpListener:
+    """LldpListener keeps a socket on each netdev, and opens it again when the netdev is new."""
+
+    def __init__(
+        self, root: Path, devices: Callable[[], Mapping[str, Device]], neighbours: Neighbours
+    ) -> None:
+        self._root = root
+        self._devices = devices
+        self._neighbours = neighbours
+        self._ears: dict[str, _Ear] = {}
+
+    def run(self, stop: threading.Event) -> None:
+        due = 0.0
+        while not stop.wait(_PAUSE_SECONDS):
+            if time.monotonic() >= due:
+                self._follow_netdevs()
+                due = time.monotonic() + _LOOK_SECONDS
+            poller = select.poll()
+            for _, handle in self._ears.values():
+                if handle:
+                    poller.register(handle, select.POLLIN)
+            if poller.poll(1000 * _LOOK_SECONDS):
+                self._read()
+        for name in list(self._ears):
+            self._close(name)
+
+    def _read(self) -> None:
+        for name, (_, handle) in self._ears.items():
+            # A socket reports once that its netdev went down, and hears again when it is up.
+            with contextlib.suppress(OSError):
+                if handle and (announcement := lldp.parse(handle.recv(_FRAME_BYTES))):
+                    self._neighbours.hear(name, announcement, time.monotonic())
+
+    def _follow_netdevs(self) -> None:
+        wanted = {name: _netdev(device) for name, device in self._devices().items()}
+        for name in self._ears.keys() - wanted.keys():
+            self._close(name)
+        for name, netdev in wanted.items():
+            identity = lldp_socket.identity(self._root, netdev) if netdev else None
+            if name in self._ears and self._ears[name].identity == identity:
+                continue
+            self._close(name)
+            try:
+                handle = lldp_socket.listen(self._root, netdev) if identity else None
+            except OSError as error:
+                raise_if_ours(error)
+                log.info("%s: cannot listen for LLDP on %s: %s", name, netdev, error.strerror)
+                handle = None
+            self._ears[name] = _Ear(identity, handle)
+
+    def _close(self, name: str) -> None:
+        if (ear := self._ears.pop(name, None)) and ear.handle:
+            ear.handle.close()
+
+
+def _netdev(device: Device) -> str:
+    """A bond can have a switch for each member, so the first member speaks for it."""
+    members = sorted(set(device.netdevs) - {device.netdev}) if device.bonded else []
+    return members[0] if members else device.netdev

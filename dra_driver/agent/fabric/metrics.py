@@ -1,0 +1,57 @@
+"""The metrics of the node's probes and neighbours."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from dra_driver.agent.fabric.reconciler import FabricReconciler
+from dra_driver.fabric.api import OFF, device_in, node_of
+
+_PREFIX = "rdma_dra_probe"
+_PATH = ("device", "peer_node", "peer_device")
+
+
+class FabricCollector(Collector):
+    """FabricCollector reports what the exchange has in memory, so a scrape waits for nothing."""
+
+    def __init__(self, exchange: FabricReconciler) -> None:
+        self._exchange = exchange
+
+    def collect(self) -> Iterator[Metric]:
+        report = self._exchange.report
+        text = "The switch port at the far end of its cable"
+        ends = GaugeMetricFamily(
+            "rdma_dra_device_neighbour_info", text, labels=["device", "switch", "switch_port"]
+        )
+        text = "1 while it is probed, and otherwise 0 with the reason"
+        active = GaugeMetricFamily(f"{_PREFIX}_active", text, labels=["device", "reason"])
+        text = "1 while witnesses have shown that it reaches nobody, withheld or not"
+        unreachable = GaugeMetricFamily(f"{_PREFIX}_unreachable", text, labels=["device"])
+        for name, nic in report.nics.items():
+            if nic.neighbour:
+                ends.add_metric([name, nic.neighbour.switch, nic.neighbour.port], 1)
+            if nic.rail and report.mode != OFF:
+                active.add_metric([name, nic.unprobed.partition(": ")[0]], bool(nic.address))
+                unreachable.add_metric([name], bool(nic.verdict))
+        yield from (ends, active, unreachable, *self._paths())
+
+    def _paths(self) -> Iterator[Metric]:
+        sized = [*_PATH, "size"]
+        answered = CounterMetricFamily(f"{_PREFIX}_answered", "Probes that came back", labels=sized)
+        lost = CounterMetricFamily(f"{_PREFIX}_lost", "Probes unanswered for 5 s", labels=sized)
+        text = "The time for a probe to come back, with both probers' own"
+        trips = SummaryMetricFamily(f"{_PREFIX}_round_trip_seconds", text, labels=_PATH)
+        for name, paths in self._exchange.prober.totals.items():
+            for peer, totals in paths.items():
+                labels = [name, node_of(peer), device_in(peer)]
+                for index, size in enumerate(("small", "full")):
+                    answered.add_metric([*labels, size], totals.answered[index])
+                    lost.add_metric([*labels, size], totals.lost[index])
+                trips.add_metric(labels, sum(totals.answered), totals.seconds)
+        yield from (answered, lost, trips)

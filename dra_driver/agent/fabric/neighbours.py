@@ -1,0 +1,69 @@
+"""Each cable's far end. One is forgotten when it expires or the cable moves, and not otherwise."""
+
+import logging
+import threading
+from collections.abc import Collection, Mapping
+
+from dra_driver.agent.monitor.fabric_cache import NeighbourEntry
+from dra_driver.fabric.api import Neighbour
+from dra_driver.fabric.topology.lldp import Announcement
+from dra_driver.runtime.threads import Signal
+
+log = logging.getLogger(__name__)
+
+
+class Neighbours:
+    """Neighbours is safe to share between threads. Times are by the monotonic clock."""
+
+    def __init__(self) -> None:
+        self.changed = Signal()
+        self.known: Mapping[str, NeighbourEntry] = {}  # This is replaced, and never changed.
+        self._lock = threading.Lock()
+        self._heard_at: dict[str, float] = {}
+        self._confirmed: set[str] = set()  # These have spoken since we started and since a drop.
+        self._dropped: set[str] = set()
+
+    def recall(self, known: Mapping[str, NeighbourEntry], now: float) -> None:
+        """Gives each its whole lifetime again, since nobody was listening meanwhile."""
+        with self._lock:
+            self.known, self._heard_at = known, dict.fromkeys(known, now)
+
+    def link_dropped(self, name: str) -> None:
+        with self._lock:
+            self._confirmed.discard(name)
+            self._dropped.add(name)
+
+    def hear(self, name: str, announcement: Announcement, now: float) -> None:
+        """While one switch port keeps speaking, a second voice on the same cable is ignored."""
+        neighbour, seconds = announcement
+        with self._lock:
+            old = self.known.get(name)
+            same = old and (old.neighbour.id, old.neighbour.port) == (neighbour.id, neighbour.port)
+            if same or (seconds and name not in self._confirmed):
+                self._set(name, NeighbourEntry(neighbour, seconds) if seconds else None, now)
+
+    def answer(self, name: str, neighbour: Neighbour | None, now: float) -> None:
+        """Takes the result of a query. Silence changes nothing, unless the link has dropped."""
+        with self._lock:
+            if neighbour or name in self._dropped:
+                self._set(name, neighbour and NeighbourEntry(neighbour), now)
+
+    def expire(self, deaf: Collection[str], now: float) -> None:
+        """Stops the clock of each NIC that can hear nothing, so that a dead switch is named."""
+        with self._lock:
+            for name, heard in self.known.items():
+                if name in deaf:
+                    self._heard_at[name] = now
+                elif heard.seconds and now - self._heard_at[name] > heard.seconds:
+                    self._set(name, None, now)
+
+    def _set(self, name: str, heard: NeighbourEntry | None, now: float) -> None:
+        self._heard_at[name] = now
+        self._dropped.discard(name)
+        self._confirmed = self._confirmed | {name} if heard else self._confirmed - {name}
+        if heard == self.known.get(name):
+            return
+        log.info("%s: its cable leads to %s", name, heard.neighbour if heard else "no known switch")
+        others = {key: value for key, value in self.known.items() if key != name}
+        self.known = others | {name: heard} if heard else others
+        self.changed.send()

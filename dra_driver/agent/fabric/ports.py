@@ -1,0 +1,95 @@
+"""The node's cables, one for each physical function, and which of them may be touched now."""
+
+import stat
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.fabric.api import CORDONED
+from dra_driver.model import COMPUTE, Device, DeviceState, Reason
+
+_TRANSPORTS = ("ib", "roce")
+
+
+class Port(NamedTuple):
+    """Port is a physical function with a device on offer. Its VFs share what is found of it."""
+
+    state: DeviceState  # This is the function's own device, or else its first VF.
+    rail: str
+    busy: str  # This says why we must have nothing open on it.
+
+    @property
+    def device(self) -> Device:
+        return self.state.device
+
+    @property
+    def down(self) -> bool:
+        fault = self.state.fault
+        return bool(fault and fault.alarming and not (self.state.link.active or self.busy))
+
+
+def in_pods(ledger: Ledger, *, exclusive: bool) -> set[str]:
+    """Returns the devices that leave for their pods, as all do in exclusive RDMA netns mode.
+
+    A grant comes before its sandbox, so we let go before the move is asked for.
+    """
+    return {
+        name
+        for name, holders in ledger.held().items()
+        for _, granted in holders
+        if exclusive or (granted.network and granted.network.type == "move")
+    }
+
+
+def of(snapshot: Snapshot, away: Collection[str], *, reloading: bool) -> dict[str, Port]:
+    functions: dict[str, list[DeviceState]] = defaultdict(list)
+    for state in snapshot.states.values():
+        functions[state.device.function_name].append(state)
+    found, rails = {}, 0
+    for name, states in functions.items():
+        first = min(states, key=lambda state: state.device.virtual)
+        offered = [state for state in states if state.offered]
+        if not offered:
+            continue
+        # A device with no room for the attribute still has its place among the compute NICs.
+        compute = offered[0].role == COMPUTE
+        rail = str(offered[0].device.attributes.get("rail", rails)) if compute else ""
+        rails += compute
+        busy = "its driver is being replaced" if reloading else _busy(first, away)
+        found[name] = Port(first, rail, busy)
+    return found
+
+
+def why_unprobed(cable: Port, root: Path) -> str:
+    device = cable.device
+    if not cable.rail:
+        return "it is a front-end port"
+    if cable.busy:
+        return cable.busy
+    if not cable.state.link.active:
+        return "its link is down"
+    if cable.state.trouble and cable.state.trouble.reason is Reason.UNRESPONSIVE:
+        return "its driver does not answer"
+    if device.attributes["transport"] not in _TRANSPORTS:
+        return "only InfiniBand and RoCE have the datagrams that probes use"
+    if not are_real(root, device, [device.uverbs.path] if device.uverbs else []):
+        return "it is simulated, or its uverbs node is not a device"
+    return ""
+
+
+def are_real(root: Path, device: Device, paths: Sequence[str]) -> bool:
+    """Keeps a sample host or a bundle from opening this machine's device of the same name."""
+    try:
+        modes: Iterable[int] = [Path(f"{root}{path}").stat().st_mode for path in paths]
+    except OSError:
+        return False
+    return bool(paths) and not device.simulated and all(map(stat.S_ISCHR, modes))
+
+
+def _busy(state: DeviceState, away: Collection[str]) -> str:
+    if state.fault and state.fault.reason is Reason.CORDONED:
+        return CORDONED
+    return "a pod has it in its own network namespace" if state.device.name in away else ""

@@ -1,0 +1,179 @@
+"""Runs the prober as a child process, so that a verbs library can neither crash nor stall us."""
+
+import contextlib
+import json
+import logging
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dra_driver.fabric.api import PathStats, PathTest, State, StatsByPeer
+from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, View
+from dra_driver.runtime.logs import LastError
+from dra_driver.runtime.threads import Signal
+
+log = logging.getLogger(__name__)
+
+_FRESH_SECONDS = 3.0
+_SILENT_BEATS, _FIRST_BEATS = 10, 60  # A frozen child is killed, since it could block an unload.
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
+_ENVIRONMENT = {
+    "RDMAV_ALLOW_DISASSOC_DESTROY": "1",  # It can then close a device that has been removed.
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+class Order(NamedTuple):
+    """Order is what the child is to do with one NIC. `port` has the fields of its `Port`."""
+
+    port: tuple[str, int, str, str, str, int]
+    peers: Mapping[str, str]
+    surveys: Mapping[str, PathTest]
+
+
+class Sighting(NamedTuple):
+    """Sighting is the child's word on one NIC: a view, or else why it has none."""
+
+    view: View | None = None
+    problem: str = ""
+    network: str = ""
+    results: Mapping[str, StatsByPeer] = {}
+
+
+class Totals(NamedTuple):
+    """Totals counts one path's small and full probes, and sums their round trips."""
+
+    answered: Sequence[int]
+    lost: Sequence[int]
+    seconds: float
+
+
+class Prober:
+    """Prober has a child only once there is a NIC to probe. It sends `changed` with its news."""
+
+    def __init__(self, root: Path, on_port_event: Callable[[str], None]) -> None:
+        """`on_port_event` gets the kernel's name for a device whose port has changed."""
+        self.changed = Signal()
+        self.totals: Mapping[str, Mapping[str, Totals]] = {}
+        self._root = root
+        self._on_port_event = on_port_event
+        self._needed = threading.Event()
+        self._lock = threading.Lock()
+        self._channel: socket.socket | None = None
+        self._orders: Mapping[str, Order] = {}
+        self._sent: object = None
+        self._latest: tuple[float, Mapping[str, Sighting]] | None = None
+        self._condition = LastError(log, "the prober runs again")
+
+    def order(self, orders: Mapping[str, Order]) -> None:
+        """Never blocks. Orders that the child cannot take now go with its next message."""
+        with self._lock:
+            self._orders = orders
+            self._flush()
+        if orders:
+            self._needed.set()
+
+    def sighting(self, name: str) -> Sighting:
+        latest = self._latest
+        if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
+            return Sighting(problem="its prober is stalled: look for a node that is short of CPU")
+        problem = self._condition.problem or "its prober is starting"
+        return (latest and latest[1].get(name)) or Sighting(problem=problem)
+
+    def run(self, stop: threading.Event) -> None:
+        pause = _FIRST_RETRY_SECONDS
+        self._needed.wait()
+        while not stop.is_set():
+            started = time.monotonic()
+            ending = self._run_child(stop)
+            if stop.is_set():
+                return
+            self._condition.set(f"the prober {ending}: see the agent's log")
+            self._latest, self.totals = None, {}
+            self.changed.send()
+            lasted = time.monotonic() - started > _LAST_RETRY_SECONDS
+            pause = _FIRST_RETRY_SECONDS if lasted else min(2 * pause, _LAST_RETRY_SECONDS)
+            stop.wait(pause)
+
+    def _run_child(self, stop: threading.Event) -> str:
+        """Returns how it ended."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        command = [sys.executable, "-m", "dra_driver.agent.fabric.probe_child", str(self._root)]
+        environment = os.environ | _ENVIRONMENT
+        with ours:
+            with theirs:
+                child = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
+            log.info("started the prober as process %d", child.pid)
+            try:
+                with self._lock:
+                    self._channel, self._sent = ours, None
+                    self._flush()
+                hung = self._listen(ours, stop)
+            finally:
+                with self._lock:
+                    self._channel = None
+                child.kill()
+        return "hung, and was killed" if hung else f"ended with status {child.wait()}"
+
+    def _listen(self, channel: socket.socket, stop: threading.Event) -> bool:
+        """Counts silent seconds one by one, so that our own stall is not taken for the child's."""
+        patience, raw = _FIRST_BEATS, None
+        poller = select.poll()
+        poller.register(channel, select.POLLIN)
+        while patience and not stop.is_set():
+            if not poller.poll(1000):
+                patience -= 1
+                continue
+            try:
+                message = json.loads(channel.recv(MESSAGE_BYTES))
+            except (ValueError, ConnectionError):
+                return False
+            if "event" in message:
+                self._on_port_event(message["event"])
+                continue
+            patience, before, raw = _SILENT_BEATS, raw, message["nics"]
+            same = self._latest and raw == before
+            sightings = self._latest[1] if self._latest and same else _sightings(raw)
+            self._latest = message["at"], sightings
+            if "totals" in message:
+                self.totals = _totals(message["totals"])
+            with self._lock:
+                self._flush()
+            if not same:
+                self._condition.clear()
+                self.changed.send()
+        return not patience
+
+    def _flush(self) -> None:
+        if self._channel and self._orders != self._sent:
+            document = {name: order._asdict() for name, order in self._orders.items()}
+            with contextlib.suppress(OSError):
+                self._channel.send(json.dumps(document).encode(), socket.MSG_DONTWAIT)
+                self._sent = self._orders
+
+
+def _sightings(nics: Mapping[str, Any]) -> dict[str, Sighting]:
+    return {name: _sighting(item) for name, item in nics.items()}
+
+
+def _sighting(item: Mapping[str, Any]) -> Sighting:
+    if "problem" in item:
+        return Sighting(problem=item["problem"])
+    address, states, episode, reached = item["view"]
+    view = View(address, {peer: State(each) for peer, each in states.items()}, episode, reached)
+    results = {
+        survey: {peer: PathStats(*tally) for peer, tally in tallies.items()}
+        for survey, tallies in item["results"].items()
+    }
+    return Sighting(view, "", item["network"], results)
+
+
+def _totals(nics: Mapping[str, Any]) -> dict[str, dict[str, Totals]]:
+    return {name: {peer: Totals(*each) for peer, each in own.items()} for name, own in nics.items()}

@@ -1,0 +1,97 @@
+"""Writes the node's report into its RdmaNode, and only when it differs from what is there."""
+
+import logging
+import threading
+import time
+from http import HTTPStatus
+
+from dra_driver.agent.monitor.node_watch import NodeWatch
+from dra_driver.agent.monitor.rdma_node_watch import RdmaNodeWatch
+from dra_driver.fabric import documents
+from dra_driver.fabric.api import RdmaNodeStatus
+from dra_driver.kube.client import RDMA_NODES, ApiError, Client, retry_forever
+from dra_driver.kube.device_status import NODE_MANAGER
+from dra_driver.runtime.logs import LastError
+from dra_driver.runtime.threads import wakeups
+
+log = logging.getLogger(__name__)
+
+_RECHECK_SECONDS = 5.0
+_PAUSE_SECONDS = 0.2  # This bounds what a flapping path can cost the API server.
+_ECHO_SECONDS = 30.0  # The watch should have shown us our own write by then.
+_REFUSED_SECONDS = 60.0
+_LASTING = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
+class Publisher:
+    """Publisher has its own thread, so that a lost API server never keeps a NIC withheld."""
+
+    def __init__(self, client: Client, node: NodeWatch, watch: RdmaNodeWatch) -> None:
+        self.refusal = ""
+        self._condition = LastError(log, "the RdmaNode can be written again")
+        self._client = client
+        self._node = node
+        self._watch = watch
+        self._wake = threading.Event()
+        self._report: RdmaNodeStatus | None = None
+        self._written: tuple[object, RdmaNodeStatus | None, float] = None, None, 0
+        watch.listeners.append(self._wake.set)
+
+    def publish(self, report: RdmaNodeStatus) -> None:
+        if report != self._report:
+            self._report = report
+            self._wake.set()
+
+    def run(self, stop: threading.Event) -> None:
+        for _ in wakeups(self._wake, stop, every=_RECHECK_SECONDS):
+            self.refusal = self._try(stop) or ""
+            if self.refusal:
+                log.warning("%s", self.refusal)
+                stop.wait(_REFUSED_SECONDS)
+
+    def _try(self, stop: threading.Event) -> str | None:
+        """Returns a refusal that asking again soon will not change."""
+
+        def write() -> str:
+            try:
+                if self._write():
+                    stop.wait(_PAUSE_SECONDS)
+            except ApiError as error:
+                if error.status not in _LASTING:
+                    raise
+                return f"the agent may not write its RdmaNode ({error}): upgrade the chart"
+            return ""
+
+        return retry_forever(write, stop, self._condition)
+
+    def _write(self) -> bool:
+        report, item, node = self._report, self._watch.item, self._node.node
+        if not (report and node and self._watch.served and self._watch.settled):
+            return False
+        if not item and not report.nics:  # A node with no NIC needs no object.
+            return False
+        version = item and item["metadata"]["resourceVersion"]
+        status, (seen, written, at) = documents.write_report(report), self._written
+        if version == seen and time.monotonic() - at < _ECHO_SECONDS:
+            if report == written:
+                return False
+        elif item and documents.read_report(item.get("status", {})) == documents.read_report(
+            status
+        ):
+            return False
+        name = self._watch.name
+        head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
+        if not item:
+            owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
+            self._create(head | {"metadata": {"name": name, "ownerReferences": [owner]}})
+        body = head | {"metadata": {"name": name}, "status": status}
+        self._client.apply(RDMA_NODES, body, NODE_MANAGER, "status")
+        self._written = version, report, time.monotonic()
+        return True
+
+    def _create(self, body: dict[str, object]) -> None:
+        try:
+            self._client.create(RDMA_NODES, body)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise

@@ -1,0 +1,25 @@
+"""The child process that asks InfiniBand switches who they are. `switch_queries` runs it."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from dra_driver.fabric.api import Neighbour
+from dra_driver.fabric.topology import smp
+from dra_driver.host.rdma import host_view, umad
+
+
+def main(root: Path) -> None:
+    questions, answers = json.load(sys.stdin), {}
+    # Whatever refuses us, the answer is that the neighbour is unknown.
+    with contextlib.suppress(OSError), host_view.entered(root):
+        for name, (device, port, known) in questions.items():
+            with contextlib.suppress(OSError), umad.opened(device, port) as exchange:
+                if found := smp.Walk(exchange, port).neighbour(known and Neighbour(*known)):
+                    answers[name] = found._asdict()
+    json.dump(answers, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

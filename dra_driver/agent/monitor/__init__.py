@@ -1,0 +1,1 @@
+"""Keeps one snapshot of the node's devices and their conditions."""

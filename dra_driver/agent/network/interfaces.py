@@ -1,0 +1,239 @@
+"""What the kernel is asked to do for one holding in one sandbox. It keeps no records.
+
+The imports inside functions keep pyroute2 out of an agent that has no `network` to serve.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import ipaddress
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dra_driver.config import cautions, host_subnet
+from dra_driver.host.net import netns, rdma_netlink
+from dra_driver.model import (
+    HOST_SUBNET,
+    Attachment,
+    Device,
+    Error,
+    GrantedDevice,
+    HostRoute,
+    Netdev,
+    Network,
+    Sandbox,
+)
+
+if TYPE_CHECKING:
+    from dra_driver.host.net.pod_links import PodLink
+
+_SCOPE_LINK = 253
+_OUTLIVES_NAMESPACE = ("", "ipoib")  # the kernel returns these kinds of netdev, and destroys others
+
+
+def unfit(device: Device, network: Network, *, shared: bool) -> str:
+    """Returns why the device can never have this network, or ""."""
+    reason = cautions.unfit(device, network, shared=shared)
+    return reason and f"{device.label} {reason}"
+
+
+def preload() -> None:
+    """Spares the first pod an import that can outlast the runtime's patience."""
+    for module in ("pod_links", "moved_links", "host_links"):
+        importlib.import_module(f"dra_driver.host.net.{module}")
+
+
+class Interfaces:
+    """Interfaces changes the kernel for one holding.
+
+    A call that fails or is cut can be repeated.
+    """
+
+    def __init__(self, host_root: Path) -> None:
+        self._root = host_root
+        self._exclusive = rdma_netlink.exclusive(host_root)
+
+    @property
+    def exclusive(self) -> bool:
+        """Reads the RDMA netns mode each time, since a reload of ib_core can change it."""
+        with contextlib.suppress(OSError):  # With no descriptor to spare, the last reading stands.
+            if (mode := rdma_netlink.exclusive(self._root)) is not None:
+                self._exclusive = mode
+        return bool(self._exclusive)
+
+    def namespace(self, sandbox: Sandbox) -> str | None:
+        """Returns a path to the sandbox's namespace. None if that is gone."""
+        return netns.find(self._root, sandbox.netns)
+
+    def on_host_network(self, sandbox: Sandbox) -> bool:
+        path = self.namespace(sandbox)
+        return netns.is_host(self._root, path) if path else not sandbox.netns
+
+    def save(self, device: Device) -> Netdev:
+        from dra_driver.host.net import moved_links
+
+        return moved_links.save(self._root, device.netdev)
+
+    def save_ipoib(self, device: Device) -> Netdev | None:
+        """Returns the netdev that a move of the device would destroy, if it has one."""
+        if device.attributes["linkLayer"] != "InfiniBand" or not device.netdev:
+            return None
+        from dra_driver.host.net import host_links
+
+        return host_links.describe(self._root, device.netdev)
+
+    def resolve(self, network: Network, device: Device, saved: Netdev | None = None) -> Network:
+        """Fills in `subnet: host`, from `saved` if the netdev has left the host. Raises Error."""
+        if network.subnet == HOST_SUBNET and not saved:
+            from dra_driver.host.net import host_links
+
+            saved = host_links.describe(self._root, device.netdev, network.vlan)
+        return host_subnet.resolve(network, saved)
+
+    def host_addresses(self) -> list[str]:
+        from dra_driver.host.net import host_links
+
+        return host_links.addresses(self._root)
+
+    def remove_vlan(self, device: Device, vlan: int) -> None:
+        from dra_driver.host.net import vlans
+
+        vlans.remove(self._root, device.netdev, vlan)
+
+    def enter(self, granted: GrantedDevice, attachment: Attachment, tag: str) -> Attachment:
+        if not (path := self.namespace(attachment.sandbox)):
+            raise Error(
+                f"cannot open the pod's network namespace {attachment.sandbox.netns}: mount its "
+                "directory in the agent at that path, with HostToContainer propagation"
+            )
+        if attachment.ipoib:
+            # The kernel makes the IPoIB netdev anew, on the host, as its device moves.
+            self._move_device_in(granted.device, path)
+            if not (attachment.saved and self._link(path, tag).exists()):
+                self._restore_ipoib(attachment.ipoib, tag)
+        if granted.network:
+            attachment = self._add_interface(granted, attachment, self._link(path, tag))
+        if granted.device_moved and not attachment.ipoib:
+            self._move_device_in(granted.device, path)
+        return dataclasses.replace(attachment, ready=True)
+
+    def lost_interface(self, granted: GrantedDevice, attachment: Attachment, tag: str) -> bool:
+        """A macvlan dies with its parent, as when the NIC's driver is reloaded."""
+        path = self.namespace(attachment.sandbox)
+        return bool(granted.network and path and not self._link(path, tag).exists())
+
+    def may_have_lost(self, granted: GrantedDevice, attachment: Attachment) -> bool:
+        """Looks only for the interface's name, which is cheap enough to do all the time."""
+        if not (path := self.namespace(attachment.sandbox)):
+            return False
+        try:
+            with netns.entered(path):
+                if attachment.interface:
+                    socket.if_nametoindex(attachment.interface)
+            return self.lost_device(granted, attachment)
+        except OSError:
+            return True
+
+    def lost_device(self, granted: GrantedDevice, attachment: Attachment) -> bool:
+        if not granted.device_moved or not (path := self.namespace(attachment.sandbox)):
+            return False
+        with netns.entered(path):
+            return granted.device.kernel_name not in rdma_netlink.devices()
+
+    def leave(self, granted: GrantedDevice, attachment: Attachment, tag: str) -> bool:
+        """Returns False if something is still on its way back from a namespace that has died."""
+        saved, path, network = attachment.saved, self.namespace(attachment.sandbox), granted.network
+        if path and saved:
+            self._link(path, tag).move_out(saved)
+        elif path and network:
+            self._link(path, tag).delete()
+        back = not granted.device_moved or self._move_device_out(granted.device, path)
+        if saved := saved or attachment.ipoib:
+            from dra_driver.host.net import moved_links
+
+            restored = moved_links.restore(self._root, saved, tag)
+            back &= restored or saved.kind not in _OUTLIVES_NAMESPACE
+        if network and network.type == "ipoib":
+            from dra_driver.host.net import pod_links
+
+            pod_links.delete_strays(self._root)
+        return back
+
+    def _restore_ipoib(self, saved: Netdev, tag: str) -> None:
+        from dra_driver.host.net import moved_links
+
+        if not moved_links.restore(self._root, saved, tag):
+            raise Error(f"{saved.name} did not return after its device moved: is ib_ipoib loaded?")
+
+    def _link(self, path: str, tag: str) -> "PodLink":
+        from dra_driver.host.net.pod_links import PodLink
+
+        return PodLink(self._root, path, tag)
+
+    def _add_interface(
+        self, granted: GrantedDevice, attachment: Attachment, link: "PodLink"
+    ) -> Attachment:
+        network, saved = granted.network, attachment.saved
+        assert network
+        network = self.resolve(network, granted.device, saved)
+        if (
+            granted.address
+            and str(ipaddress.ip_interface(granted.address).network) != network.subnet
+        ):
+            raise Error(
+                f"the host has moved it to {network.subnet} since the pod got {granted.address}: "
+                "create the pod again"
+            )
+        if not link.exists():
+            if saved:
+                link.move_in(saved.name)
+            else:
+                netdev = granted.device.netdev
+                link.add(network.type, netdev, vlan=network.vlan, pkey=network.pkey)
+        addresses: tuple[str, ...] = (granted.address,) if granted.address else ()
+        routes = _routes(network)
+        leased: tuple[str, ...] = ()
+        if saved and not network.subnet:
+            addresses, routes, leased = saved.addresses, _carried_routes(saved), saved.leased
+            network = dataclasses.replace(network, gateway=saved.router if leased else "")
+        name = granted.parameters.interface_name or granted.device.netdev
+        made = link.configure(name, network, addresses, routes, leased)
+        return dataclasses.replace(
+            attachment, interface=made.name, mac=made.mac, addresses=addresses
+        )
+
+    def _move_device_in(self, device: Device, path: str) -> None:
+        with netns.opened(path) as pod, netns.host(self._root):
+            if device.kernel_name in rdma_netlink.devices():
+                rdma_netlink.move(device.kernel_name, pod)
+        with netns.entered(path):
+            node = rdma_netlink.uverbs(device.kernel_name)
+        if device.uverbs and node.path != device.uverbs.path:
+            raise Error(
+                f"the kernel renumbered {device.uverbs.path} to {node.path} as the device moved. "
+                "A claim's pod starts at the next try; any other pod must be created again"
+            )
+
+    def _move_device_out(self, device: Device, path: str | None) -> bool:
+        if path:
+            with netns.opened_host(self._root) as host, netns.entered(path):
+                if device.kernel_name in rdma_netlink.devices():
+                    rdma_netlink.move(device.kernel_name, host)
+        with netns.host(self._root):
+            return device.kernel_name in rdma_netlink.devices()
+
+
+def _routes(network: Network) -> list[HostRoute]:
+    routes = []
+    for route in network.routes:
+        gateway = route.gateway or network.gateway
+        scope = 0 if gateway else _SCOPE_LINK
+        routes.append(HostRoute(destination=route.destination, gateway=gateway, scope=scope))
+    return routes
+
+
+def _carried_routes(saved: Netdev) -> list[HostRoute]:
+    """Returns the host's routes through the netdev, less those from addresses that stay behind."""
+    own = {"", *(str(ipaddress.ip_interface(address).ip) for address in saved.addresses)}
+    return [route for route in saved.routes if route.source in own]

@@ -1,0 +1,243 @@
+"""Reserves pods' addresses, and keeps this node's IPAddress objects equal to its ledger."""
+
+import ipaddress
+import logging
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
+from dra_driver.agent.allocator import gc
+from dra_driver.agent.kubelet import Kubelet
+from dra_driver.agent.ledger.store import Ledger
+from dra_driver.kube import reservations
+from dra_driver.kube.client import (
+    IP_ADDRESSES,
+    SERVICE_CIDRS,
+    ApiError,
+    Client,
+    Object,
+    retry_forever,
+)
+from dra_driver.kube.reservations import Reservation
+from dra_driver.model import Error, Grant, Network, Ref, claim_grant_id
+from dra_driver.runtime.logs import LastError
+from dra_driver.runtime.threads import wakeups
+
+log = logging.getLogger(__name__)
+
+_SERVICE_RANGE_SECONDS = 300  # how long a subnet's check against them stands
+# A random address is usually free. Only after this many conflicts is the subnet worth listing.
+_GUESSES = 3
+_PASS_SECONDS = 2.0
+_LATE_SECONDS = 70.0  # The API server gives up on a request after a minute.
+
+
+class Range:
+    """Range is the addresses of a network that a pod may have."""
+
+    def __init__(self, network: Network) -> None:
+        subnet = ipaddress.ip_network(network.subnet)
+        first, last = int(subnet[0]), int(subnet[-1])
+        if subnet.num_addresses > 2:  # not the subnet's own address, nor IPv4's broadcast
+            first, last = first + 1, last - (subnet.version == 4)
+        self._first = max(first, _number(network.range_start, first))
+        self._size = max(0, min(last, _number(network.range_end, last)) - self._first + 1)
+        self._kind = type(subnet[0])
+        self._gateways = {network.gateway, *(route.gateway for route in network.routes)}
+
+    def __str__(self) -> str:
+        return f"{self._kind(self._first)} to {self._kind(self._first + self._size - 1)}"
+
+    def __contains__(self, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+        return isinstance(address, self._kind) and 0 <= int(address) - self._first < self._size
+
+    def walk(self) -> Iterator[str]:
+        """Yields each once, from a random start, so that nodes seldom collide or reuse one."""
+        start = random.randrange(self._size or 1)
+        for step in range(self._size):
+            address = str(self._kind(self._first + (start + step) % self._size))
+            if address not in self._gateways:
+                yield address
+
+
+class Ipam:
+    """Ipam reserves addresses. Dropping one from the ledger releases it, with no API server.
+
+    `run` then deletes the object, as it does one that a crash or a failed prepare left behind.
+    """
+
+    def __init__(
+        self,
+        client: Client | None,
+        node: str,
+        ledger: Ledger,
+        kubelet: Kubelet,
+        host_addresses: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        self._host_addresses = host_addresses
+        self.wake = threading.Event()
+        self._client = client
+        self._node = node
+        self._ledger = ledger
+        self._kubelet = kubelet
+        self._lock = threading.Lock()
+        self._unrecorded: Counter[str] = Counter()
+        self._checked: dict[str, float] = {}
+        self._known: set[str] = set()  # addresses that may have an object
+        self._touched: set[str] = set()  # A reservation has tried these during the present pass.
+        self._spared: list[Reservation] = []
+        self._audit = False
+        self._unanswered: dict[str, float] = {}
+
+    def audit(self) -> None:
+        """Has `run` look for objects that an earlier process left."""
+        self._audit = True
+        self.wake.set()
+
+    @contextmanager
+    def reserving(self, grant: Grant, holder: Ref) -> Iterator[Callable[[Network], str]]:
+        """Yields a function that reserves an address. Put each in the ledger before leaving."""
+        tried: list[str] = []
+
+        def reserve(network: Network) -> str:
+            self._check_service_range(network.subnet)
+            for address in self._candidates(network):
+                with self._lock:
+                    self._unrecorded[address] += 1
+                    self._touched.add(address)
+                tried.append(address)
+                text = f"{address}/{network.subnet.partition('/')[2]}"
+                if self._create(self._manifest(grant, holder, text)):
+                    return text
+            raise Error(
+                f"subnet {network.subnet} has no free address ({Range(network)}): widen the "
+                "group's `network`, or see who holds them with `kubectl get ipaddresses "
+                f"-l {reservations.of_subnet(network.subnet)} -o yaml`"
+            )
+
+        try:
+            yield reserve
+        except ApiError:
+            with self._lock:  # A request that got no answer can still land, long after.
+                self._unanswered |= dict.fromkeys(tried, time.monotonic() + _LATE_SECONDS)
+            raise
+        finally:
+            with self._lock:
+                self._unrecorded -= Counter(tried)
+                self._known.update(tried)  # even a request that timed out may have made one
+            self.wake.set()
+
+    def run(self, stop: threading.Event) -> None:
+        condition = LastError(log, "releasing addresses again")
+        for _ in wakeups(self.wake, stop, every=_PASS_SECONDS, settle=0.05):
+            retry_forever(self.release_unused, stop, condition)
+
+    def release_unused(self) -> None:
+        """Asks nothing of the API server unless an address was released. Raises ApiError."""
+        with self._lock:
+            held, now = set(self._held()), time.monotonic()
+            late = {address for address, due in self._unanswered.items() if due <= now}
+            self._known |= held | late
+            self._touched = set(self._unrecorded)
+            released, audit = self._known - held, self._audit
+        if self._client and (audit or released or not all(map(self._present, self._spared))):
+            self._reconcile(released)
+        with self._lock:
+            self._known -= released - self._touched
+            self._unanswered = {a: due for a, due in self._unanswered.items() if a not in late}
+            self._audit &= not audit
+
+    def _reconcile(self, released: set[str]) -> None:
+        """Deletes the objects that the ledger lacks, and makes again those that it has."""
+        before = self._held()
+        listed = self._list(reservations.of_pods_on(self._node))
+        with self._lock:  # together, so that an address in use is in one or the other
+            held = self._held()
+            unused = [
+                listed[each] for each in listed.keys() - self._unrecorded.keys() - held.keys()
+            ]
+        # If no one released it, its ledger file may have been damaged while its pod still uses it.
+        self._spared = [i for i in unused if i.address not in released and self._present(i)]
+        for item in set(unused).difference(self._spared):
+            self._api.delete(IP_ADDRESSES, item.address, uid=item.uid)
+            log.info("released address %s of %s", item.address, item.holder)
+        for address in (before.keys() & held.keys()) - listed.keys():
+            if not self._create(self._manifest(*held[address])):
+                log.error(
+                    "address %s of %s lost its IPAddress and is now another's: delete that pod",
+                    address,
+                    held[address][0].holder,
+                )
+
+    def _present(self, item: Reservation) -> bool:
+        """Returns whether its holder is still on this node."""
+        if not item.by_claim:
+            return bool(item.holder.uid) and not gc.has_ended(self._kubelet, item.holder.uid)
+        grant_id = claim_grant_id(item.holder.uid)
+        return bool(self._ledger.get(grant_id)) or grant_id in self._ledger.doubts()
+
+    @property
+    def _api(self) -> Client:
+        if not self._client:
+            raise Error(
+                "a `network` with a `subnet` needs the API server, to keep addresses unique: "
+                "give the agent its service account token or --kubeconfig"
+            )
+        return self._client
+
+    def _held(self) -> dict[str, tuple[Grant, Ref, str]]:
+        return {
+            granted.address.partition("/")[0]: (grant, granted.address_holder, granted.address)
+            for grant in self._ledger.grants()
+            for granted in grant.holdings
+            if granted.address_holder
+        }
+
+    def _list(self, selector: str) -> dict[str, Reservation]:
+        items = map(Reservation.read, self._api.list(IP_ADDRESSES, labelSelector=selector))
+        return {item.address: item for item in items}
+
+    def _candidates(self, network: Network) -> Iterator[str]:
+        # Other nodes' own addresses are objects too. This node's may not be, yet.
+        taken = {text.partition("/")[0] for text in self._host_addresses()}
+        for conflicts, address in enumerate(a for a in Range(network).walk() if a not in taken):
+            yield address
+            if conflicts % _GUESSES == _GUESSES - 1:
+                taken.update(self._list(reservations.of_subnet(network.subnet)))
+
+    def _manifest(self, grant: Grant, holder: Ref, text: str) -> Object:
+        address = ipaddress.ip_interface(text)
+        reservation = Reservation(
+            address=str(address.ip), node=self._node, holder=holder, by_claim=bool(grant.claim)
+        )
+        return reservation.manifest(grant.id, str(address.network))
+
+    def _create(self, manifest: Object) -> bool:
+        try:
+            self._api.create(IP_ADDRESSES, manifest)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            return False
+        return True
+
+    def _check_service_range(self, subnet: str) -> None:
+        """Services' addresses are IPAddress objects too, and kube-proxy would take the traffic."""
+        if time.monotonic() < self._checked.get(subnet, 0):
+            return
+        for item in self._api.list(SERVICE_CIDRS):
+            for cidr in item["spec"].get("cidrs", ()):
+                if ipaddress.ip_network(cidr, strict=False).overlaps(ipaddress.ip_network(subnet)):
+                    raise Error(
+                        f"subnet {subnet} overlaps the cluster's service range {cidr} (ServiceCIDR "
+                        f"{item['metadata']['name']}): give the group's `network` another subnet"
+                    )
+        self._checked[subnet] = time.monotonic() + _SERVICE_RANGE_SECONDS
+
+
+def _number(address: str, default: int) -> int:
+    return int(ipaddress.ip_address(address)) if address else default

@@ -1,0 +1,1 @@
+"""The APIs that the agent serves to the kubelet and the container runtime."""

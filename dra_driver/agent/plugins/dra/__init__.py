@@ -1,0 +1,1 @@
+"""The DRA plugin API."""

@@ -1,0 +1,1 @@
+"""The container runtime's NRI API, over ttrpc."""

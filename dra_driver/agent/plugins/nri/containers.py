@@ -1,0 +1,187 @@
+"""What a container holds, and the limit and the variable that it gets for that.
+
+The witnesses are the ledger, the kubelet, and the device nodes that the kubelet had the runtime
+give the container. A pod can set none of them.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dra_driver.agent.allocator import gc
+from dra_driver.agent.kubelet import Kubelet
+from dra_driver.agent.ledger.store import Holder, Ledger
+from dra_driver.agent.monitor.monitor import Monitor
+from dra_driver.health import holder_health
+from dra_driver.host import sysfs
+from dra_driver.model import Device, Error, Grant, GrantedDevice, Ref, unit_grant_id
+from dra_driver.rpc import nri_pb2
+
+log = logging.getLogger(__name__)
+
+_UVERBS = "/dev/infiniband/uverbs"
+_MEMLOCK = "RLIMIT_MEMLOCK"
+_UNLIMITED = 2**64 - 1
+_NCCL_IB_HCA = "NCCL_IB_HCA"
+_MAX_NCCL_DEVICES = 32
+
+
+@dataclass(frozen=True)
+class ContainerDevices:
+    """ContainerDevices is all that one container was given by this driver."""
+
+    holders: tuple[Holder, ...] = ()
+    pooled: bool = False  # it has a unit of a shared-plugin pool, which is in no ledger
+    complete: bool = True  # it was given no RDMA device besides `holders`
+
+
+def uverbs_nodes(container: nri_pb2.Container) -> set[str]:
+    return {device.path for device in container.linux.devices if device.path.startswith(_UVERBS)}
+
+
+class Containers:
+    """Containers works out what a container holds, and never overrides a value of the pod's own."""
+
+    def __init__(
+        self, monitor: Monitor, ledger: Ledger, kubelet: Kubelet, *, memlock: bool
+    ) -> None:
+        self._monitor = monitor
+        self._ledger = ledger
+        self._kubelet = kubelet
+        self._memlock = memlock
+
+    def starting(self, pod: Ref, container: nri_pb2.Container) -> ContainerDevices:
+        """Finds what the container holds, and notes in each claim's grant that it has started."""
+        owned = self.devices_of(pod, container)
+        for grant in {
+            holder.grant.id: holder.grant for holder in owned.holders if holder.grant.claim
+        }.values():
+            self._note_start(grant, pod, container)
+        if owned.holders and not owned.complete and not owned.pooled:
+            log.warning(
+                "container %s of pod %s has RDMA devices that it did not ask for, so they are not "
+                "exclusive: if NVIDIA's GPU plugin gave them, set its mofedEnabled=false",
+                container.name,
+                pod,
+            )
+        return owned
+
+    def _note_start(self, grant: Grant, pod: Ref, container: nri_pb2.Container) -> None:
+        snapshot, nodes = self._monitor.snapshot, uverbs_nodes(container)
+        devices = snapshot.devices()
+
+        def is_renewed(granted: GrantedDevice) -> bool:
+            now = devices.get(granted.device.name)
+            if not (now and now.uverbs and now.uverbs.path in nodes):
+                return False
+            return holder_health.is_replaced(grant, granted, now, snapshot.boot)
+
+        renewed = {granted.unit for granted in grant.holdings if is_renewed(granted)}
+        is_new = all(each.uid != pod.uid for each in grant.pods)
+        if not renewed and not is_new:
+            return
+        every = self._kubelet.containers_with(grant.claim) if renewed and grant.claim else None
+        name = f"{pod}/{container.name}"
+        with self._ledger.transaction():
+            if not (stored := self._ledger.get(grant.id)):
+                return
+            holdings = tuple(
+                holder_health.after_restart(each, devices[each.device.name], name, every or set())
+                if each.unit in renewed
+                else each
+                for each in stored.holdings
+            )
+            # A claim is prepared only for its first pod, and one of a PodGroup names no pod.
+            inside = {h.attachment.sandbox.pod.uid for h in stored.holdings if h.attachment}
+            pods = [
+                each
+                for each in stored.pods
+                if each.uid in inside or not gc.has_ended(self._kubelet, each.uid)
+            ]
+            named = (*pods, pod) if is_new else stored.pods
+            self._ledger.put(dataclasses.replace(stored, holdings=holdings, pods=named))
+
+    def devices_of(self, pod: Ref, container: nri_pb2.Container) -> ContainerDevices:
+        nodes = uverbs_nodes(container)
+        # The runtime lists the host's every device for a privileged container, and only for that.
+        privileged = any(device.path == "/dev/null" for device in container.linux.devices)
+        units, pooled = self._units(pod, container.name, privileged)
+        claims = self._claims(pod, container.name, nodes, privileged)
+        explained = privileged or nodes <= self._nodes([*units, *claims])
+        return ContainerDevices((*units, *claims), pooled, complete=explained and not pooled)
+
+    def adjustment(
+        self, container: nri_pb2.Container, owned: ContainerDevices
+    ) -> nri_pb2.ContainerAdjustment:
+        adjustment = nri_pb2.ContainerAdjustment()
+        # The runtime refuses a container for which two plugins set one limit.
+        limits = [limit.soft for limit in container.rlimits if limit.type == _MEMLOCK]
+        if self._memlock and (owned.holders or owned.pooled):
+            if not limits:
+                adjustment.rlimits.add(type=_MEMLOCK, hard=_UNLIMITED, soft=_UNLIMITED)
+            elif limits[-1] != _UNLIMITED:
+                log.warning(
+                    "%s keeps the runtime's memlock limit of %d", container.name, limits[-1]
+                )
+        own_value = any(entry.partition("=")[0] == _NCCL_IB_HCA for entry in container.env)
+        if not own_value and (value := self._hca_list(owned)):
+            adjustment.env.add(key=_NCCL_IB_HCA, value=value)
+        return adjustment
+
+    def _hca_list(self, owned: ContainerDevices) -> str:
+        """Returns "" unless the list is sure to be whole, as NCCL ignores what it leaves out."""
+        holdings = [holder.granted for holder in owned.holders]
+        devices = map(self._monitor.snapshot.device, holdings)
+        names = sorted(set(map(_hca, devices)), key=sysfs.natural)
+        wanted = all(h.parameters.nccl_env and h.parameters.library_env for h in holdings)
+        if owned.complete and wanted and 0 < len(names) <= _MAX_NCCL_DEVICES:
+            return "=" + ",".join(names)  # without the "=", mlx5_1 also matches mlx5_10
+        return ""
+
+    def _claims(self, pod: Ref, container: str, nodes: set[str], privileged: bool) -> list[Holder]:
+        holders = (Holder(g, h) for g in self._ledger.grants() if g.claim for h in g.holdings)
+        candidates = [holder for holder in holders if self._nodes([holder]) & nodes]
+        own = [
+            holder for holder in candidates if pod.uid in (each.uid for each in holder.grant.pods)
+        ]
+        if not candidates or (not privileged and nodes <= self._nodes(own)):
+            return own
+        # A claim is prepared only for its first pod, so only the kubelet knows the later ones.
+        listed = self._kubelet.claims_of(pod)
+        if privileged and container in listed:
+            return [holder for holder in candidates if str(holder.grant.claim) in listed[container]]
+        names = set().union(*listed.values())  # it leaves out plain init containers
+        return [
+            holder for holder in candidates if holder in own or str(holder.grant.claim) in names
+        ]
+
+    def _units(self, pod: Ref, container: str, privileged: bool) -> tuple[list[Holder], bool]:
+        pools = {pool.resource_name for pool in self._monitor.snapshot.config.pools}
+        if not pools and all(grant.claim for grant in self._ledger.grants()):
+            return [], False
+        if (checkpoint := self._kubelet.checkpoint()) is None:
+            if privileged:  # most such hold nothing of ours, and the node may depend on them
+                return [], False
+            raise Error(
+                f"cannot read {self._kubelet.checkpoint_file} to learn which RDMA devices this "
+                "container holds: restart the kubelet, which writes it anew"
+            )
+        own = [a for a in checkpoint if (a.pod.uid, a.container) == (pod.uid, container)]
+        holders = [
+            Holder(grant, grant.holdings[0])
+            for each in own
+            if (grant := self._ledger.get(unit_grant_id(each.unit)))
+            and grant.resource_name == each.resource_name
+        ]
+        return holders, any(each.resource_name in pools for each in own)
+
+    def _nodes(self, holders: Sequence[Holder]) -> set[str]:
+        nodes = (self._monitor.snapshot.device(holder.granted).uverbs for holder in holders)
+        return {node.path for node in nodes if node}
+
+
+def _hca(device: Device) -> str:
+    """A holder has every port, so one is named only if it is the only one."""
+    several = device.attributes.get("ports", 1) not in (0, 1)
+    return device.kernel_name if several else f"{device.kernel_name}:{device.port}"

@@ -1,0 +1,1 @@
+"""Tells the cluster what the snapshot and the ledger say."""

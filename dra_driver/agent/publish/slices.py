@@ -1,0 +1,186 @@
+"""What the node's ResourceSlices should say: a pure function of the snapshot and the ledger."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dra_driver.agent.allocator import availability
+from dra_driver.agent.ledger.store import Holder
+from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.health import holder_health
+from dra_driver.kube import withheld
+from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
+from dra_driver.kube.withheld import Entry, fit, with_reason
+from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, DeviceState, Fault, Reason, Value
+from dra_driver.runtime.logs import one_line
+
+DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
+_WITHDRAWN = (Reason.SPARE, Reason.EXPOSED)  # No toleration may get such a device.
+_SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "role", "rail", "simulated")
+_WHEN_SET = ("pfAddress", "leafSwitch")  # `cordon` finds the VFs of a PF by the first.
+
+
+@dataclass(frozen=True)
+class Features:
+    """Features says which gated fields the API server keeps. It drops the others in silence."""
+
+    taints: bool = False
+    consumable_capacity: bool = False
+
+
+@dataclass
+class Content:
+    """Content is one slice's devices, and the entries of its withheld annotation."""
+
+    devices: list[SliceDevice] = field(default_factory=list)
+    withheld: list[Entry] = field(default_factory=list)
+
+
+class _Part(NamedTuple):
+    """_Part is what one device adds to the slices, with all that this depends on."""
+
+    inputs: tuple[DeviceState, Sequence[Holder], Features, str]
+    devices: list[SliceDevice | None]
+    note: Entry | None
+
+
+Parts = dict[str, _Part]
+
+
+def needs_features(snapshot: Snapshot) -> bool:
+    return any(o.for_claims and (o.fault or o.shares > 1) for o in snapshot.states.values())
+
+
+def contents(
+    snapshot: Snapshot,
+    held: Mapping[str, Sequence[Holder]],
+    features: Features,
+    parts: Parts | None = None,
+) -> list[Content]:
+    """Returns at least one slice, so that a node with no devices differs from one with no driver.
+
+    A withdrawn device keeps its place, so a change of health rewrites one slice and not all.
+    `parts` is kept between calls, so that a grant costs the work of one device.
+    """
+    result, places = [Content()], 0
+    parts = {} if parts is None else parts
+    for name in parts.keys() - snapshot.states.keys():
+        del parts[name]
+    # The scheduler takes the first devices that fit, so front-end ports come last.
+    for name, state in sorted(snapshot.states.items(), key=lambda each: each[1].role == FRONTEND):
+        holders = held.get(name, ())
+        if not (holders or (state.offered and state.group)):
+            continue
+        inputs = state, holders, features, snapshot.boot
+        if name not in parts or parts[name].inputs != inputs:
+            devices = list(_devices(state, holders, features))
+            note = _withheld(state, holders, snapshot.boot, complete=all(devices))
+            parts[name] = _Part(inputs, devices, note)
+        _, devices, note = parts[name]
+        for n, device in enumerate(devices):
+            if places and not places % DEVICES_PER_SLICE:
+                result.append(Content())
+            places += 1
+            if device:
+                result[-1].devices.append(device)
+            if note and not n:
+                result[-1].withheld.append(note)
+    for content in result:
+        content.withheld = fit(content.withheld)
+    return result
+
+
+def _devices(
+    state: DeviceState, holders: Sequence[Holder], features: Features
+) -> Iterator[SliceDevice | None]:
+    """Returns each place that the device takes in a slice, with None where it is withdrawn."""
+    if not state.for_claims:
+        yield None
+        return
+    fault = state.trouble or state.fault
+    listed = not fault or (features.taints and fault.reason not in _WITHDRAWN and not state.gone)
+    attributes = {key: _typed(value) for key, value in state.device.attributes.items()}
+    name = state.device.name
+    whole = SliceDevice(name=name, attributes=attributes)
+    if state.fault:
+        whole["taints"] = [taint(state.fault.reason)]
+    if state.shares > 1 and features.consumable_capacity:
+        # The scheduler subtracts the shares that it knows of. We subtract all others.
+        known = sum(1 for holder in holders if holder.grant.claim and holder.granted.unit == name)
+        shares = min(state.shares, known + availability.room(state, holders))
+        yield shared(whole, shares) if listed and shares else None
+        return
+    available = availability.open_units(state, holders, "") if listed else set()
+    for n, unit in enumerate(state.units):
+        # Replicas with one number are on distinct NICs, which a claim can ask for by matching it.
+        own = attributes | {"replica": _typed(n)} if state.shares > 1 else attributes
+        yield {**whole, "name": unit, "attributes": own} if unit in available else None
+
+
+def taint(value: str) -> Taint:
+    return {"key": UNHEALTHY_TAINT, "value": str(value), "effect": "NoSchedule"}
+
+
+def shared(device: SliceDevice, shares: int) -> SliceDevice:
+    return {**device, **consumable(shares)}
+
+
+def consumable(shares: int) -> Sharing:
+    quantity = f"{shares // 1000}k" if shares and not shares % 1000 else str(shares)  # canonical
+    # Without a default, a request that names no amount would take every share.
+    policy = {"default": "1", "validValues": ["1"]}
+    return {
+        "allowMultipleAllocations": True,
+        "capacity": {"shares": {"value": quantity, "requestPolicy": policy}},
+    }
+
+
+def _typed(value: Value) -> dict[str, Value]:
+    kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string"
+    return {kind: value}
+
+
+def _withheld(
+    state: DeviceState, holders: Sequence[Holder], boot: str, *, complete: bool
+) -> Entry | None:
+    """Returns what the slice alone would hide from `rdma-dra status` and from the controller."""
+    outside = [holder for holder in holders if not holder.grant.claim]
+    if state.fault:
+        fault = state.fault
+    elif not (state.offered and state.group):
+        fault = Fault(
+            Reason.HELD, f"{availability.describe(state, holders)}, and is no longer offered"
+        )
+    elif not state.for_claims:
+        fault = Fault(Reason.EXTENDED_RESOURCE_ONLY, "its group has dra: false")
+    elif outside or not complete:
+        fault = Fault(Reason.HELD, availability.describe(state, outside or holders))
+    else:
+        return None
+    attributes = state.device.attributes
+    entry: Entry = {
+        "name": state.device.name,
+        "reason": str(fault.reason),
+        "message": one_line(fault.message),
+        "shares": max(state.shares, len(holders)),
+        # The first release reads a cordon as Held, and would count a tainted device as free.
+        "forClaims": state.for_claims and fault.reason is not Reason.CORDONED,
+        "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes}
+        | {key: attributes[key] for key in _WHEN_SET if attributes.get(key)},
+        "holders": [_holder(each, state, boot) for each in sorted(outside, key=_unit)],
+    }
+    return with_reason(entry)
+
+
+def _unit(holder: Holder) -> str:
+    return holder.granted.unit
+
+
+def _holder(holder: Holder, state: DeviceState, boot: str) -> withheld.Holder:
+    pods = [str(pod) for pod in holder.grant.pods]
+    item = withheld.Holder(
+        unit=holder.granted.unit, resourceName=holder.grant.resource_name, pods=pods
+    )
+    if (fault := holder_health.fault(*holder, state, boot)) and fault != state.fault:
+        item["reason"], item["message"] = str(fault.reason), fault.message
+    return item

@@ -1,0 +1,128 @@
+"""Labels each Node with its fabric and its block, and tells it what is wrong with its cables."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from http import HTTPStatus
+
+from dra_driver.controller.cache import rdma_nodes
+from dra_driver.controller.cache.informers import Cache
+from dra_driver.controller.cache.nodes import Node
+from dra_driver.controller.events import DesiredEvent, EventWriter
+from dra_driver.fabric import findings
+from dra_driver.fabric.api import node_of
+from dra_driver.fabric.findings import Finding, Kind
+from dra_driver.fabric.topology import blocks
+from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL, Labels
+from dra_driver.kube.client import NODES, ApiError, Client
+from dra_driver.kube.informer import Key
+from dra_driver.kube.work_queue import WorkQueue
+from dra_driver.model import Ref
+
+log = logging.getLogger(__name__)
+
+MENDED = "RdmaFabricRecovered"
+_PAUSE_SECONDS = 1.0
+_DUTY = 0.1  # A pass reads every report, so a large cluster gets its passes less often.
+_MENDED_SECONDS = 60.0
+_PROVEN = (Kind.UNREACHABLE, Kind.PROBE_LIMIT)
+
+_Topic = tuple[Kind, str]
+
+
+class FabricMap:
+    """FabricMap reports a finding once it has lasted, as a fault first looks like a smaller one."""
+
+    def __init__(self, client: Client, cache: Cache, events: EventWriter, patience: float) -> None:
+        self.queue = WorkQueue[str]("labels")
+        self.findings: list[Finding] = []
+        self._client = client
+        self._cache = cache
+        self._events = events
+        self._patience = patience
+        self._labels: Mapping[str, Labels] = {}
+        self._since: dict[_Topic, float] = {}
+        self._mended: dict[_Topic, tuple[Finding, float]] = {}
+        self._wake = threading.Event()
+        cache.rdma_nodes.listeners.append(lambda *_: self._wake.set())
+        cache.nodes.listen(self._on_node)
+
+    def run(self, stop: threading.Event) -> None:
+        self.queue.run(stop, self._label)
+
+    def draw(self, stop: threading.Event) -> None:
+        pause, due = _PAUSE_SECONDS, False
+        while not stop.wait(pause):
+            current = self._cache.rdma_nodes.current and self._cache.nodes.current
+            if current and (due or self._wake.is_set()):
+                self._wake.clear()
+                started = time.monotonic()
+                due = self._pass(started)
+                pause = max(_PAUSE_SECONDS, (time.monotonic() - started) / _DUTY)
+
+    def _on_node(self, _: Key, old: Node | None, new: Node | None) -> None:
+        if not (old and new) or blocks.labels_in(old.labels) != blocks.labels_in(new.labels):
+            self._wake.set()
+
+    def _pass(self, now: float) -> bool:
+        """Returns whether a finding still waits for its time."""
+        nodes = {name: node for (_, name), node in self._cache.nodes.items().items()}
+        items = {n: item for (_, n), item in self._cache.rdma_nodes.items().items() if n in nodes}
+        reports = {name: item.report for name, item in items.items()}
+        before = {name: blocks.labels_in(nodes[name].labels) for name in items}
+        layout = blocks.lay_out(reports, before)
+        self._labels = layout.labels
+        for name, labels in layout.labels.items():
+            if labels != before[name]:
+                self.queue.add(name)
+        found = findings.find(reports, rdma_nodes.verdicts(items), layout)
+        self._since = {_topic(each): self._since.get(_topic(each), now) for each in found}
+        lasting = [
+            each
+            for each in found
+            if each.kind in _PROVEN or now - self._since[_topic(each)] >= self._patience
+        ]
+        self._announce(lasting, {name for each in found for name in each.nics}, now)
+        return len(lasting) < len(found)
+
+    def _announce(self, lasting: list[Finding], troubled: set[str], now: float) -> None:
+        """A finding that has turned into another is no good news."""
+        ended = self._mended | {_topic(each): (each, now) for each in self.findings}
+        self._mended = {
+            topic: (each, at)
+            for topic, (each, at) in ended.items()
+            if topic not in self._since and now - at < _MENDED_SECONDS
+        }
+        self.findings = lasting
+        events = [event for each in lasting for event in _events(each, each.message)]
+        for each, _ in self._mended.values():
+            if troubled.isdisjoint(each.nics):
+                good = _events(each, f"{each.subject} no longer shows {each.kind}")
+                events += (event._replace(reason=MENDED, warning=False) for event in good)
+        self._events.set(MENDED, events)
+
+    def _label(self, name: str) -> None:
+        node, wanted = self._cache.nodes.get(("", name)), self._labels.get(name)
+        if not node or not wanted or blocks.labels_in(node.labels) == wanted:
+            return
+        values = zip((FABRIC_LABEL, BLOCK_LABEL), wanted, strict=True)
+        labels = {key: value for key, value in values if value}
+        try:
+            self._client.merge(NODES, {"metadata": {"name": name, "labels": labels}})
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        else:
+            log.info("node %s is in %s", name, " and ".join(labels.values()))
+
+
+def _topic(finding: Finding) -> _Topic:
+    return finding.kind, finding.subject
+
+
+def _events(finding: Finding, message: str) -> Iterable[DesiredEvent]:
+    about = f"fabric/{finding.kind}/{finding.subject}"
+    for node in dict.fromkeys(map(node_of, finding.nics)):
+        # `kubectl describe node` looks for the Node's name in `uid`, where the kubelet puts it.
+        yield DesiredEvent("Node", Ref(uid=node, name=node), about, f"Rdma{finding.kind}", message)

@@ -1,0 +1,93 @@
+"""Gives the judge every node's report, and writes its orders into the RdmaNodes."""
+
+import logging
+import secrets
+import threading
+import time
+from http import HTTPStatus
+
+from dra_driver.controller.cache.informers import Cache
+from dra_driver.controller.cache.rdma_nodes import RdmaNode
+from dra_driver.fabric import documents
+from dra_driver.fabric.api import ProbeSpec
+from dra_driver.fabric.probe.failure_detector import FailureDetector
+from dra_driver.kube.client import RDMA_NODES, ApiError, Client
+from dra_driver.kube.device_status import CONTROLLER_MANAGER
+from dra_driver.kube.informer import Key
+from dra_driver.kube.work_queue import WorkQueue
+
+log = logging.getLogger(__name__)
+
+_STEP_SECONDS, _IDLE_SECONDS = 0.1, 5.0
+_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+
+
+class ProbeSpecs:
+    """ProbeSpecs judges on one thread and writes on another, so no inquiry waits for a backlog."""
+
+    def __init__(self, client: Client, cache: Cache, percent: int) -> None:
+        self.queue = WorkQueue[str]("probes")
+        self._client = client
+        self._items = cache.rdma_nodes
+        self._judge = FailureDetector(secrets.token_hex(4), percent)
+        self._wanted: dict[str, ProbeSpec] = {}
+        self._lock = threading.Lock()
+        self._news: dict[str, RdmaNode | None] = {}
+        self._wake = threading.Event()
+        cache.rdma_nodes.listeners.append(self._on_change)
+
+    def run(self, stop: threading.Event) -> None:
+        self.queue.run(stop, self._write)
+
+    def judge(self, stop: threading.Event) -> None:
+        recalled = False
+        while not stop.wait(_STEP_SECONDS):
+            if not self._items.current:  # With half of the reports, it would undo good orders.
+                continue
+            self._wake.clear()
+            with self._lock:
+                news, self._news = self._news, {}
+            for name, item in news.items():
+                self._judge.observe(name, item.report if item else None)
+                if item and not recalled:
+                    self._judge.recall(name, item.orders)
+            recalled = True
+            for name in news.keys() | self._judge.step(time.monotonic()):
+                self._compare(name)
+            if self._judge.idle:
+                self._wake.wait(_IDLE_SECONDS)
+
+    def _on_change(self, key: Key, _: RdmaNode | None, new: RdmaNode | None) -> None:
+        with self._lock:
+            self._news[key[1]] = new
+        self._wake.set()
+
+    def _compare(self, name: str) -> None:
+        if not (item := self._items.get(("", name))):
+            self._wanted.pop(name, None)
+            return
+        wanted, stored = self._judge.orders(name), item.orders
+        self._wanted[name] = stored if wanted == stored else wanted  # One copy is enough.
+        if wanted != stored:
+            urgent = (
+                wanted.verdicts != stored.verdicts or wanted.inquiries.keys() - stored.inquiries
+            )
+            self.queue.add(name, first=bool(urgent))
+
+    def _write(self, name: str) -> None:
+        item, wanted = self._items.get(("", name)), self._wanted.get(name)
+        if not item or not wanted or wanted == item.orders:
+            return
+        body = {
+            "apiVersion": RDMA_NODES.api_version,
+            "kind": "RdmaNode",
+            "metadata": {"name": name, "uid": item.uid},  # With a UID, it cannot create one.
+            "spec": {"probes": documents.write_orders(wanted)},
+        }
+        try:
+            self._client.apply(RDMA_NODES, body, CONTROLLER_MANAGER)
+        except ApiError as error:
+            if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:  # Asking again cannot help.
+                log.warning("cannot give node %s its peers: %s", name, error)
+            elif error.status not in _GONE:
+                raise

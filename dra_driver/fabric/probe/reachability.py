@@ -1,0 +1,43 @@
+"""The node's last word on a verdict: it holds only while the NIC's own prober bears it out."""
+
+from collections.abc import Iterable, Mapping
+
+from dra_driver.fabric.api import HAS_WORKED, WORKING, State, Unreachable
+from dra_driver.fabric.probe.pinger import View
+
+LAPSE_SECONDS = 60.0  # This outlasts a restart of the agent or of its prober.
+
+
+class ReachabilityState:
+    """ReachabilityState is one NIC's accepted verdict, and the peers that it has ever reached."""
+
+    def __init__(self, now: float, verdict: Unreachable | None = None) -> None:
+        """`verdict` is the one that an earlier agent had accepted."""
+        self.verdict = verdict
+        self._cut_off_at = now
+        self._worked: set[str] = set()
+
+    def recall(self, paths: Mapping[str, State]) -> None:
+        self._worked |= {peer for peer, state in paths.items() if state in HAS_WORKED}
+
+    def update(self, view: View | None, ordered: Unreachable | None, now: float) -> None:
+        """`view` is None while the NIC is not probed, or its prober is not heard from."""
+        episode = view.episode if view else ""
+        if episode:
+            self._cut_off_at = now
+        # A verdict on an episode that has ended is stale, however late it arrives.
+        current = {episode, self.verdict.episode if self.verdict else ""} - {""}
+        self.verdict = ordered if ordered and ordered.episode in current else None
+        if (view and view.reached) or now - self._cut_off_at > LAPSE_SECONDS:
+            self.verdict = None
+
+    def paths(self, view: View | None, peers: Iterable[str]) -> dict[str, State]:
+        states, found = view.states if view else {}, {}
+        self._worked |= {peer for peer, state in states.items() if state in WORKING}
+        for peer in peers:
+            if peer in self._worked:
+                found[peer] = states.get(peer, State.IDLE)
+            elif peer in states:
+                found[peer] = State.NEVER
+        self._worked &= found.keys()
+        return found

@@ -1,0 +1,1 @@
+"""What is wrong with a device: pure checks, with no I/O."""

@@ -1,1 +1,0 @@
-"""The DRA API: publishing ResourceSlices, preparing claims and writing their status."""

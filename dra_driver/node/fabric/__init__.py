@@ -1,1 +1,0 @@
-"""The node's part in the fabric: its neighbours, its prober, and its RdmaNode."""

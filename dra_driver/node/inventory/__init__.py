@@ -1,1 +1,0 @@
-"""What the node has, and how each device is doing."""

@@ -1,1 +1,0 @@
-"""A pod's interface and address on a NIC that it holds."""

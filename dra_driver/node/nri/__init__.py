@@ -1,1 +1,0 @@
-"""The NRI plugin: what CDI and the device-plugin API cannot give a pod."""

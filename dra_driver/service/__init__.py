@@ -1,1 +1,0 @@
-"""What the agent and the controller both need as long-running processes."""
