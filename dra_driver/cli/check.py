@@ -40,30 +40,28 @@ def run(options: argparse.Namespace) -> int:
     with cluster.connect(options, _NEEDS) as client:
         items = rdma_nodes.fetch(client)
         nodes = _choose(items, options.nodes)
-        nics = all_nics({name: items[name].report for name in _with_partners(items, nodes)})
+        nics = all_nics({name: items[name].status for name in _with_partners(items, nodes)})
         plan = path_tests.plan(nics)
-        tallies = _survey(client, plan, options.timeout)
-    results = [
-        each for each in path_tests.outcomes(tallies) if set(map(node_of, each.ends)) & nodes
-    ]
+        stats = _run_tests(client, plan, options.timeout)
+    results = [each for each in path_tests.outcomes(stats) if set(map(node_of, each.ends)) & nodes]
     compute = {name: nic for name, nic in nics.items() if nic.rail and node_of(name) in nodes}
     checked = {name for each in results for name in each.ends}
-    unchecked = {n: _why(n, compute[n], plan, tallies) for n in sorted(compute.keys() - checked)}
-    causes = path_tests.causes(path_tests.outcomes(tallies), nics)
+    unchecked = {n: _why(n, compute[n], plan, stats) for n in sorted(compute.keys() - checked)}
+    causes = path_tests.causes(path_tests.outcomes(stats), nics)
     # No job can get a cordoned NIC, so that alone is no failure.
     unknown = [why for why in unchecked.values() if why != CORDONED]
     passed = bool(results) and not unknown and not any(each.problem for each in results)
     if options.output == "json":
         paths = [each._asdict() for each in results]
-        report = {"passed": passed, "paths": paths, "causes": causes, "unchecked": unchecked}
-        print(json.dumps(report, indent=2))
+        document = {"passed": passed, "paths": paths, "causes": causes, "unchecked": unchecked}
+        print(json.dumps(document, indent=2))
     else:
         print(_text(results, causes, unchecked, nics))
     return 0 if passed else 1
 
 
 def _choose(items: Mapping[str, RdmaNode], wanted: Sequence[str]) -> set[str]:
-    known = {name for name, item in items.items() if item.report.nics}
+    known = {name for name, item in items.items() if item.status.nics}
     if not known:
         raise Error(rdma_nodes.NONE_YET)
     for name in wanted:
@@ -77,27 +75,27 @@ def _with_partners(items: Mapping[str, RdmaNode], nodes: set[str]) -> set[str]:
     if len(nodes) > 1:
         return nodes
     [node] = nodes
-    usual = {node_of(peer) for peers in items[node].orders.peers.values() for peer in peers}
+    usual = {node_of(peer) for peers in items[node].spec.peers.values() for peer in peers}
     return nodes | set(sorted(usual & items.keys() or items.keys() - nodes)[:4])
 
 
-def _survey(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
+def _run_tests(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
     """Returns the tallies of each NIC that answered in time, and takes its orders back."""
     name = f"check-{int(time.time())}-{secrets.token_hex(4)}"
-    tallies: dict[str, StatsByPeer] = {}
+    stats: dict[str, StatsByPeer] = {}
 
     def patch(node: str, entries: Mapping[str, object]) -> None:
         client.merge(RDMA_NODES, {"metadata": {"name": node}, "spec": {"checks": entries}})
 
-    def order(node: str) -> None:
+    def request(node: str) -> None:
         earlier = client.get(RDMA_NODES, node).get("spec", {}).get("checks", {})
         abandoned = dict.fromkeys(filter(_is_abandoned, earlier))
-        patch(node, {**abandoned, **documents.write_surveys({name: plan[node]})})
+        patch(node, {**abandoned, **documents.write_tests({name: plan[node]})})
 
     def has_answered(node: str) -> bool:
-        report = documents.read_report(client.get(RDMA_NODES, node).get("status", {}))
-        answers = report.surveys.get(name, {})
-        tallies.update({nic_id(node, device): each for device, each in answers.items()})
+        status = documents.read_status(client.get(RDMA_NODES, node).get("status", {}))
+        answers = status.test_results.get(name, {})
+        stats.update({nic_id(node, device): each for device, each in answers.items()})
         return answers.keys() >= plan[node].keys()
 
     def withdraw(node: str) -> None:
@@ -106,7 +104,7 @@ def _survey(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
 
     with ThreadPoolExecutor(_WORKERS) as pool:
         try:
-            list(pool.map(order, plan))
+            list(pool.map(request, plan))
             waiting, deadline = list(plan), time.monotonic() + seconds
             while waiting and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
@@ -114,7 +112,7 @@ def _survey(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
                 waiting = [node for node, over in zip(waiting, done, strict=True) if not over]
         finally:
             list(pool.map(withdraw, plan))
-    return tallies
+    return stats
 
 
 def _is_abandoned(name: str) -> bool:
@@ -122,10 +120,10 @@ def _is_abandoned(name: str) -> bool:
     return began.isdecimal() and time.time() - int(began) > _ABANDONED_SECONDS
 
 
-def _why(name: str, nic: Nic, plan: Plan, tallies: Mapping[str, StatsByPeer]) -> str:
+def _why(name: str, nic: Nic, plan: Plan, stats: Mapping[str, StatsByPeer]) -> str:
     if not nic.address:
         return nic.unprobed
-    if name in tallies:
+    if name in stats:
         return "none of its peers' nodes answered"
     node, _, device = name.partition("/")
     return _SILENT if device in plan.get(node, {}) else _ALONE

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dra_driver import phrases
 from dra_driver.cli import cluster, rdma_nodes, terminal
 from dra_driver.cli.terminal import Cell
-from dra_driver.controller.cache.rdma_nodes import verdicts
+from dra_driver.controller.cache.rdma_nodes import unreachable
 from dra_driver.fabric import overview, picture
 from dra_driver.fabric.api import Neighbour, nic_id
 from dra_driver.fabric.overview import Cable, Node, Overview
@@ -40,8 +40,8 @@ def fetch(client: Client) -> Overview:
         for node in client.list(NODES)
     }
     items = {name: item for name, item in rdma_nodes.fetch(client).items() if name in labels}
-    reports = {name: item.report for name, item in items.items()}
-    return overview.survey(reports, verdicts(items), labels)
+    statuses = {name: item.status for name, item in items.items()}
+    return overview.build(statuses, unreachable(items), labels)
 
 
 def text(found: Overview, *, wide: bool = False) -> str:

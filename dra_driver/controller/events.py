@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 COMPONENT = "rdma-dra-controller"
 _TOPIC_ANNOTATION, _TIME_ANNOTATION = f"{DRIVER}/topic", f"{DRIVER}/told-at"
 _PER_SECOND = 20
-FAILED, RECOVERED = _NEWS_OF_DEVICES = "RdmaDeviceFailed", "RdmaDeviceRecovered"
+FAILED, RECOVERED = _DEVICE_REASONS = "RdmaDeviceFailed", "RdmaDeviceRecovered"
 # These limit each namespace's other Events.
 _NAMESPACE_BURST, _NAMESPACE_PER_SECOND = 200, 2
 # For each topic: this many at once, and then one in each interval.
@@ -78,60 +78,58 @@ class EventWriter:
         self._topics: dict[Hashable, frozenset[Topic]] = {}
         self._namespaces: dict[str, float] = {}  # Each has its whole burst again at this time.
         self._wanted: dict[Topic, DesiredEvent] = {}
-        self._told: dict[Topic, _LastWritten] = {}
+        self._last_written: dict[Topic, _LastWritten] = {}
         self._subjects: Counter[str] = Counter()  # of `_told`, for each `about`
 
     def recall(self) -> None:
         """Learns what earlier leaders said, so that a failover repeats none of it."""
-        told: dict[Topic, _LastWritten] = {}
+        last: dict[Topic, _LastWritten] = {}
         for event in self._client.list(EVENTS, fieldSelector=f"source={COMPONENT}"):
             about = event["metadata"].get("annotations", {}).get(_TOPIC_ANNOTATION, "")
             topic = event["involvedObject"].get("uid", ""), about
-            if (stamp := _time_of(event)) >= told.get(topic, _LastWritten()).stamp:
+            if (stamp := _time_of(event)) >= last.get(topic, _LastWritten()).stamp:
                 at = time.monotonic() - max(0, time.time() - stamp)
                 warning = event.get("type") == "Warning"
-                told[topic] = _LastWritten(event["metadata"]["name"], warning, at, stamp=stamp)
-        self._told, self._subjects = told, Counter(about for _, about in told)
-        for topic in told:
+                last[topic] = _LastWritten(event["metadata"]["name"], warning, at, stamp=stamp)
+        self._last_written, self._subjects = last, Counter(about for _, about in last)
+        for topic in last:
             self.queue.add_after(topic, _MEMORY_SECONDS)
 
-    def set(
-        self, owner: Hashable, notices: Iterable[DesiredEvent], *, urgent: bool = False
-    ) -> None:
+    def set(self, owner: Hashable, items: Iterable[DesiredEvent], *, urgent: bool = False) -> None:
         """Replaces all that `owner` has to say. It never blocks."""
         with self._lock:
-            cut = (each._replace(message=one_line(each.message)) for each in notices)
+            cut = (each._replace(message=one_line(each.message)) for each in items)
             wanted = {each.topic: each for each in cut if self._matters(each)}
             for topic in self._topics.pop(owner, frozenset()) - wanted.keys():
                 self._wanted.pop(topic, None)
             if wanted:
                 self._topics[owner] = frozenset(wanted)
-            for topic, notice in wanted.items():
-                if self._wanted.get(topic) != notice:
-                    self._wanted[topic] = notice
+            for topic, desired in wanted.items():
+                if self._wanted.get(topic) != desired:
+                    self._wanted[topic] = desired
                     self.queue.add(topic, first=urgent)
 
     def has_warned(self, about: str) -> bool:
         """Returns whether any subject has lately heard about this."""
         return about in self._subjects
 
-    def standing(self) -> list[DesiredEvent]:
+    def warnings(self) -> list[DesiredEvent]:
         """Returns the warnings that hold now."""
         with self._lock:
-            return [notice for notice in self._wanted.values() if notice.warning]
+            return [desired for desired in self._wanted.values() if desired.warning]
 
     def run(self, stop: threading.Event) -> None:
-        def tell(topic: Topic) -> None:
-            if self._tell(topic):
+        def reconcile(topic: Topic) -> None:
+            if self._reconcile(topic):
                 stop.wait(1 / _PER_SECOND)
 
-        self.queue.run(stop, tell)
+        self.queue.run(stop, reconcile)
 
     def _lane(self, topic: Topic) -> tuple[int, str]:
         """Puts news of devices first, since no tenant can cause that, and namespaces in turn."""
-        if not (notice := self._wanted.get(topic)):
+        if not (desired := self._wanted.get(topic)):
             return 2, ""
-        return int(notice.reason not in _NEWS_OF_DEVICES), notice.subject.namespace
+        return int(desired.reason not in _DEVICE_REASONS), desired.subject.namespace
 
     def _take_turn(self, namespace: str, now: float) -> float:
         """Spends one of the namespace's Events and returns 0, or returns when to ask again."""
@@ -142,60 +140,59 @@ class EventWriter:
         self._namespaces[namespace] = rested_at + 1 / _NAMESPACE_PER_SECOND
         return 0
 
-    def _matters(self, notice: DesiredEvent) -> bool:
+    def _matters(self, desired: DesiredEvent) -> bool:
         """Spares us from keeping good news for every healthy claim."""
-        topic = notice.topic
-        return notice.warning or topic in self._wanted or topic in self._told
+        topic = desired.topic
+        return desired.warning or topic in self._wanted or topic in self._last_written
 
-    def _tell(self, topic: Topic) -> bool:
+    def _reconcile(self, topic: Topic) -> bool:
         """Returns whether it wrote."""
-        notice, told, now = (
-            self._wanted.get(topic),
-            self._told.get(topic, _LastWritten()),
-            time.monotonic(),
-        )
-        if notice is None or not (notice.warning or told.warning):
-            if now - told.at < _MEMORY_SECONDS:
-                self.queue.add_after(topic, told.at + _MEMORY_SECONDS - now)
+        desired, now = self._wanted.get(topic), time.monotonic()
+        last = self._last_written.get(topic, _LastWritten())
+        if desired is None or not (desired.warning or last.warning):
+            if now - last.at < _MEMORY_SECONDS:
+                self.queue.add_after(topic, last.at + _MEMORY_SECONDS - now)
             else:
                 self._forget(topic)
             return False
-        due = told.rested_at - (_BURST - 1) * _INTERVAL_SECONDS
-        if notice.event_name == told.event_name:
-            due = max(due, told.at + _REPEAT_SECONDS)
-        if now >= due and notice.reason not in _NEWS_OF_DEVICES:
-            due = self._take_turn(notice.subject.namespace, now)
+        due = last.rested_at - (_BURST - 1) * _INTERVAL_SECONDS
+        if desired.event_name == last.event_name:
+            due = max(due, last.at + _REPEAT_SECONDS)
+        if now >= due and desired.reason not in _DEVICE_REASONS:
+            due = self._take_turn(desired.subject.namespace, now)
         if now < due:
             self.queue.add_after(topic, due - now)
             return False
-        if topic not in self._told:  # before the write, during which good news may come
-            self._told[topic] = told
-            self._subjects[notice.about] += 1
-        stamp = max(time.time(), told.stamp + 0.001)
-        self._write(notice, stamp)
-        rested_at = max(told.rested_at, now) + _INTERVAL_SECONDS
-        self._told[topic] = _LastWritten(notice.event_name, notice.warning, now, rested_at, stamp)
+        if topic not in self._last_written:  # before the write, during which good news may come
+            self._last_written[topic] = last
+            self._subjects[desired.about] += 1
+        stamp = max(time.time(), last.stamp + 0.001)
+        self._write(desired, stamp)
+        rested_at = max(last.rested_at, now) + _INTERVAL_SECONDS
+        self._last_written[topic] = _LastWritten(
+            desired.event_name, desired.warning, now, rested_at, stamp
+        )
         self.queue.add_after(topic, _REPEAT_SECONDS)
         return True
 
     def _forget(self, topic: Topic) -> None:
-        if self._told.pop(topic, None):
+        if self._last_written.pop(topic, None):
             self._subjects[topic[1]] -= 1
             if not self._subjects[topic[1]]:
                 del self._subjects[topic[1]]
 
-    def _write(self, notice: DesiredEvent, now: float) -> None:
-        event = _manifest(notice, now)
+    def _write(self, desired: DesiredEvent, now: float) -> None:
+        event = _manifest(desired, now)
         try:
             self._create_or_count(event)
         except ApiError as error:
             if error.transient or error.status == HTTPStatus.UNAUTHORIZED:
                 raise
             # Such as in a namespace that is being deleted.
-            log.warning("dropped the Event %r: %s", notice.message, error)
+            log.warning("dropped the Event %r: %s", desired.message, error)
         else:
-            _WRITTEN.labels(notice.reason).inc()
-            log.info("%s %s: %s", notice.kind, str(notice.subject).lstrip("/"), notice.message)
+            _WRITTEN.labels(desired.reason).inc()
+            log.info("%s %s: %s", desired.kind, str(desired.subject).lstrip("/"), desired.message)
 
     def _create_or_count(self, event: Object) -> None:
         try:
@@ -209,18 +206,18 @@ class EventWriter:
             self._client.merge(EVENTS, {"metadata": metadata, **again})
 
 
-def _manifest(notice: DesiredEvent, now: float) -> Object:
-    ref = notice.subject
+def _manifest(desired: DesiredEvent, now: float) -> Object:
+    ref = desired.subject
     subject = {
-        "apiVersion": "v1" if notice.kind in ("Pod", "Node") else CLAIMS.api_version,
-        "kind": notice.kind,
+        "apiVersion": "v1" if desired.kind in ("Pod", "Node") else CLAIMS.api_version,
+        "kind": desired.kind,
         **{"namespace": ref.namespace, "name": ref.name, "uid": ref.uid},
     }
     source = {"component": COMPONENT}
-    event = events.manifest(subject, notice.reason, notice.message, notice.warning, source)
+    event = events.manifest(subject, desired.reason, desired.message, desired.warning, source)
     # lastTimestamp has whole seconds, too coarse to tell a failure from the recovery after it.
-    notes = {_TOPIC_ANNOTATION: notice.about, _TIME_ANNOTATION: f"{now:.3f}"}
-    event["metadata"] |= {"name": notice.event_name, "annotations": notes}
+    notes = {_TOPIC_ANNOTATION: desired.about, _TIME_ANNOTATION: f"{now:.3f}"}
+    event["metadata"] |= {"name": desired.event_name, "annotations": notes}
     return event
 
 

@@ -86,7 +86,7 @@ class Leader:
         self._loop("rdmanodes", self.cache.rdma_nodes.run)
         if not self._wait_for(self.cache.rdma_nodes.settled):
             return
-        self._loop("judge", self._probes.judge)
+        self._loop("judge", self._probes.detect)
         self._loop("map", self.fabric.draw)
         self._synced = True
         log.info("synced in %.1f s", time.monotonic() - started)

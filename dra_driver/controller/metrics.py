@@ -39,7 +39,7 @@ def _of_leader(term: Leader) -> Iterator[Metric]:
     warnings = GaugeMetricFamily(
         f"{_PREFIX}_warnings", "Warnings whose cause holds now", labels=["kind", "reason"]
     )
-    for labels, count in Counter((n.kind, n.reason) for n in term.events.standing()).items():
+    for labels, count in Counter((n.kind, n.reason) for n in term.events.warnings()).items():
         warnings.add_metric(labels, count)
     faults = GaugeMetricFamily(
         f"{_PREFIX}_fabric_faults", "Faults that `rdma-dra fabric` lists", labels=["kind"]

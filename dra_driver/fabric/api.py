@@ -86,8 +86,8 @@ class Nic(NamedTuple):
     address: str = ""  # Its prober answers here. It is empty while the NIC is not probed.
     unprobed: str = ""  # This says why not.
     paths: Mapping[str, State] = {}
-    episode: str = ""  # This names the present spell in which no peer has answered it.
-    verdict: str = ""  # The node has accepted the verdict on this episode.
+    outage_id: str = ""  # This names the present spell in which no peer has answered it.
+    confirmed_outage_id: str = ""  # The node has accepted the verdict on this episode.
 
 
 class PathStats(NamedTuple):
@@ -111,7 +111,7 @@ class RdmaNodeStatus(NamedTuple):
 
     mode: str = OFF
     nics: Mapping[str, Nic] = {}
-    surveys: Mapping[str, Mapping[str, StatsByPeer]] = {}  # by survey, and then by device
+    test_results: Mapping[str, Mapping[str, StatsByPeer]] = {}  # by survey, and then by device
 
 
 class PathTest(NamedTuple):
@@ -125,7 +125,7 @@ class PathTest(NamedTuple):
 class Unreachable(NamedTuple):
     """Unreachable says that a NIC was proven unreachable during one episode."""
 
-    episode: str
+    outage_id: str
     witnesses: tuple[str, ...]
     withhold: bool = False
 
@@ -137,13 +137,13 @@ class ProbeSpec(NamedTuple):
     """ProbeSpec is the controller's part of an RdmaNode's spec."""
 
     peers: Mapping[str, Mapping[str, str]] = {}  # For each device, its peers and their addresses.
-    inquiries: Mapping[str, Mapping[str, PathTest]] = {}
-    verdicts: Mapping[str, Unreachable] = {}
+    confirmation_tests: Mapping[str, Mapping[str, PathTest]] = {}
+    unreachable: Mapping[str, Unreachable] = {}
 
 
-def all_nics(reports: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
+def all_nics(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
     return {
         nic_id(node, device): nic
-        for node, report in reports.items()
-        for device, nic in report.nics.items()
+        for node, status in statuses.items()
+        for device, nic in status.nics.items()
     }

@@ -30,72 +30,79 @@ _MAX_TEXT = 320  # This holds a NIC's ID, or the reason why it is not probed.
 _STATES = {state.value: state for state in State}
 
 
-def write_report(report: RdmaNodeStatus) -> Json:
-    surveys = {
-        name: {device: write_tallies(tallies) for device, tallies in devices.items()}
-        for name, devices in report.surveys.items()
+def write_status(status: RdmaNodeStatus) -> Json:
+    tests = {
+        name: {device: write_stats(stats_by_peer) for device, stats_by_peer in devices.items()}
+        for name, devices in status.test_results.items()
     }
-    nics = {device: _write_nic(nic) for device, nic in report.nics.items()}
-    return {"version": VERSION, "probes": report.mode, "nics": nics, "surveys": surveys}
+    nics = {device: _write_nic(nic) for device, nic in status.nics.items()}
+    return {"version": VERSION, "probes": status.mode, "nics": nics, "surveys": tests}
 
 
-def read_report(status: Json) -> RdmaNodeStatus:
+def read_status(status: Json) -> RdmaNodeStatus:
     if status.get("version") != VERSION:
         return RdmaNodeStatus()
-    surveys = {
-        name: {device: read_tallies(tallies) for device, tallies in devices.items()}
+    tests = {
+        name: {device: read_stats(stats_by_peer) for device, stats_by_peer in devices.items()}
         for name, devices in status.get("surveys", {}).items()
     }
     nics = {_text(device): _read_nic(nic) for device, nic in status.get("nics", {}).items()}
-    return RdmaNodeStatus(_text(status.get("probes", OFF)), nics, surveys)
+    return RdmaNodeStatus(_text(status.get("probes", OFF)), nics, tests)
 
 
-def write_orders(orders: ProbeSpec) -> Json:
+def write_spec(spec: ProbeSpec) -> Json:
     return {
         "version": VERSION,
-        "peers": orders.peers,
-        "inquiries": write_surveys(orders.inquiries),
-        "verdicts": {device: verdict._asdict() for device, verdict in orders.verdicts.items()},
+        "peers": spec.peers,
+        "inquiries": write_tests(spec.confirmation_tests),
+        "verdicts": {
+            device: write_unreachable(finding) for device, finding in spec.unreachable.items()
+        },
     }
 
 
-def read_orders(spec: Json) -> ProbeSpec:
+def read_spec(spec: Json) -> ProbeSpec:
     probes = spec.get("probes", {})
     if probes.get("version") != VERSION:
         return ProbeSpec()
     return ProbeSpec(
         {intern(device): _peers(peers) for device, peers in probes.get("peers", {}).items()},
-        read_surveys(probes.get("inquiries", {})),
-        {device: read_verdict(each) for device, each in probes.get("verdicts", {}).items()},
+        read_tests(probes.get("inquiries", {})),
+        {device: read_unreachable(each) for device, each in probes.get("verdicts", {}).items()},
     )
 
 
-def write_surveys(surveys: PathTests) -> Json:
+def write_tests(tests: PathTests) -> Json:
     return {
-        name: {device: survey._asdict() for device, survey in devices.items()}
-        for name, devices in surveys.items()
+        name: {device: test._asdict() for device, test in devices.items()}
+        for name, devices in tests.items()
     }
 
 
-def read_surveys(surveys: Json) -> PathTests:
+def read_tests(tests: Json) -> PathTests:
     return {
-        name: {device: _read_survey(survey) for device, survey in devices.items()}
-        for name, devices in surveys.items()
+        name: {device: _read_test(test) for device, test in devices.items()}
+        for name, devices in tests.items()
     }
 
 
-def write_tallies(tallies: StatsByPeer) -> Json:
-    return {peer: tally._asdict() for peer, tally in tallies.items()}
+def write_stats(stats_by_peer: StatsByPeer) -> Json:
+    return {peer: stats._asdict() for peer, stats in stats_by_peer.items()}
 
 
-def read_tallies(tallies: Json) -> StatsByPeer:
+def read_stats(stats_by_peer: Json) -> StatsByPeer:
     return {
-        _text(peer): PathStats(*(tally.get(field, 0) for field in PathStats._fields))
-        for peer, tally in tallies.items()
+        _text(peer): PathStats(*(stats.get(field, 0) for field in PathStats._fields))
+        for peer, stats in stats_by_peer.items()
     }
 
 
-def read_verdict(item: Json) -> Unreachable:
+def write_unreachable(finding: Unreachable) -> Json:
+    fields = finding._asdict()
+    return {"episode": fields.pop("outage_id"), **fields}
+
+
+def read_unreachable(item: Json) -> Unreachable:
     witnesses = tuple(map(_text, item.get("witnesses", ())))
     return Unreachable(item.get("episode", ""), witnesses, bool(item.get("withhold")))
 
@@ -109,13 +116,15 @@ def read_neighbour(item: Json) -> Neighbour | None:
 def _write_nic(nic: Nic) -> Json:
     fields = nic._asdict() | {"neighbour": nic.neighbour and nic.neighbour._asdict()}
     fields["rdmaDevice"] = fields.pop("rdma_device")
+    fields["episode"] = fields.pop("outage_id")
+    fields["verdict"] = fields.pop("confirmed_outage_id")
     return {key: value for key, value in fields.items() if value}
 
 
 def _read_nic(item: Json) -> Nic:
     paths = item.get("paths", {}).items()
     texts = ("rail", "network", "address", "unprobed", "episode", "verdict")
-    rail, network, address, unprobed, episode, verdict = (_text(item.get(k, "")) for k in texts)
+    rail, network, address, unprobed, outage_id, finding = (_text(item.get(k, "")) for k in texts)
     return Nic(
         rdma_device=_text(item.get("rdmaDevice", "")),
         rail=rail,
@@ -125,12 +134,12 @@ def _read_nic(item: Json) -> Nic:
         address=address,
         unprobed=unprobed,
         paths={_text(peer): _STATES[state] for peer, state in paths if state in _STATES},
-        episode=episode,
-        verdict=verdict,
+        outage_id=outage_id,
+        confirmed_outage_id=finding,
     )
 
 
-def _read_survey(item: Json) -> PathTest:
+def _read_test(item: Json) -> PathTest:
     return PathTest(item.get("address", ""), _peers(item.get("peers", {})), item.get("rounds", 1))
 
 

@@ -45,20 +45,22 @@ class Finding(NamedTuple):
 
 
 def find(
-    reports: Mapping[str, RdmaNodeStatus], verdicts: Mapping[str, Unreachable], layout: Layout
+    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, Unreachable], layout: Layout
 ) -> list[Finding]:
-    nics = all_nics(reports)
-    verdicts = {name: verdict for name, verdict in sorted(verdicts.items()) if name in nics}
+    nics = all_nics(statuses)
+    unreachable = {
+        name: unreachable for name, unreachable in sorted(unreachable.items()) if name in nics
+    }
     paths = _agreed_paths(nics, layout)
     found = list(_dead_switches(nics))
     explained = {name for finding in found for name in finding.nics}
-    for name in verdicts.keys() - explained:
+    for name in unreachable.keys() - explained:
         message = f"{label(name, nics[name])} is unreachable, as "
-        message += why_unreachable(verdicts[name], nics[name].neighbour)
+        message += why_unreachable(unreachable[name], nics[name].neighbour)
         found.append(Finding(Kind.UNREACHABLE, name, (name,), message))
-    found += _over_limit(reports, verdicts)
+    found += _over_limit(statuses, unreachable)
     found += (_miscabled(name, nics[name], wanted) for name, wanted in layout.miscabled.items())
-    paths = _without(paths, explained | verdicts.keys())
+    paths = _without(paths, explained | unreachable.keys())
     for finding, crossing in _isolated_switches(nics, paths):
         found.append(finding)
         paths = {pair: state for pair, state in paths.items() if pair not in crossing}
@@ -78,10 +80,10 @@ def far_end(neighbour: Neighbour | None) -> str:
     return str(neighbour) if neighbour else "its switch port"
 
 
-def why_unreachable(verdict: Unreachable, neighbour: Neighbour | None) -> str:
+def why_unreachable(unreachable: Unreachable, neighbour: Neighbour | None) -> str:
     return (
-        f"{' and '.join(verdict.witnesses)} reach each other but not this NIC, although its link "
-        f"is up: check its cable, and the VLAN, partition and routes of {far_end(neighbour)}"
+        f"{' and '.join(unreachable.witnesses)} reach each other but not this NIC, although its "
+        f"link is up: check its cable, and the VLAN, partition and routes of {far_end(neighbour)}"
     )
 
 
@@ -106,8 +108,8 @@ def common_ends(paths: Paths, states: Collection[State]) -> list[str]:
 
 def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
     """Returns whether all its peers miss it while it reports nothing, as when its agent is dead."""
-    heard = [nics[peer].paths.get(name) for peer in nics[name].paths if peer in nics]
-    states = [state for state in heard if state and state is not State.IDLE]
+    reported = [nics[peer].paths.get(name) for peer in nics[name].paths if peer in nics]
+    states = [state for state in reported if state and state is not State.IDLE]
     own = BROKEN.intersection(nics[name].paths.values())
     return bool(states) and BROKEN.issuperset(states) and not own
 
@@ -155,7 +157,7 @@ def _has_failed(name: str, nics: Mapping[str, Nic]) -> bool:
     """A NIC that hears nobody has not failed if its peers' probers are all that is dead."""
     nic = nics[name]
     agreed = (nics[peer].paths.get(name) in BROKEN for peer in nic.paths if peer in nics)
-    return nic.down or bool(nic.verdict) or (bool(nic.episode) and any(agreed))
+    return nic.down or bool(nic.confirmed_outage_id) or (bool(nic.outage_id) and any(agreed))
 
 
 def _isolated_switches(
@@ -182,10 +184,10 @@ def _switch(nic: Nic) -> str:
 
 
 def _over_limit(
-    reports: Mapping[str, RdmaNodeStatus], verdicts: Mapping[str, Unreachable]
+    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, Unreachable]
 ) -> Iterable[Finding]:
-    enforced = [name for name in verdicts if reports[node_of(name)].mode == ENFORCE]
-    if spared := [name for name in enforced if not verdicts[name].withhold]:
+    enforced = [name for name in unreachable if statuses[node_of(name)].mode == ENFORCE]
+    if spared := [name for name in enforced if not unreachable[name].withhold]:
         withheld = phrases.count(len(enforced) - len(spared), "NIC")
         message = (
             f"probes have withheld their limit of {withheld}, so these stay on offer although they "

@@ -56,13 +56,13 @@ def natural(text: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), text)
 
 
-def survey(
-    reports: Mapping[str, RdmaNodeStatus],
-    verdicts: Mapping[str, Unreachable],
+def build(
+    statuses: Mapping[str, RdmaNodeStatus],
+    unreachable: Mapping[str, Unreachable],
     labels: Mapping[str, Labels],
 ) -> Overview:
-    layout, nics = blocks.lay_out(reports, labels), all_nics(reports)
-    found = findings.find(reports, verdicts, layout)
+    layout, nics = blocks.lay_out(statuses, labels), all_nics(statuses)
+    found = findings.find(statuses, unreachable, layout)
     faults: dict[str, dict[Kind, None]] = defaultdict(dict)
     for finding in found:
         for name in finding.nics:
@@ -75,8 +75,8 @@ def survey(
         return Cable(device, nics[name], unprobed, tuple(faults[name]), layout.miscabled.get(name))
 
     nodes = []
-    for node in sorted((name for name in reports if reports[name].nics), key=natural):
-        cables = [cable(node, device) for device in sorted(reports[node].nics)]
+    for node in sorted((name for name in statuses if statuses[name].nics), key=natural):
+        cables = [cable(node, device) for device in sorted(statuses[node].nics)]
         cables.sort(key=lambda each: (not each.nic.rail, natural(each.nic.rail)))
-        nodes.append(Node(node, layout.labels[node], reports[node].mode, cables))
+        nodes.append(Node(node, layout.labels[node], statuses[node].mode, cables))
     return Overview(nodes, found)

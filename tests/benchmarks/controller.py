@@ -73,36 +73,37 @@ class Population:
         states = scan_once(Host(hosts.gpu_server(directory).root), native.DEFAULT)
         snapshot = Snapshot(native.DEFAULT, {state.device.name: state for state in states})
         self._devices = slices.contents(snapshot, {}, slices.Features())[0].devices
-        self._reports, self._labels, self._orders = {}, {}, lambda node: ProbeSpec()
+        self._statuses, self._labels, self._spec = {}, {}, lambda node: ProbeSpec()
         for n in range(NAMESPACES_USED):
             add_namespace(self.client, f"team-{n}")
 
     def grow(self, nodes):
         """Gives each node the labels and orders that an earlier leader would have left."""
-        self._reports = fabrics.rails(
+        self._statuses = fabrics.rails(
             nodes // NODES_A_BLOCK + 1, NODES_A_BLOCK, 8, probed=True, prefix="gpu-", most=nodes
         )
-        self._labels, judge = blocks.lay_out(self._reports, {}).labels, FailureDetector("earlier")
-        for name, report in self._reports.items():
-            judge.observe(name, report)
-        judge.step(0)
-        self._orders = judge.orders
+        self._labels = blocks.lay_out(self._statuses, {}).labels
+        detector = FailureDetector("earlier")
+        for name, status in self._statuses.items():
+            detector.observe(name, status)
+        detector.step(0)
+        self._spec = detector.spec
         with ThreadPoolExecutor(8) as pool:
             self.pending += sum(pool.map(self._add, range(nodes)))
 
     def report_nics(self, node):
-        status = documents.write_report(self._reports[node])
+        status = documents.write_status(self._statuses[node])
         body = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode", "status": status}
         self.client.apply(RDMA_NODES, body | {"metadata": {"name": node}}, NODE_MANAGER, "status")
 
     def drop_link(self, node):
-        fabrics.change(self._reports, f"{node}/nic0", down=True, address="")
+        fabrics.change(self._statuses, f"{node}/nic0", down=True, address="")
         self.report_nics(node)
 
     def report(self, node, device, claim, *, ok=True):
-        verdict = ReadyStatus(ok, "DeviceHealthy" if ok else "LinkDown", f"{device} (mlx5_0, ib0)")
+        ready = ReadyStatus(ok, "DeviceHealthy" if ok else "LinkDown", f"{device} (mlx5_0, ib0)")
         entry = device_status.identity(node, device, "") | {
-            "conditions": [verdict.condition(kind, {}) for kind in (READY, HEALTHY)],
+            "conditions": [ready.condition(kind, {}) for kind in (READY, HEALTHY)],
             "data": {"rdmaDevice": "mlx5_0", "linkLayer": "InfiniBand", "rateGbps": 400},
             "networkData": {"interfaceName": "ib0"},
         }
@@ -132,7 +133,7 @@ class Population:
         body = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
         body |= {
             "metadata": {"name": node},
-            "spec": {"probes": documents.write_orders(self._orders(node))},
+            "spec": {"probes": documents.write_spec(self._spec(node))},
         }
         self.client.apply(RDMA_NODES, body, CONTROLLER_MANAGER)
         self.report_nics(node)

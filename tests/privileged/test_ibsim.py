@@ -77,7 +77,7 @@ def test_the_leaves_are_ibnetdiscovers_and_two_swapped_cables_are_named(tmp_path
     for hca, end in ours.items():
         node, device = hca.split()
         nics[node][device] = Nic(device, device[-1], end)
-    found = overview.survey({node: RdmaNodeStatus(nics=own) for node, own in nics.items()}, {}, {})
+    found = overview.build({node: RdmaNodeStatus(nics=own) for node, own in nics.items()}, {}, {})
     assert [(each.subject, each.message.rpartition(": ")[2]) for each in found.findings] == [
         ("n1/mlx5_0", "move the cable to leaf-0-0 port 2"),
         ("n1/mlx5_1", "move the cable to leaf-0-1 port 2"),

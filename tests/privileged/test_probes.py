@@ -117,11 +117,11 @@ def test_a_steady_cluster_writes_nothing_and_dead_probers_blame_nobody(wire, nod
         os.kill(prober_pid(node.agent.output()), signal.SIGSTOP)
     eventually(lambda: "episode" in reported(nodes[3])[RAIL0])
 
-    def verdicts():
+    def unreachable():
         items = nodes[3].client.list(RDMA_NODES)
         return [each for item in items if (each := item["spec"]["probes"].get("verdicts"))]
 
-    stays(verdicts, [], seconds=15)
+    stays(unreachable, [], seconds=15)
     assert "the prober hung, and was killed" in nodes[1].agent.output()
 
 

@@ -44,25 +44,25 @@ class Score:
         )
 
 
-def score(seeds, most_nodes=MAX_NODES, judge=failure_detector.FailureDetector):
+def score(seeds, most_nodes=MAX_NODES, detector=failure_detector.FailureDetector):
     total = Score()
     gc.disable()  # Searching a large cluster for cycles would take a third of the time.
     try:
         for seed in seeds:
-            _run(seed, most_nodes, judge, total)
+            _run(seed, most_nodes, detector, total)
             gc.collect(0)
     finally:
         gc.enable()
     return total
 
 
-def _run(seed, most_nodes, judge, total):
+def _run(seed, most_nodes, detector, total):
     """Every fifth run is a storm, in which a verdict may rightly wait, and only harm is scored."""
     dice, storm = random.Random(seed), seed % 5 == 4
     nodes = round(math.exp(dice.uniform(math.log(3), math.log(most_nodes))))
     nodes = most_nodes if seed % 50 == 0 else nodes
     per_leaf = dice.choice((8, 16, 32))
-    world = World(dice, nodes, dice.choice((1, 2, 4, 8)), per_leaf, judge)
+    world = World(dice, nodes, dice.choice((1, 2, 4, 8)), per_leaf, detector)
     cards, hosts = list(world.named.values()), list(world.hosts.values())
 
     victims = dice.sample(cards, min(1 + nodes // 20, dice.randint(1, 8)))
@@ -70,11 +70,11 @@ def _run(seed, most_nodes, judge, total):
     if nodes >= 2 * per_leaf and dice.random() < 0.3:
         leaf, at = _leaf(dice.choice(cards)), dice.uniform(2, 6)
         deaths |= {card: at for card in cards if _leaf(card) == leaf}
-    mended = [card for card in deaths if dice.random() < 0.5]
+    repaired = [card for card in deaths if dice.random() < 0.5]
     for card, at in deaths.items():
         world.wake_around(card)
         world.later(at, _set_loss, card, *dice.choice(((1, 1), (1, 1), (1, 0), (0, 1))))
-    for card in mended:
+    for card in repaired:
         world.later(HEALS_AT, _set_loss, card, 0, 0)
     for card in dice.sample(cards, min(len(cards) // 10, 6)):
         if card not in deaths:
@@ -98,7 +98,7 @@ def _run(seed, most_nodes, judge, total):
         total.dead += len(deaths)
         blamed = (card for card in deaths if card.blamed_at is not None)
         total.delays += [card.blamed_at + SLICE_SECONDS - deaths[card] for card in blamed]
-        stuck = (card for card in mended if card.withheld and card.host.running)
+        stuck = (card for card in repaired if card.withheld and card.host.running)
         total.never_returned += [(seed, card.name) for card in stuck]
 
 

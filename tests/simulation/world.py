@@ -25,34 +25,36 @@ class Card:
         self.address = Address(f"10.{number >> 16}.{number >> 8 & 255}.{number & 255}", 2, 1, 4096)
         self.loss_out = self.loss_in = 0
         self.blamed_at = None
-        self.station = self.standing = self._concluded = None
+        self.pinger = self.reachability = self._concluded = None
         self.inbox, self.routes = [], {}
 
     @property
     def withheld(self):
-        return bool(self.standing and self.standing.verdict and self.standing.verdict.withhold)
+        return bool(
+            self.reachability and self.reachability.finding and self.reachability.finding.withhold
+        )
 
     def wake(self):
-        if not self.standing:
-            self.standing = ReachabilityState(self.world.now)
-            self.standing.recall(self.host.nics[self.device].paths)
+        if not self.reachability:
+            self.reachability = ReachabilityState(self.world.now)
+            self.reachability.recall(self.host.nics[self.device].paths)
             self.start()
-            self.routes = {path.target.host: 0 for path in self.station.paths.values()}
+            self.routes = {path.target.host: 0 for path in self.pinger.paths.values()}
             self.world.later(self.world.random.uniform(0, TICK_SECONDS), self.tick)
-            self.station.tick()
+            self.pinger.tick()
 
     def start(self):
-        self.station = Pinger(self.address, self.send, lambda: self.world.now)
+        self.pinger = Pinger(self.address, self.send, lambda: self.world.now)
         self.inbox, self.routes = [], {}
-        self.obey()
+        self.configure()
 
-    def obey(self):
-        orders = self.host.orders
-        surveys = {n: s[self.device] for n, s in orders.inquiries.items() if self.device in s}
-        if surveys:
+    def configure(self):
+        spec = self.host.spec
+        tests = {n: s[self.device] for n, s in spec.confirmation_tests.items() if self.device in s}
+        if tests:
             self.wake()
-        if self.station:
-            self.station.aim(orders.peers.get(self.device, {}), surveys)
+        if self.pinger:
+            self.pinger.configure(spec.peers.get(self.device, {}), tests)
 
     def send(self, to, header, size):
         world, other = self.world, self.world.cards[to.host]
@@ -70,46 +72,46 @@ class Card:
         chance = (1 - self.loss_out) * (1 - other.loss_in)
         if key != other.address.key or (chance < 1 and self.world.random.random() >= chance):
             return
-        if not other.standing:
+        if not other.reachability:
             packet = packets.parse(header)
             if not packet.answer:
                 other.carry(self, packet.key, Packet(True, key, packet.sequence).encode(), size)
-        elif other.station and self.world.now >= other.host.frozen_until:
-            other.station.receive(self.address.host, 2, header, size)
-        elif other.station and len(other.inbox) < RECEIVE_DEPTH:
+        elif other.pinger and self.world.now >= other.host.frozen_until:
+            other.pinger.receive(self.address.host, 2, header, size)
+        elif other.pinger and len(other.inbox) < RECEIVE_DEPTH:
             other.inbox.append((self.address.host, 2, header, size))
 
     def tick(self):
         world, host = self.world, self.host
         world.later(max(TICK_SECONDS, host.frozen_until - world.now), self.tick)
-        if not self.station or world.now < host.frozen_until:
+        if not self.pinger or world.now < host.frozen_until:
             return
         inbox, self.inbox = self.inbox, []
         for arrival in inbox:
-            self.station.receive(*arrival)
+            self.pinger.receive(*arrival)
         if len(inbox) >= RECEIVE_DEPTH:
-            self.station.discard_evidence()
-        self.station.tick()
+            self.pinger.discard_evidence()
+        self.pinger.tick()
         self.conclude()
 
     def conclude(self):
-        host, view, standing = self.host, self.station.view(), self.standing
-        situation = view, dict(self.station.results), host.orders
-        if situation == self._concluded and not standing.verdict:
+        host, result, reachability = self.host, self.pinger.result(), self.reachability
+        situation = result, host.spec
+        if situation == self._concluded and not reachability.finding:
             return
         self._concluded = situation
-        standing.update(view, host.orders.verdicts.get(self.device), self.world.now)
-        if standing.verdict and self.blamed_at is None:
+        reachability.update(result, host.spec.unreachable.get(self.device), self.world.now)
+        if reachability.finding and self.blamed_at is None:
             self.blamed_at = self.world.now
         self.world.note(self)
         nic = host.nics[self.device]._replace(
-            address=view.address,
-            paths=standing.paths(view, host.orders.peers.get(self.device, ())),
-            episode=view.episode,
-            verdict=standing.verdict.episode if standing.verdict else "",
+            address=result.address,
+            paths=reachability.paths(result, host.spec.peers.get(self.device, ())),
+            outage_id=result.outage_id,
+            confirmed_outage_id=reachability.finding.outage_id if reachability.finding else "",
         )
-        if (nic, self.station.results) != (host.nics[self.device], host.results[self.device]):
-            host.nics[self.device], host.results[self.device] = nic, dict(self.station.results)
+        if (nic, self.pinger.test_results) != (host.nics[self.device], host.results[self.device]):
+            host.nics[self.device], host.results[self.device] = nic, dict(self.pinger.test_results)
             host.publish()
 
 
@@ -121,7 +123,7 @@ class Host:
         self.cards, self.nics, self.results = {}, {}, defaultdict(dict)
         self.frozen_until = self.offline_until = 0
         self.running = True
-        self.orders = self.stored_orders = self.stored_report = None
+        self.spec = self.stored_spec = self.stored_status = None
         self._publishing = False
 
     def wake(self):
@@ -141,11 +143,11 @@ class Host:
             self.world.later(self._delay() + 0.001, self._write)
             return
         self._publishing = False
-        surveys = defaultdict(dict)
+        tests = defaultdict(dict)
         for device, results in self.results.items():
-            for name, tallies in results.items():
-                surveys[name][device] = tallies
-        self.stored_report = RdmaNodeStatus(ENFORCE, dict(self.nics), dict(surveys))
+            for name, stats_by_peer in results.items():
+                tests[name][device] = stats_by_peer
+        self.stored_status = RdmaNodeStatus(ENFORCE, dict(self.nics), dict(tests))
         self.world.writes += 1
         self.world.later(self.world.latency(), self.world.news.add, self.name)
 
@@ -153,35 +155,35 @@ class Host:
         if self._delay() > 0:
             self.world.later(self._delay() + 0.001, self.read)
         elif self.running:
-            self.orders = self.stored_orders
+            self.spec = self.stored_spec
             for card in self.cards.values():
-                card.obey()
-                if card.station:
+                card.configure()
+                if card.pinger:
                     card.conclude()
 
     def kill(self):
         """Its last report stays in the API server, as a real agent's would."""
         self.running = False
         for card in self.cards.values():
-            card.station = None
+            card.pinger = None
 
     def restart(self):
-        self.running, self.orders = True, self.stored_orders
+        self.running, self.spec = True, self.stored_spec
         for card in self.cards.values():
             card.address = card.address._replace(key=card.address.key + 1)
-            card.standing = ReachabilityState(self.world.now, card.standing.verdict)
-            card.standing.recall(self.stored_report.nics[card.device].paths)
+            card.reachability = ReachabilityState(self.world.now, card.reachability.finding)
+            card.reachability.recall(self.stored_status.nics[card.device].paths)
             card.start()
 
 
 class World:
-    def __init__(self, random, nodes, rails, per_leaf, judge=FailureDetector):
+    def __init__(self, random, nodes, rails, per_leaf, detector=FailureDetector):
         self.random, self.now = random, 0.0
         self.hosts, self.cards, self.named = {}, {}, {}
         self.news, self.withheld = set(), set()
         self.writes = self.most_withheld = self.api_until = self.controller_until = 0
         self._events, self._order = [], itertools.count()
-        self._make_judge, self._judge, self._terms = judge, None, itertools.count()
+        self._make_detector, self._detector, self._terms = detector, None, itertools.count()
         self._writer_free_at = 0
         nics = {}
         for number in range(nodes):
@@ -196,11 +198,11 @@ class World:
             paths = dict.fromkeys(self.mesh.get(name, ()), State.OK)
             card.host.nics[card.device] = nics[name]._replace(paths=paths)
         for host in self.hosts.values():
-            host.stored_report = RdmaNodeStatus(ENFORCE, dict(host.nics))
+            host.stored_status = RdmaNodeStatus(ENFORCE, dict(host.nics))
         self._elect()
-        self._judge.step(0)
+        self._detector.step(0)
         for name, host in self.hosts.items():
-            host.orders = host.stored_orders = self._judge.orders(name)
+            host.spec = host.stored_spec = self._detector.spec(name)
         self.later(0.1, self._control)
 
     def later(self, seconds, action, *arguments):
@@ -224,29 +226,29 @@ class World:
         self.most_withheld = max(self.most_withheld, len(self.withheld))
 
     def stop_controller(self, seconds):
-        self._judge, self.controller_until = None, self.now + seconds
+        self._detector, self.controller_until = None, self.now + seconds
 
     def _elect(self):
-        self._judge = self._make_judge(str(next(self._terms)))
+        self._detector = self._make_detector(str(next(self._terms)))
         for name, host in self.hosts.items():
-            self._judge.observe(name, host.stored_report)
-            if host.stored_orders:
-                self._judge.recall(name, host.stored_orders)
+            self._detector.observe(name, host.stored_status)
+            if host.stored_spec:
+                self._detector.recall(name, host.stored_spec)
 
     def _control(self):
         self.later(0.1, self._control)
         if self.now < max(self.api_until, self.controller_until):
             return
-        if not self._judge:
+        if not self._detector:
             self._elect()
         news = sorted(self.news)
         self.news.clear()
         for name in news:
-            self._judge.observe(name, self.hosts[name].stored_report)
-        for name in sorted(self._judge.step(self.now).union(news)):
-            host, orders = self.hosts[name], self._judge.orders(name)
-            if orders != host.stored_orders:
+            self._detector.observe(name, self.hosts[name].stored_status)
+        for name in sorted(self._detector.step(self.now).union(news)):
+            host, spec = self.hosts[name], self._detector.spec(name)
+            if spec != host.stored_spec:
                 self._writer_free_at = max(self._writer_free_at, self.now) + WRITE_SECONDS
                 self.writes += 1
-                host.stored_orders = orders
+                host.stored_spec = spec
                 self.later(self._writer_free_at - self.now + self.latency(), host.read)

@@ -16,7 +16,7 @@ from dra_driver.fabric.probe import peers
 
 def rails(blocks, per_block, count, *, probed=False, prefix="n", most=None):
     """A rail-optimised fabric: node `n4` is on port 5 of each leaf of the first block."""
-    reports = {}
+    statuses = {}
     for number in range(most or blocks * per_block):
         block, place = divmod(number, per_block)
         nics = {}
@@ -27,44 +27,44 @@ def rails(blocks, per_block, count, *, probed=False, prefix="n", most=None):
             if probed:
                 address = f"{number * count + rail + 1},2,1,4096"
                 nics[f"nic{rail}"] = nics[f"nic{rail}"]._replace(network="ib:a", address=address)
-        reports[f"{prefix}{number}"] = RdmaNodeStatus(ENFORCE, nics)
-    for name, others in peers.mesh(all_nics(reports)).items():
-        change(reports, name, paths=dict.fromkeys(others, State.OK))
-    return reports
+        statuses[f"{prefix}{number}"] = RdmaNodeStatus(ENFORCE, nics)
+    for name, others in peers.mesh(all_nics(statuses)).items():
+        change(statuses, name, paths=dict.fromkeys(others, State.OK))
+    return statuses
 
 
-def nic(reports, name):
-    return reports[node_of(name)].nics[device_in(name)]
+def nic(statuses, name):
+    return statuses[node_of(name)].nics[device_in(name)]
 
 
-def change(reports, name, **fields):
-    report = reports[node_of(name)]
-    nics = {**report.nics, device_in(name): nic(reports, name)._replace(**fields)}
-    reports[node_of(name)] = report._replace(nics=nics)
+def change(statuses, name, **fields):
+    status = statuses[node_of(name)]
+    nics = {**status.nics, device_in(name): nic(statuses, name)._replace(**fields)}
+    statuses[node_of(name)] = status._replace(nics=nics)
 
 
-def swap(reports, one, other):
-    ends = nic(reports, one).neighbour, nic(reports, other).neighbour
-    change(reports, one, neighbour=ends[1])
-    change(reports, other, neighbour=ends[0])
+def swap(statuses, one, other):
+    ends = nic(statuses, one).neighbour, nic(statuses, other).neighbour
+    change(statuses, one, neighbour=ends[1])
+    change(statuses, other, neighbour=ends[0])
 
 
-def set_path(reports, one, other, state, *, both=True):
-    change(reports, one, paths={**nic(reports, one).paths, other: state})
+def set_path(statuses, one, other, state, *, both=True):
+    change(statuses, one, paths={**nic(statuses, one).paths, other: state})
     if both:
-        set_path(reports, other, one, state, both=False)
+        set_path(statuses, other, one, state, both=False)
 
 
-def cut_off(reports, name):
-    for peer in nic(reports, name).paths:
-        set_path(reports, name, peer, State.LOST)
-    change(reports, name, episode="e1")
+def cut_off(statuses, name):
+    for peer in nic(statuses, name).paths:
+        set_path(statuses, name, peer, State.LOST)
+    change(statuses, name, outage_id="e1")
 
 
-def on_leaf(reports, leaf):
+def on_leaf(statuses, leaf):
     return [
         nic_id(node, device)
-        for node, report in reports.items()
-        for device, each in report.nics.items()
+        for node, status in statuses.items()
+        for device, each in status.nics.items()
         if each.neighbour.name == leaf
     ]

@@ -212,10 +212,10 @@ def test_a_fabric_loop_that_starts_again_does_not_go_back_to_what_is_saved(tmp_p
     facts = fabric_cache.FabricFacts(tmp_path, "boot", enforce=True)
     other = SimpleNamespace(changed=Signal(), listeners=[], poll_soon=None)
     parts = dict.fromkeys(("client", "node", "watch", "inventory", "ledger"), other)
-    exchange = FabricReconciler(root=tmp_path, mode="enforce", facts=facts, **parts)
+    reconciler = FabricReconciler(root=tmp_path, mode="enforce", facts=facts, **parts)
     (stop := threading.Event()).set()
-    exchange.run(stop)
+    reconciler.run(stop)
     monkeypatch.setattr(fabric_cache.files, "replace", failing_once(LACK))
     facts.update(newer := fabric_cache.FabricCache(off="probes are off"))
-    exchange.run(stop)
+    reconciler.run(stop)
     assert facts.facts == newer

@@ -23,7 +23,7 @@ _PAUSE_SECONDS = 0.1  # This bounds what a flood of frames can cost.
 _FRAME_BYTES = 9216
 
 
-class _Ear(NamedTuple):
+class _Socket(NamedTuple):
     identity: object
     handle: socket.socket | None  # There is none if this netdev cannot be listened to.
 
@@ -37,7 +37,7 @@ class LldpListener:
         self._root = root
         self._devices = devices
         self._neighbours = neighbours
-        self._ears: dict[str, _Ear] = {}
+        self._sockets: dict[str, _Socket] = {}
 
     def run(self, stop: threading.Event) -> None:
         due = 0.0
@@ -46,28 +46,28 @@ class LldpListener:
                 self._follow_netdevs()
                 due = time.monotonic() + _LOOK_SECONDS
             poller = select.poll()
-            for _, handle in self._ears.values():
+            for _, handle in self._sockets.values():
                 if handle:
                     poller.register(handle, select.POLLIN)
             if poller.poll(1000 * _LOOK_SECONDS):
                 self._read()
-        for name in list(self._ears):
+        for name in list(self._sockets):
             self._close(name)
 
     def _read(self) -> None:
-        for name, (_, handle) in self._ears.items():
+        for name, (_, handle) in self._sockets.items():
             # A socket reports once that its netdev went down, and hears again when it is up.
             with contextlib.suppress(OSError):
                 if handle and (announcement := lldp.parse(handle.recv(_FRAME_BYTES))):
-                    self._neighbours.hear(name, announcement, time.monotonic())
+                    self._neighbours.announce(name, announcement, time.monotonic())
 
     def _follow_netdevs(self) -> None:
         wanted = {name: _netdev(device) for name, device in self._devices().items()}
-        for name in self._ears.keys() - wanted.keys():
+        for name in self._sockets.keys() - wanted.keys():
             self._close(name)
         for name, netdev in wanted.items():
             identity = lldp_socket.identity(self._root, netdev) if netdev else None
-            if name in self._ears and self._ears[name].identity == identity:
+            if name in self._sockets and self._sockets[name].identity == identity:
                 continue
             self._close(name)
             try:
@@ -76,11 +76,11 @@ class LldpListener:
                 raise_if_ours(error)
                 log.info("%s: cannot listen for LLDP on %s: %s", name, netdev, error.strerror)
                 handle = None
-            self._ears[name] = _Ear(identity, handle)
+            self._sockets[name] = _Socket(identity, handle)
 
     def _close(self, name: str) -> None:
-        if (ear := self._ears.pop(name, None)) and ear.handle:
-            ear.handle.close()
+        if (old := self._sockets.pop(name, None)) and old.handle:
+            old.handle.close()
 
 
 def _netdev(device: Device) -> str:

@@ -20,11 +20,11 @@ _PATH = ("device", "peer_node", "peer_device")
 class FabricCollector(Collector):
     """FabricCollector reports what the exchange has in memory, so a scrape waits for nothing."""
 
-    def __init__(self, exchange: FabricReconciler) -> None:
-        self._exchange = exchange
+    def __init__(self, reconciler: FabricReconciler) -> None:
+        self._reconciler = reconciler
 
     def collect(self) -> Iterator[Metric]:
-        report = self._exchange.report
+        status = self._reconciler.status
         text = "The switch port at the far end of its cable"
         ends = GaugeMetricFamily(
             "rdma_dra_device_neighbour_info", text, labels=["device", "switch", "switch_port"]
@@ -33,12 +33,12 @@ class FabricCollector(Collector):
         active = GaugeMetricFamily(f"{_PREFIX}_active", text, labels=["device", "reason"])
         text = "1 while witnesses have shown that it reaches nobody, withheld or not"
         unreachable = GaugeMetricFamily(f"{_PREFIX}_unreachable", text, labels=["device"])
-        for name, nic in report.nics.items():
+        for name, nic in status.nics.items():
             if nic.neighbour:
                 ends.add_metric([name, nic.neighbour.switch, nic.neighbour.port], 1)
-            if nic.rail and report.mode != OFF:
+            if nic.rail and status.mode != OFF:
                 active.add_metric([name, nic.unprobed.partition(": ")[0]], bool(nic.address))
-                unreachable.add_metric([name], bool(nic.verdict))
+                unreachable.add_metric([name], bool(nic.confirmed_outage_id))
         yield from (ends, active, unreachable, *self._paths())
 
     def _paths(self) -> Iterator[Metric]:
@@ -47,7 +47,7 @@ class FabricCollector(Collector):
         lost = CounterMetricFamily(f"{_PREFIX}_lost", "Probes unanswered for 5 s", labels=sized)
         text = "The time for a probe to come back, with both probers' own"
         trips = SummaryMetricFamily(f"{_PREFIX}_round_trip_seconds", text, labels=_PATH)
-        for name, paths in self._exchange.prober.totals.items():
+        for name, paths in self._reconciler.prober.totals.items():
             for peer, totals in paths.items():
                 labels = [name, node_of(peer), device_in(peer)]
                 for index, size in enumerate(("small", "full")):

@@ -19,21 +19,21 @@ class Neighbours:
         self.changed = Signal()
         self.known: Mapping[str, NeighbourEntry] = {}  # This is replaced, and never changed.
         self._lock = threading.Lock()
-        self._heard_at: dict[str, float] = {}
+        self._seen_at: dict[str, float] = {}
         self._confirmed: set[str] = set()  # These have spoken since we started and since a drop.
         self._dropped: set[str] = set()
 
     def recall(self, known: Mapping[str, NeighbourEntry], now: float) -> None:
         """Gives each its whole lifetime again, since nobody was listening meanwhile."""
         with self._lock:
-            self.known, self._heard_at = known, dict.fromkeys(known, now)
+            self.known, self._seen_at = known, dict.fromkeys(known, now)
 
     def link_dropped(self, name: str) -> None:
         with self._lock:
             self._confirmed.discard(name)
             self._dropped.add(name)
 
-    def hear(self, name: str, announcement: Announcement, now: float) -> None:
+    def announce(self, name: str, announcement: Announcement, now: float) -> None:
         """While one switch port keeps speaking, a second voice on the same cable is ignored."""
         neighbour, seconds = announcement
         with self._lock:
@@ -48,22 +48,22 @@ class Neighbours:
             if neighbour or name in self._dropped:
                 self._set(name, neighbour and NeighbourEntry(neighbour), now)
 
-    def expire(self, deaf: Collection[str], now: float) -> None:
+    def expire(self, paused: Collection[str], now: float) -> None:
         """Stops the clock of each NIC that can hear nothing, so that a dead switch is named."""
         with self._lock:
-            for name, heard in self.known.items():
-                if name in deaf:
-                    self._heard_at[name] = now
-                elif heard.seconds and now - self._heard_at[name] > heard.seconds:
+            for name, entry in self.known.items():
+                if name in paused:
+                    self._seen_at[name] = now
+                elif entry.seconds and now - self._seen_at[name] > entry.seconds:
                     self._set(name, None, now)
 
-    def _set(self, name: str, heard: NeighbourEntry | None, now: float) -> None:
-        self._heard_at[name] = now
+    def _set(self, name: str, entry: NeighbourEntry | None, now: float) -> None:
+        self._seen_at[name] = now
         self._dropped.discard(name)
-        self._confirmed = self._confirmed | {name} if heard else self._confirmed - {name}
-        if heard == self.known.get(name):
+        self._confirmed = self._confirmed | {name} if entry else self._confirmed - {name}
+        if entry == self.known.get(name):
             return
-        log.info("%s: its cable leads to %s", name, heard.neighbour if heard else "no known switch")
+        log.info("%s: its cable leads to %s", name, entry.neighbour if entry else "no known switch")
         others = {key: value for key, value in self.known.items() if key != name}
-        self.known = others | {name: heard} if heard else others
+        self.known = others | {name: entry} if entry else others
         self.changed.send()

@@ -63,15 +63,15 @@ def of(snapshot: Snapshot, away: Collection[str], *, reloading: bool) -> dict[st
     return found
 
 
-def why_unprobed(cable: Port, root: Path) -> str:
-    device = cable.device
-    if not cable.rail:
+def why_unprobed(port: Port, root: Path) -> str:
+    device = port.device
+    if not port.rail:
         return "it is a front-end port"
-    if cable.busy:
-        return cable.busy
-    if not cable.state.link.active:
+    if port.busy:
+        return port.busy
+    if not port.state.link.active:
         return "its link is down"
-    if cable.state.trouble and cable.state.trouble.reason is Reason.UNRESPONSIVE:
+    if port.state.trouble and port.state.trouble.reason is Reason.UNRESPONSIVE:
         return "its driver does not answer"
     if device.attributes["transport"] not in _TRANSPORTS:
         return "only InfiniBand and RoCE have the datagrams that probes use"

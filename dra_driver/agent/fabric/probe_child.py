@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.fabric.api import PathTest
-from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, TICK_SECONDS, Pinger
+from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, TICK_SECONDS, Pinger, ProbeResult
 from dra_driver.host.rdma import host_view
 from dra_driver.host.rdma.endpoint import Endpoint, Port
 
@@ -32,28 +32,28 @@ class _Nic:
 
     def __init__(self, loop: "Loop") -> None:
         self.problem = _STARTING
-        self.order: dict[str, Any] | None = None
+        self.config: dict[str, Any] | None = None
         self.live: tuple[Endpoint, Pinger] | None = None
         self._loop = loop
         self._worker: threading.Thread | None = None
         self._opened: Endpoint | None = None
         self._due, self._pause = 0.0, _FIRST_RETRY_SECONDS
-        self._episode = ""
+        self._outage_id = ""
 
     @property
     def finished(self) -> bool:
-        return not (self.order or self.live or self._worker)
+        return not (self.config or self.live or self._worker)
 
-    def obey(self, order: dict[str, Any] | None) -> None:
-        self.order = order
+    def configure(self, config: dict[str, Any] | None) -> None:
+        self.config = config
         if not self.live:
             return
-        endpoint, station = self.live
-        if not order or Port(*order["port"]) != endpoint.port:
+        endpoint, pinger = self.live
+        if not config or Port(*config["port"]) != endpoint.port:
             self._close(_STARTING)
         else:
-            surveys = {name: PathTest(*each) for name, each in order["surveys"].items()}
-            station.aim(order["peers"], surveys)
+            tests = {name: PathTest(*each) for name, each in config["tests"].items()}
+            pinger.configure(config["peers"], tests)
 
     def tick(self, number: int) -> None:
         if self._worker and not self._worker.is_alive():
@@ -61,15 +61,14 @@ class _Nic:
             self._begin()
         if self.live:
             self._guard(self._probe, number % _ADDRESS_TICKS == 0)
-        elif self.order and not self._worker and time.monotonic() >= self._due:
-            self._work(self._open, Port(*self.order["port"]))
+        elif self.config and not self._worker and time.monotonic() >= self._due:
+            self._work(self._open, Port(*self.config["port"]))
 
-    def describe(self) -> dict[str, Any]:
+    def result(self) -> ProbeResult:
         if not self.live:
-            return {"problem": self.problem}
-        endpoint, station = self.live
-        results = dict(station.results)
-        return {"network": endpoint.source.network, "view": station.view(), "results": results}
+            return ProbeResult(problem=self.problem)
+        endpoint, pinger = self.live
+        return pinger.result()._replace(network=endpoint.source.network)
 
     def totals(self) -> dict[str, Any]:
         paths = self.live[1].paths.items() if self.live else ()
@@ -88,7 +87,7 @@ class _Nic:
         self.live = endpoint, Pinger(endpoint.address, endpoint.send, time.monotonic)
         self._loop.watch(endpoint.pair.descriptor, lambda: self._guard(self._receive, True))
         self._loop.watch(endpoint.pair.event_descriptor, lambda: self._guard(self._event, True))
-        self.obey(self.order)
+        self.configure(self.config)
 
     def _guard(self, action: Callable[[Endpoint, Pinger, bool], None], flag: bool) -> None:
         try:
@@ -97,28 +96,28 @@ class _Nic:
         except OSError as error:
             self._close(str(error.strerror))
 
-    def _receive(self, endpoint: Endpoint, station: Pinger, woken: bool) -> None:
+    def _receive(self, endpoint: Endpoint, pinger: Pinger, woken: bool) -> None:
         if woken:
             endpoint.pair.rearm()
         for arrival in endpoint.receive():
-            station.receive(*arrival)
+            pinger.receive(*arrival)
 
     def _event(self, endpoint: Endpoint, *_: object) -> None:
-        self._loop.tell({"event": endpoint.port.device})
+        self._loop.send({"event": endpoint.port.device})
         endpoint.pair.take_event()
         endpoint.check_address()
 
-    def _probe(self, endpoint: Endpoint, station: Pinger, check_address: bool) -> None:
+    def _probe(self, endpoint: Endpoint, pinger: Pinger, check_address: bool) -> None:
         endpoint.check_present()
         endpoint.tidy()
-        self._receive(endpoint, station, False)
+        self._receive(endpoint, pinger, False)
         if endpoint.overflowed:
             endpoint.overflowed = False
-            station.discard_evidence()
-        station.tick()
-        before, self._episode = self._episode, station.episode
+            pinger.discard_evidence()
+        pinger.tick()
+        before, self._outage_id = self._outage_id, pinger.outage_id
         # A NIC whose address has changed hears nobody, and is none the worse for it.
-        if check_address or self._episode != before:
+        if check_address or self._outage_id != before:
             endpoint.check_address()
             self._pause = _FIRST_RETRY_SECONDS
 
@@ -146,8 +145,8 @@ class Loop:
         self._poller = select.epoll()
         self._handlers: dict[int, Callable[[], None]] = {}
         self._nics: dict[str, _Nic] = {}
-        self._told: object = None
-        self.watch(agent.fileno(), self._take_orders)
+        self._last_sent: object = None
+        self.watch(agent.fileno(), self._read_configs)
 
     def watch(self, descriptor: int, handler: Callable[[], None]) -> None:
         self._handlers[descriptor] = handler
@@ -158,7 +157,7 @@ class Loop:
             del self._handlers[descriptor]
             self._poller.unregister(descriptor)
 
-    def tell(self, message: dict[str, Any]) -> None:
+    def send(self, message: dict[str, Any]) -> None:
         with contextlib.suppress(BlockingIOError):  # Peers get answers even if the agent is stuck.
             self._agent.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
 
@@ -172,14 +171,14 @@ class Loop:
                 ticks, due = ticks + 1, now + TICK_SECONDS
                 self._tick(ticks)
 
-    def _take_orders(self) -> None:
+    def _read_configs(self) -> None:
         if not (message := self._agent.recv(MESSAGE_BYTES)):
             raise ConnectionResetError
-        orders = json.loads(message)
-        for name in orders.keys() - self._nics.keys():
+        configs = json.loads(message)
+        for name in configs.keys() - self._nics.keys():
             self._nics[name] = _Nic(self)
         for name, nic in self._nics.items():
-            nic.obey(orders.get(name))
+            nic.configure(configs.get(name))
 
     def _tick(self, number: int) -> None:
         started = time.monotonic()
@@ -187,14 +186,14 @@ class Loop:
             nic.tick(number)
             if nic.finished:
                 del self._nics[name]
-        nics = {name: nic.describe() for name, nic in self._nics.items()}
-        if nics == self._told and number % _BEAT_TICKS:
+        nics = {name: nic.result() for name, nic in self._nics.items()}
+        if nics == self._last_sent and number % _BEAT_TICKS:
             return
         message = {"at": started, "nics": nics}
         if number % _TOTALS_TICKS == 0:
             message["totals"] = {name: nic.totals() for name, nic in self._nics.items()}
-        self._told = nics
-        self.tell(message)
+        self._last_sent = nics
+        self.send(message)
 
 
 def main(root: Path) -> None:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dra_driver.fabric.api import PathStats, PathTest, State, StatsByPeer
-from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, View
+from dra_driver.fabric.api import PathStats, PathTest, State
+from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, ProbeResult
 from dra_driver.runtime.logs import LastError
 from dra_driver.runtime.threads import Signal
 
@@ -30,21 +30,12 @@ _ENVIRONMENT = {
 }
 
 
-class Order(NamedTuple):
+class NicConfig(NamedTuple):
     """Order is what the child is to do with one NIC. `port` has the fields of its `Port`."""
 
     port: tuple[str, int, str, str, str, int]
     peers: Mapping[str, str]
-    surveys: Mapping[str, PathTest]
-
-
-class Sighting(NamedTuple):
-    """Sighting is the child's word on one NIC: a view, or else why it has none."""
-
-    view: View | None = None
-    problem: str = ""
-    network: str = ""
-    results: Mapping[str, StatsByPeer] = {}
+    tests: Mapping[str, PathTest]
 
 
 class Totals(NamedTuple):
@@ -67,25 +58,27 @@ class Prober:
         self._needed = threading.Event()
         self._lock = threading.Lock()
         self._channel: socket.socket | None = None
-        self._orders: Mapping[str, Order] = {}
+        self._configs: Mapping[str, NicConfig] = {}
         self._sent: object = None
-        self._latest: tuple[float, Mapping[str, Sighting]] | None = None
+        self._latest: tuple[float, Mapping[str, ProbeResult]] | None = None
         self._condition = LastError(log, "the prober runs again")
 
-    def order(self, orders: Mapping[str, Order]) -> None:
+    def configure(self, configs: Mapping[str, NicConfig]) -> None:
         """Never blocks. Orders that the child cannot take now go with its next message."""
         with self._lock:
-            self._orders = orders
+            self._configs = configs
             self._flush()
-        if orders:
+        if configs:
             self._needed.set()
 
-    def sighting(self, name: str) -> Sighting:
+    def result(self, name: str) -> ProbeResult:
         latest = self._latest
         if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
-            return Sighting(problem="its prober is stalled: look for a node that is short of CPU")
+            return ProbeResult(
+                problem="its prober is stalled: look for a node that is short of CPU"
+            )
         problem = self._condition.problem or "its prober is starting"
-        return (latest and latest[1].get(name)) or Sighting(problem=problem)
+        return (latest and latest[1].get(name)) or ProbeResult(problem=problem)
 
     def run(self, stop: threading.Event) -> None:
         pause = _FIRST_RETRY_SECONDS
@@ -140,8 +133,8 @@ class Prober:
                 continue
             patience, before, raw = _SILENT_BEATS, raw, message["nics"]
             same = self._latest and raw == before
-            sightings = self._latest[1] if self._latest and same else _sightings(raw)
-            self._latest = message["at"], sightings
+            results = self._latest[1] if self._latest and same else _results(raw)
+            self._latest = message["at"], results
             if "totals" in message:
                 self.totals = _totals(message["totals"])
             with self._lock:
@@ -152,27 +145,25 @@ class Prober:
         return not patience
 
     def _flush(self) -> None:
-        if self._channel and self._orders != self._sent:
-            document = {name: order._asdict() for name, order in self._orders.items()}
+        if self._channel and self._configs != self._sent:
+            document = {name: config._asdict() for name, config in self._configs.items()}
             with contextlib.suppress(OSError):
                 self._channel.send(json.dumps(document).encode(), socket.MSG_DONTWAIT)
-                self._sent = self._orders
+                self._sent = self._configs
 
 
-def _sightings(nics: Mapping[str, Any]) -> dict[str, Sighting]:
-    return {name: _sighting(item) for name, item in nics.items()}
+def _results(nics: Mapping[str, Any]) -> dict[str, ProbeResult]:
+    return {name: _result(item) for name, item in nics.items()}
 
 
-def _sighting(item: Mapping[str, Any]) -> Sighting:
-    if "problem" in item:
-        return Sighting(problem=item["problem"])
-    address, states, episode, reached = item["view"]
-    view = View(address, {peer: State(each) for peer, each in states.items()}, episode, reached)
-    results = {
-        survey: {peer: PathStats(*tally) for peer, tally in tallies.items()}
-        for survey, tallies in item["results"].items()
+def _result(item: Sequence[Any]) -> ProbeResult:
+    result = ProbeResult(*item)
+    states = {peer: State(each) for peer, each in result.states.items()}
+    test_results = {
+        test: {peer: PathStats(*each) for peer, each in stats.items()}
+        for test, stats in result.test_results.items()
     }
-    return Sighting(view, "", item["network"], results)
+    return result._replace(states=states, test_results=test_results)
 
 
 def _totals(nics: Mapping[str, Any]) -> dict[str, dict[str, Totals]]:

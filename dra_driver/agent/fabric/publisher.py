@@ -7,8 +7,8 @@ from http import HTTPStatus
 
 from dra_driver.agent.monitor.node_watch import NodeWatch
 from dra_driver.agent.monitor.rdma_node_watch import RdmaNodeWatch
-from dra_driver.fabric import documents
 from dra_driver.fabric.api import RdmaNodeStatus
+from dra_driver.fabric.documents import read_status, write_status
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client, retry_forever
 from dra_driver.kube.device_status import NODE_MANAGER
 from dra_driver.runtime.logs import LastError
@@ -33,13 +33,13 @@ class Publisher:
         self._node = node
         self._watch = watch
         self._wake = threading.Event()
-        self._report: RdmaNodeStatus | None = None
+        self._status: RdmaNodeStatus | None = None
         self._written: tuple[object, RdmaNodeStatus | None, float] = None, None, 0
         watch.listeners.append(self._wake.set)
 
-    def publish(self, report: RdmaNodeStatus) -> None:
-        if report != self._report:
-            self._report = report
+    def publish(self, status: RdmaNodeStatus) -> None:
+        if status != self._status:
+            self._status = status
             self._wake.set()
 
     def run(self, stop: threading.Event) -> None:
@@ -65,28 +65,26 @@ class Publisher:
         return retry_forever(write, stop, self._condition)
 
     def _write(self) -> bool:
-        report, item, node = self._report, self._watch.item, self._node.node
-        if not (report and node and self._watch.served and self._watch.settled):
+        status, item, node = self._status, self._watch.item, self._node.node
+        if not (status and node and self._watch.served and self._watch.settled):
             return False
-        if not item and not report.nics:  # A node with no NIC needs no object.
+        if not item and not status.nics:  # A node with no NIC needs no object.
             return False
         version = item and item["metadata"]["resourceVersion"]
-        status, (seen, written, at) = documents.write_report(report), self._written
+        document, (seen, written, at) = write_status(status), self._written
         if version == seen and time.monotonic() - at < _ECHO_SECONDS:
-            if report == written:
+            if status == written:
                 return False
-        elif item and documents.read_report(item.get("status", {})) == documents.read_report(
-            status
-        ):
+        elif item and read_status(item.get("status", {})) == read_status(document):
             return False
         name = self._watch.name
         head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
         if not item:
             owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
             self._create(head | {"metadata": {"name": name, "ownerReferences": [owner]}})
-        body = head | {"metadata": {"name": name}, "status": status}
+        body = head | {"metadata": {"name": name}, "status": document}
         self._client.apply(RDMA_NODES, body, NODE_MANAGER, "status")
-        self._written = version, report, time.monotonic()
+        self._written = version, status, time.monotonic()
         return True
 
     def _create(self, body: dict[str, object]) -> None:

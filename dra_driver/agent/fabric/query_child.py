@@ -15,8 +15,8 @@ def main(root: Path) -> None:
     # Whatever refuses us, the answer is that the neighbour is unknown.
     with contextlib.suppress(OSError), host_view.entered(root):
         for name, (device, port, known) in questions.items():
-            with contextlib.suppress(OSError), umad.opened(device, port) as exchange:
-                if found := smp.Walk(exchange, port).neighbour(known and Neighbour(*known)):
+            with contextlib.suppress(OSError), umad.opened(device, port) as transport:
+                if found := smp.Walk(transport, port).neighbour(known and Neighbour(*known)):
                     answers[name] = found._asdict()
     json.dump(answers, sys.stdout)
 

@@ -10,7 +10,7 @@ from dra_driver.agent.fabric import ports
 from dra_driver.agent.fabric.lldp_listener import LldpListener
 from dra_driver.agent.fabric.neighbours import Neighbours
 from dra_driver.agent.fabric.ports import Port
-from dra_driver.agent.fabric.prober import Order, Prober, Sighting
+from dra_driver.agent.fabric.prober import NicConfig, Prober
 from dra_driver.agent.fabric.publisher import Publisher
 from dra_driver.agent.fabric.switch_queries import SwitchQueries
 from dra_driver.agent.ledger.store import Ledger
@@ -21,6 +21,7 @@ from dra_driver.agent.monitor.node_watch import NodeWatch
 from dra_driver.agent.monitor.rdma_node_watch import RdmaNodeWatch
 from dra_driver.fabric import documents
 from dra_driver.fabric.api import OFF, Nic, PathTests, ProbeSpec, RdmaNodeStatus, StatsByPeer
+from dra_driver.fabric.probe.pinger import ProbeResult
 from dra_driver.fabric.probe.reachability import ReachabilityState
 from dra_driver.host.net import rdma_netlink
 from dra_driver.kube.client import Client
@@ -50,7 +51,7 @@ class FabricReconciler:
         ledger: Ledger,
         facts: FabricFacts,
     ) -> None:
-        self.report = RdmaNodeStatus(mode)
+        self.status = RdmaNodeStatus(mode)
         self.prober = Prober(root, monitor.poll_soon)
         self.publisher = Publisher(client, node, watch)
         self._neighbours = Neighbours()
@@ -63,14 +64,14 @@ class FabricReconciler:
         self._monitor = monitor
         self._ledger = ledger
         self._facts = facts
-        self._cables: Mapping[str, Port] = {}
+        self._ports: Mapping[str, Port] = {}
         self._reasons: Mapping[str, str] = {}  # These say why a cable cannot be probed, if so.
-        self._cables_for: object = None
-        self._standings: dict[str, ReachabilityState] = {}
+        self._ports_for: object = None
+        self._reachability: dict[str, ReachabilityState] = {}
         self._networks: dict[str, str] = {}
         self._item: object = None
-        self._orders = ProbeSpec()
-        self._surveys: PathTests = {}
+        self._spec = ProbeSpec()
+        self._tests: PathTests = {}
         self._earlier = RdmaNodeStatus()
         self._recalled = False
         self._wake = threading.Event()
@@ -86,116 +87,133 @@ class FabricReconciler:
         for _ in wakeups(self._wake, stop, every=_POLL_SECONDS, settle=_SETTLE_SECONDS):
             settled = self._watch.settled
             self._follow_object()
-            self._follow_cables()
-            self._direct_prober()
+            self._follow_ports()
+            self._configure_prober()
             self._conclude(time.monotonic(), settled)
 
     def _follow_object(self) -> None:
         if (item := self._watch.item) is self._item:
             return
         self._item, spec = item, item.get("spec", {}) if item else {}
-        self._orders = documents.read_orders(spec)
-        self._surveys = {**documents.read_surveys(spec.get("checks", {})), **self._orders.inquiries}
-        self._earlier = documents.read_report(item.get("status", {}) if item else {})
+        self._spec = documents.read_spec(spec)
+        self._tests = {
+            **documents.read_tests(spec.get("checks", {})),
+            **self._spec.confirmation_tests,
+        }
+        self._earlier = documents.read_status(item.get("status", {}) if item else {})
 
-    def _follow_cables(self) -> None:
+    def _follow_ports(self) -> None:
         snapshot, reloading = self._monitor.snapshot, driver_gate.is_closed(self._node)
         away = ports.in_pods(self._ledger, exclusive=bool(rdma_netlink.exclusive(self._root)))
         situation = snapshot, away, reloading
-        if situation == self._cables_for:
+        if situation == self._ports_for:
             return
         found = ports.of(snapshot, away, reloading=reloading)
-        for name, cable in found.items():
-            old, link = self._cables.get(name, cable).state.link, cable.state.link
+        for name, port in found.items():
+            old, link = self._ports.get(name, port).state.link, port.state.link
             if (old.active and not link.active) or old.downs not in ((), link.downs):
                 self._neighbours.link_dropped(name)
         self._reasons = {name: ports.why_unprobed(c, self._root) for name, c in found.items()}
-        self._cables, self._cables_for = found, situation
+        self._ports, self._ports_for = found, situation
 
     def _off(self) -> str:
         if self._mode == OFF:
             return "probes are off"
         return _NO_CRD if self._watch.settled and not self._watch.served else ""
 
-    def _direct_prober(self) -> None:
+    def _configure_prober(self) -> None:
         names = [] if self._off() else [name for name, why in self._reasons.items() if not why]
-        self.prober.order({name: self._order(name, self._cables[name].state) for name in names})
+        self.prober.configure(
+            {name: self._nic_config(name, self._ports[name].state) for name in names}
+        )
 
-    def _order(self, name: str, state: DeviceState) -> Order:
+    def _nic_config(self, name: str, state: DeviceState) -> NicConfig:
         device, classes = state.device, f"{self._root}/sys/class"
         assert device.uverbs
-        port = (
+        location = (
             *(device.kernel_name, device.port, device.netdev),
             f"{classes}/infiniband/{device.kernel_name}/ports/{device.port}",
             f"{classes}/infiniband_verbs/{Path(device.uverbs.path).name}",
             (state.group and state.group.traffic_class) or 0,
         )
-        surveys = {key: each[name] for key, each in self._surveys.items() if name in each}
-        return Order(port, self._orders.peers.get(name, {}), surveys)
+        tests = {key: each[name] for key, each in self._tests.items() if name in each}
+        return NicConfig(location, self._spec.peers.get(name, {}), tests)
 
     def _conclude(self, now: float, settled: bool) -> None:
         nics: dict[str, Nic] = {}
-        surveys: dict[str, dict[str, StatsByPeer]] = {}
-        for name, cable in self._cables.items():
+        test_results: dict[str, dict[str, StatsByPeer]] = {}
+        for name, port in self._ports.items():
             why = self._off() or self._reasons[name]
-            sighting = Sighting(problem=why) if why else self.prober.sighting(name)
-            nics[name] = self._describe(name, cable, sighting, now, settled)
-            for survey, tallies in sighting.results.items():
-                surveys.setdefault(survey, {})[name] = tallies
-        self._standings = {name: self._standings[name] for name in nics}
-        deaf = [name for name, nic in nics.items() if nic.episode or not self._hears(name)]
-        self._neighbours.expire(deaf, now)
+            result = ProbeResult(problem=why) if why else self.prober.result(name)
+            nics[name] = self._describe(name, port, result, now, settled)
+            for test, stats_by_peer in result.test_results.items():
+                test_results.setdefault(test, {})[name] = stats_by_peer
+        self._reachability = {name: self._reachability[name] for name in nics}
+        paused = [
+            name for name, nic in nics.items() if nic.outage_id or not self._can_receive(name)
+        ]
+        self._neighbours.expire(paused, now)
         self._log_changes(nics)
-        self.report = RdmaNodeStatus(self._mode, nics, surveys)
+        self.status = RdmaNodeStatus(self._mode, nics, test_results)
         if settled:
-            self.publisher.publish(self.report)
-        lonely = any(nic.address for nic in nics.values()) and not self._orders.peers
+            self.publisher.publish(self.status)
+        lonely = any(nic.address for nic in nics.values()) and not self._spec.peers
         self._facts.update(
             FabricCache(
                 neighbours=self._neighbours.known,
-                verdicts={n: each.verdict for n, each in self._standings.items() if each.verdict},
+                verdicts={
+                    n: each.finding for n, each in self._reachability.items() if each.finding
+                },
                 off=self._off() or self.publisher.refusal or _NO_PEERS * lonely,
                 unprobed={name: nic.unprobed for name, nic in nics.items() if nic.rail},
             )
         )
 
-    def _describe(self, name: str, cable: Port, seen: Sighting, now: float, settled: bool) -> Nic:
-        if name not in self._standings:
-            self._standings[name] = ReachabilityState(now, self._facts.facts.verdicts.get(name))
-        standing, earlier = self._standings[name], self._earlier.nics.get(name, Nic())
-        standing.recall(earlier.paths)
-        ordered = self._orders.verdicts.get(name) if settled else standing.verdict
-        standing.update(seen.view, ordered, now)
+    def _describe(
+        self, name: str, port: Port, result: ProbeResult, now: float, settled: bool
+    ) -> Nic:
+        if name not in self._reachability:
+            self._reachability[name] = ReachabilityState(now, self._facts.facts.verdicts.get(name))
+        reachability, earlier = self._reachability[name], self._earlier.nics.get(name, Nic())
+        reachability.recall(earlier.paths)
+        proposed = self._spec.unreachable.get(name) if settled else reachability.finding
+        reachability.update(result, proposed, now)
         # A NIC keeps its place among its peers while it is not probed.
-        network = self._networks[name] = seen.network or self._networks.get(name) or earlier.network
-        heard = self._neighbours.known.get(name)
+        network = self._networks[name] = (
+            result.network or self._networks.get(name) or earlier.network
+        )
+        entry = self._neighbours.known.get(name)
         return Nic(
-            rdma_device=cable.device.kernel_name,
-            rail=cable.rail,
-            neighbour=heard.neighbour if heard else None,
-            down=cable.down,
+            rdma_device=port.device.kernel_name,
+            rail=port.rail,
+            neighbour=entry.neighbour if entry else None,
+            down=port.down,
             network=network if self._mode != OFF else "",
-            address=seen.view.address if seen.view else "",
-            unprobed=seen.problem,
-            paths=standing.paths(seen.view, self._orders.peers.get(name, ())),
-            episode=seen.view.episode if seen.view else "",
-            verdict=standing.verdict.episode if standing.verdict else "",
+            address=result.address,
+            unprobed=result.problem,
+            paths=reachability.paths(result, self._spec.peers.get(name, ())),
+            outage_id=result.outage_id,
+            confirmed_outage_id=reachability.finding.outage_id if reachability.finding else "",
         )
 
     def _log_changes(self, nics: Mapping[str, Nic]) -> None:
         for name, nic in nics.items():
-            old = self.report.nics.get(name, Nic())
-            if nic.verdict != old.verdict:
-                log.info("%s: %s", name, "found unreachable" if nic.verdict else "no longer blamed")
+            old = self.status.nics.get(name, Nic())
+            if nic.confirmed_outage_id != old.confirmed_outage_id:
+                log.info(
+                    "%s: %s",
+                    name,
+                    "found unreachable" if nic.confirmed_outage_id else "no longer blamed",
+                )
             if nic.unprobed != old.unprobed and not (self._off() or self._reasons[name]):
                 news = f"not probed, as {nic.unprobed}" if nic.unprobed else "probed"
                 log.info("%s: %s", name, news)
 
-    def _hears(self, name: str) -> bool:
-        return self._cables[name].state.link.active and not self._cables[name].busy
+    def _can_receive(self, name: str) -> bool:
+        return self._ports[name].state.link.active and not self._ports[name].busy
 
     def _ethernet(self) -> dict[str, Device]:
-        devices = {name: cable.device for name, cable in self._cables.items()}
+        devices = {name: port.device for name, port in self._ports.items()}
         return {
             name: device
             for name, device in devices.items()
@@ -206,7 +224,7 @@ class FabricReconciler:
         """A VF may not send these queries. A port needs no subnet manager for them."""
         return {
             name: state
-            for name, (state, _, busy) in self._cables.items()
+            for name, (state, _, busy) in self._ports.items()
             if state.device.attributes["transport"] == "ib"
             and state.link.state in _TRAINED
             and not (busy or state.device.virtual)

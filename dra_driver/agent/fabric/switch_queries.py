@@ -49,7 +49,7 @@ class SwitchQueries:
                 self._ask(due, now)
 
     def _ask(self, states: Mapping[str, DeviceState], now: float) -> None:
-        known = {name: heard.neighbour for name, heard in self._neighbours.known.items()}
+        known = {name: entry.neighbour for name, entry in self._neighbours.known.items()}
         questions = {
             name: (state.device.kernel_name, state.device.port, known.get(name))
             for name, state in states.items()

@@ -45,7 +45,9 @@ def encode(facts: FabricCache, boot: str) -> bytes:
             name: heard.neighbour._asdict() | {"seconds": heard.seconds}
             for name, heard in facts.neighbours.items()
         },
-        "verdicts": {name: verdict._asdict() for name, verdict in facts.verdicts.items()},
+        "verdicts": {
+            name: documents.write_unreachable(verdict) for name, verdict in facts.verdicts.items()
+        },
         "off": facts.off,
         "unprobed": facts.unprobed,
     }
@@ -63,7 +65,9 @@ def load(directory: Path, boot: str) -> FabricCache | None:
             for name, item in saved["neighbours"].items()
             if (neighbour := documents.read_neighbour(item))
         }
-        verdicts = {name: documents.read_verdict(item) for name, item in saved["verdicts"].items()}
+        verdicts = {
+            name: documents.read_unreachable(item) for name, item in saved["verdicts"].items()
+        }
         unprobed = {name: str(why) for name, why in saved["unprobed"].items()}
         return FabricCache(
             neighbours, verdicts if saved["boot"] == boot else {}, saved["off"], unprobed

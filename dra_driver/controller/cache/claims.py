@@ -201,14 +201,14 @@ def _results(item: api.ResourceClaim) -> tuple[Result, ...]:
             unit=intern(each["device"]),
             share_id=each.get("shareID", ""),
             admin=bool(each.get("adminAccess")),
-            ready=_verdict(entries.get(device_status.key(each)), READY),
-            healthy=_verdict(entries.get(device_status.key(each)), HEALTHY),
+            ready=_ready_status(entries.get(device_status.key(each)), READY),
+            healthy=_ready_status(entries.get(device_status.key(each)), HEALTHY),
         )
         for each in fields.results(item)
     )
 
 
-def _verdict(entry: api.DeviceStatus | None, kind: str) -> ReadyStatus | None:
+def _ready_status(entry: api.DeviceStatus | None, kind: str) -> ReadyStatus | None:
     if not (condition := device_status.find_condition(entry, kind)):
         return None
     reason, message = intern(condition["reason"]), intern(condition.get("message", ""))

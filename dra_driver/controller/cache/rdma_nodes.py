@@ -12,20 +12,21 @@ class RdmaNode(NamedTuple):
     """RdmaNode is a node's report, and the orders that are stored for it."""
 
     uid: str
-    report: RdmaNodeStatus
-    orders: ProbeSpec
+    status: RdmaNodeStatus
+    spec: ProbeSpec
 
 
 def read(item: objects.RdmaNode) -> RdmaNode:
-    report = documents.read_report(item.get("status", {}))
-    return RdmaNode(item["metadata"]["uid"], report, documents.read_orders(item.get("spec", {})))
+    status = documents.read_status(item.get("status", {}))
+    return RdmaNode(item["metadata"]["uid"], status, documents.read_spec(item.get("spec", {})))
 
 
-def verdicts(nodes: Mapping[str, RdmaNode]) -> dict[str, Unreachable]:
+def unreachable(nodes: Mapping[str, RdmaNode]) -> dict[str, Unreachable]:
     """Leaves out those that their nodes have dropped, which an absent controller cannot."""
     return {
-        nic_id(name, device): verdict
+        nic_id(name, device): finding
         for name, node in nodes.items()
-        for device, verdict in node.orders.verdicts.items()
-        if (nic := node.report.nics.get(device)) and verdict.episode in (nic.episode, nic.verdict)
+        for device, finding in node.spec.unreachable.items()
+        if (nic := node.status.nics.get(device))
+        and finding.outage_id in (nic.outage_id, nic.confirmed_outage_id)
     }

@@ -89,9 +89,9 @@ class Explainer:
             return ""
         wanted = supply.needs(asks)
         capacity = supply.best(capacities, wanted)
-        if any(need.lack(capacity) for need in wanted):
+        if any(demand.lack(capacity) for demand in wanted):
             return ""
-        has = _holdings(capacity, wanted)
+        has = _describe(capacity, wanted)
         return f"needs {_join(wanted)}; node {capacity.node} has {has}, which is enough by count"
 
     def blocked(self, claim: Claim) -> Explanation | None:
@@ -180,7 +180,7 @@ class Explainer:
         names = " and ".join(name for name, present in unread.items() if present)
         return Explanation(
             UNDECIDED,
-            f"needs {_join(wanted)}; node {capacity.node} has {_holdings(capacity, wanted)}, "
+            f"needs {_join(wanted)}; node {capacity.node} has {_describe(capacity, wanted)}, "
             "which is "
             f"enough by count. That leaves out the {names}, which only the scheduler evaluates, "
             "and the pod's other needs: compare them with `kubectl get resourceslices -o yaml`",
@@ -245,16 +245,18 @@ def _short(capacities: Sequence[Capacity], asks: Sequence[Ask], selector: Labels
     """Returns the shortage in numbers, or "" if some node has enough."""
     wanted = supply.needs(asks)
     capacity = supply.best(capacities, wanted)
-    if not (lacking := [need for need in wanted if need.lack(capacity)]):
+    if not (lacking := [demand for demand in wanted if demand.lack(capacity)]):
         return ""
     among = " that the pod's nodeSelector allows" if selector else ""
-    for need in lacking:
-        if not any(each.total(need.group) for each in capacities):
-            what = f"a device in group {need.group}" if need.group else "an RDMA device to offer"
-            what = "a compute NIC" if need.group == COMPUTE_NICS else what
+    for demand in lacking:
+        if not any(each.total(demand.group) for each in capacities):
+            what = (
+                f"a device in group {demand.group}" if demand.group else "an RDMA device to offer"
+            )
+            what = "a compute NIC" if demand.group == COMPUTE_NICS else what
             cure = "run `rdma-dra devices` on a node that should"
-            return f"needs {need}; no node{among} has {what}: {cure}"
-    has = _holdings(capacity, wanted)
+            return f"needs {demand}; no node{among} has {what}: {cure}"
+    has = _describe(capacity, wanted)
     message = f"needs {_join(wanted)}; the best node{among}, {capacity.node}, has {has}"
     holders = capacity.outside_holders(lacking[0].group)
     return f"{message}. Held outside claims by {holders}" if holders else message
@@ -264,7 +266,7 @@ def _join(wanted: Sequence[Demand]) -> str:
     return ", and ".join(map(str, wanted))
 
 
-def _holdings(capacity: Capacity, wanted: Sequence[Demand]) -> str:
+def _describe(capacity: Capacity, wanted: Sequence[Demand]) -> str:
     if len(wanted) == 1:
         return capacity.describe(wanted[0].group)
-    return "; ".join(f"{capacity.describe(need.group)} {need.what}" for need in wanted)
+    return "; ".join(f"{capacity.describe(demand.group)} {demand.what}" for demand in wanted)

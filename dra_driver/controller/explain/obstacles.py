@@ -86,15 +86,15 @@ def _of_supply(trial: Trial, ask: Ask, found: _Found) -> str:
     states: dict[str, Counter[str]] = {}
     for node, devices in found.items():
         trial.budget.check()
-        states[node] = tally = Counter({"free": 0})
+        states[node] = counts = Counter({"free": 0})
         for device in devices:
             taints = trial.view.taints(device, trial.budget)
             # Even adminAccess needs a free share of a device with consumable capacity.
             room = 1 if ask.admin and not device.shared else trial.view.room(device)
             if taint := placement.untolerated(taints, ask.tolerations):
-                tally[f"tainted {taint}"] += 1
+                counts[f"tainted {taint}"] += 1
             else:
-                tally["free" if room else "held"] += room or 1
+                counts["free" if room else "held"] += room or 1
     some = [node for node in states if found[node]]
     if ask.every:
         node = min(some, key=lambda each: states[each].total() - states[each]["free"])

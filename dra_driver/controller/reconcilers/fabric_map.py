@@ -22,10 +22,10 @@ from dra_driver.model import Ref
 
 log = logging.getLogger(__name__)
 
-MENDED = "RdmaFabricRecovered"
+REPAIRED = "RdmaFabricRecovered"
 _PAUSE_SECONDS = 1.0
 _DUTY = 0.1  # A pass reads every report, so a large cluster gets its passes less often.
-_MENDED_SECONDS = 60.0
+_REPAIRED_SECONDS = 60.0
 _PROVEN = (Kind.UNREACHABLE, Kind.PROBE_LIMIT)
 
 _Topic = tuple[Kind, str]
@@ -43,7 +43,7 @@ class FabricMap:
         self._patience = patience
         self._labels: Mapping[str, Labels] = {}
         self._since: dict[_Topic, float] = {}
-        self._mended: dict[_Topic, tuple[Finding, float]] = {}
+        self._repaired: dict[_Topic, tuple[Finding, float]] = {}
         self._wake = threading.Event()
         cache.rdma_nodes.listeners.append(lambda *_: self._wake.set())
         cache.nodes.listen(self._on_node)
@@ -69,14 +69,14 @@ class FabricMap:
         """Returns whether a finding still waits for its time."""
         nodes = {name: node for (_, name), node in self._cache.nodes.items().items()}
         items = {n: item for (_, n), item in self._cache.rdma_nodes.items().items() if n in nodes}
-        reports = {name: item.report for name, item in items.items()}
+        statuses = {name: item.status for name, item in items.items()}
         before = {name: blocks.labels_in(nodes[name].labels) for name in items}
-        layout = blocks.lay_out(reports, before)
+        layout = blocks.lay_out(statuses, before)
         self._labels = layout.labels
         for name, labels in layout.labels.items():
             if labels != before[name]:
                 self.queue.add(name)
-        found = findings.find(reports, rdma_nodes.verdicts(items), layout)
+        found = findings.find(statuses, rdma_nodes.unreachable(items), layout)
         self._since = {_topic(each): self._since.get(_topic(each), now) for each in found}
         lasting = [
             each
@@ -88,19 +88,19 @@ class FabricMap:
 
     def _announce(self, lasting: list[Finding], troubled: set[str], now: float) -> None:
         """A finding that has turned into another is no good news."""
-        ended = self._mended | {_topic(each): (each, now) for each in self.findings}
-        self._mended = {
+        ended = self._repaired | {_topic(each): (each, now) for each in self.findings}
+        self._repaired = {
             topic: (each, at)
             for topic, (each, at) in ended.items()
-            if topic not in self._since and now - at < _MENDED_SECONDS
+            if topic not in self._since and now - at < _REPAIRED_SECONDS
         }
         self.findings = lasting
         events = [event for each in lasting for event in _events(each, each.message)]
-        for each, _ in self._mended.values():
+        for each, _ in self._repaired.values():
             if troubled.isdisjoint(each.nics):
                 good = _events(each, f"{each.subject} no longer shows {each.kind}")
-                events += (event._replace(reason=MENDED, warning=False) for event in good)
-        self._events.set(MENDED, events)
+                events += (event._replace(reason=REPAIRED, warning=False) for event in good)
+        self._events.set(REPAIRED, events)
 
     def _label(self, name: str) -> None:
         node, wanted = self._cache.nodes.get(("", name)), self._labels.get(name)

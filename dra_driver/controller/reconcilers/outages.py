@@ -46,7 +46,7 @@ class Outages:
 
     def _on_claim(self, key: Key, old: Claim | None, new: Claim | None) -> None:
         # A write by the agent proves it alive, whatever its Node says: the grace starts again.
-        if old and new and _agents_word(new) and _agents_word(new) != _agents_word(old):
+        if old and new and _agent_statuses(new) and _agent_statuses(new) != _agent_statuses(old):
             self._silent_since.pop(key, None)
         if (old and old.results) or (new and new.results):
             self.queue.add(key)
@@ -117,10 +117,10 @@ def _next_write(
     return CONTROLLER_MANAGER, []
 
 
-def _agents_word(claim: Claim) -> list[ReadyStatus]:
+def _agent_statuses(claim: Claim) -> list[ReadyStatus]:
     """Returns the Ready conditions that are not the controller's."""
-    verdicts = filter(None, (result.ready for result in claim.results))
-    return [verdict for verdict in verdicts if verdict.reason not in (NODE_GONE, AGENT_GONE)]
+    statuses = filter(None, (result.ready for result in claim.results))
+    return [status for status in statuses if status.reason not in (NODE_GONE, AGENT_GONE)]
 
 
 def _settled(claim: Claim, lost: ReadyStatus | None) -> bool:
@@ -139,8 +139,8 @@ def _marks(claim: Claim, stored: Entries, lost: ReadyStatus) -> list[DeviceStatu
 
 def _restored(claim: Claim, stored: Entries) -> list[DeviceStatus]:
     """Returns the node's entries, each with Ready as its Healthy is."""
-    verdicts = {(each.unit, each.share_id): each.healthy for each in claim.results if each.healthy}
+    statuses = {(each.unit, each.share_id): each.healthy for each in claim.results if each.healthy}
     return [
-        stored[key] | {"conditions": [verdict.condition(k, stored[key]) for k in (READY, HEALTHY)]}
-        for key, verdict in verdicts.items()
+        stored[key] | {"conditions": [status.condition(k, stored[key]) for k in (READY, HEALTHY)]}
+        for key, status in statuses.items()
     ]

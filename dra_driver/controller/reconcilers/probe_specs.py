@@ -29,7 +29,7 @@ class ProbeSpecs:
         self.queue = WorkQueue[str]("probes")
         self._client = client
         self._items = cache.rdma_nodes
-        self._judge = FailureDetector(secrets.token_hex(4), percent)
+        self._detector = FailureDetector(secrets.token_hex(4), percent)
         self._wanted: dict[str, ProbeSpec] = {}
         self._lock = threading.Lock()
         self._news: dict[str, RdmaNode | None] = {}
@@ -39,7 +39,7 @@ class ProbeSpecs:
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._write)
 
-    def judge(self, stop: threading.Event) -> None:
+    def detect(self, stop: threading.Event) -> None:
         recalled = False
         while not stop.wait(_STEP_SECONDS):
             if not self._items.current:  # With half of the reports, it would undo good orders.
@@ -48,13 +48,13 @@ class ProbeSpecs:
             with self._lock:
                 news, self._news = self._news, {}
             for name, item in news.items():
-                self._judge.observe(name, item.report if item else None)
+                self._detector.observe(name, item.status if item else None)
                 if item and not recalled:
-                    self._judge.recall(name, item.orders)
+                    self._detector.recall(name, item.spec)
             recalled = True
-            for name in news.keys() | self._judge.step(time.monotonic()):
+            for name in news.keys() | self._detector.step(time.monotonic()):
                 self._compare(name)
-            if self._judge.idle:
+            if self._detector.idle:
                 self._wake.wait(_IDLE_SECONDS)
 
     def _on_change(self, key: Key, _: RdmaNode | None, new: RdmaNode | None) -> None:
@@ -66,23 +66,24 @@ class ProbeSpecs:
         if not (item := self._items.get(("", name))):
             self._wanted.pop(name, None)
             return
-        wanted, stored = self._judge.orders(name), item.orders
+        wanted, stored = self._detector.spec(name), item.spec
         self._wanted[name] = stored if wanted == stored else wanted  # One copy is enough.
         if wanted != stored:
             urgent = (
-                wanted.verdicts != stored.verdicts or wanted.inquiries.keys() - stored.inquiries
+                wanted.unreachable != stored.unreachable
+                or wanted.confirmation_tests.keys() - stored.confirmation_tests
             )
             self.queue.add(name, first=bool(urgent))
 
     def _write(self, name: str) -> None:
         item, wanted = self._items.get(("", name)), self._wanted.get(name)
-        if not item or not wanted or wanted == item.orders:
+        if not item or not wanted or wanted == item.spec:
             return
         body = {
             "apiVersion": RDMA_NODES.api_version,
             "kind": "RdmaNode",
             "metadata": {"name": name, "uid": item.uid},  # With a UID, it cannot create one.
-            "spec": {"probes": documents.write_orders(wanted)},
+            "spec": {"probes": documents.write_spec(wanted)},
         }
         try:
             self._client.apply(RDMA_NODES, body, CONTROLLER_MANAGER)

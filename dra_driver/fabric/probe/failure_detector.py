@@ -32,18 +32,18 @@ from dra_driver.fabric.api import (
 from dra_driver.fabric.probe import peers
 
 DEFAULT_PERCENT = 5
-_PANEL, _ROUNDS = 4, 4
+_MAX_WITNESSES, _ROUNDS = 4, 4
 _CANDIDATES, _SEARCHED = 12, 256
-_MAX_INQUIRIES, _MAX_OF_A_NODE = 256, 32
-_INQUIRY_SECONDS = 10.0
-_FIRST_REST_SECONDS, _LAST_REST_SECONDS = 1.0, 300.0
+_MAX_TESTS, _MAX_OF_A_NODE = 256, 32
+_TEST_SECONDS = 10.0
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 300.0
 _LOOK_AGAIN_SECONDS = 2.0
 _MESH_SECONDS = 1.0
 
 
-class _Inquiry(NamedTuple):
+class _ConfirmationTest(NamedTuple):
     name: str
-    episode: str
+    outage_id: str
     addresses: Mapping[str, str]  # These are of the suspect and of its witnesses.
     deadline: float
 
@@ -58,36 +58,38 @@ class FailureDetector:
 
     def __init__(self, term: str, percent: int = DEFAULT_PERCENT) -> None:
         """`term` must be new, so that no answer to an earlier judge is taken for one to this."""
-        self.verdicts: dict[str, Unreachable] = {}
+        self.unreachable: dict[str, Unreachable] = {}
         self._names = (f"inquiry-{term}-{number}" for number in itertools.count())
         self._percent = percent
-        self._reports: dict[str, RdmaNodeStatus] = {}
+        self._statuses: dict[str, RdmaNodeStatus] = {}
         self._nics: dict[str, Nic] = {}
         self._compute_nics = 0
         self._mesh: peers.Mesh = {}
         self._mesh_stale, self._mesh_due = False, float("-inf")
         self._suspects: dict[str, float] = {}  # Each may be tried from this time on.
-        self._rests: dict[str, float] = {}
-        self._inquiries: dict[str, _Inquiry] = {}
-        self._duties: Counter[str] = Counter()  # Each node takes part in this many inquiries.
+        self._backoffs: dict[str, float] = {}
+        self._tests: dict[str, _ConfirmationTest] = {}
+        self._tests_per_node: Counter[str] = (
+            Counter()
+        )  # Each node takes part in this many inquiries.
         self._changed: set[str] = set()
 
     @property
     def idle(self) -> bool:
         """Returns whether only a new report can give `step` something to do."""
-        return not (self._mesh_stale or self._inquiries or self._suspects.keys() - self.verdicts)
+        return not (self._mesh_stale or self._tests or self._suspects.keys() - self.unreachable)
 
-    def recall(self, node: str, orders: ProbeSpec) -> None:
+    def recall(self, node: str, spec: ProbeSpec) -> None:
         """Takes over an earlier judge's verdicts, which then last only as this one's would."""
-        self.verdicts |= {nic_id(node, device): each for device, each in orders.verdicts.items()}
+        self.unreachable |= {
+            nic_id(node, device): each for device, each in spec.unreachable.items()
+        }
 
-    def observe(self, node: str, report: RdmaNodeStatus | None) -> None:
-        before, after = (
-            self._reports.pop(node, RdmaNodeStatus()).nics,
-            report.nics if report else {},
-        )
-        if report:
-            self._reports[node] = report
+    def observe(self, node: str, status: RdmaNodeStatus | None) -> None:
+        before = self._statuses.pop(node, RdmaNodeStatus()).nics
+        after = status.nics if status else {}
+        if status:
+            self._statuses[node] = status
         for device in before.keys() | after.keys():
             self._update(nic_id(node, device), before.get(device, Nic()), after.get(device))
 
@@ -95,38 +97,44 @@ class FailureDetector:
         """Returns the nodes whose orders may have changed."""
         if self._mesh_stale and now >= self._mesh_due:
             self._remesh(now)
-        for name, verdict in list(self.verdicts.items()):
+        for name, finding in list(self.unreachable.items()):
             nic = self._nics.get(name)
-            if not nic or not verdict.episode or verdict.episode not in (nic.episode, nic.verdict):
-                del self.verdicts[name]
+            if (
+                not nic
+                or not finding.outage_id
+                or finding.outage_id not in (nic.outage_id, nic.confirmed_outage_id)
+            ):
+                del self.unreachable[name]
                 self._changed.add(node_of(name))
-        for name, inquiry in list(self._inquiries.items()):
-            self._hear(name, inquiry, now)
+        for name, test in list(self._tests.items()):
+            self._evaluate(name, test, now)
         for name, due in list(self._suspects.items()):
-            untried = name not in self.verdicts and name not in self._inquiries
-            if untried and now >= due and len(self._inquiries) < _MAX_INQUIRIES:
-                self._open(name, now)
-        self._ration()
+            untested = name not in self.unreachable and name not in self._tests
+            if untested and now >= due and len(self._tests) < _MAX_TESTS:
+                self._start_test(name, now)
+        self._apply_limit()
         changed, self._changed = self._changed, set()
         return changed
 
-    def orders(self, node: str) -> ProbeSpec:
-        targets, verdicts = {}, {}
-        for device in self._reports.get(node, RdmaNodeStatus()).nics:
+    def spec(self, node: str) -> ProbeSpec:
+        targets, unreachable = {}, {}
+        for device in self._statuses.get(node, RdmaNodeStatus()).nics:
             name = nic_id(node, device)
             chosen = self._mesh.get(name, set())
-            if verdict := self.verdicts.get(name):
-                verdicts[device] = verdict
-                chosen = chosen.union(verdict.witnesses)  # Its usual peers may all be dead too.
+            if finding := self.unreachable.get(name):
+                unreachable[device] = finding
+                chosen = chosen.union(finding.witnesses)  # Its usual peers may all be dead too.
             if known := sorted(each for each in chosen if each in self._nics):
                 targets[device] = {each: self._nics[each].address for each in known}
-        inquiries = {}
-        for inquiry in self._inquiries.values() if self._duties[node] else ():
-            for name, address in inquiry.addresses.items():
+        confirmation_tests = {}
+        for test in self._tests.values() if self._tests_per_node[node] else ():
+            for name, address in test.addresses.items():
                 if node_of(name) == node:
-                    others = {n: a for n, a in inquiry.addresses.items() if n != name}
-                    inquiries[inquiry.name] = {device_in(name): PathTest(address, others, _ROUNDS)}
-        return ProbeSpec(targets, inquiries, verdicts)
+                    others = {n: a for n, a in test.addresses.items() if n != name}
+                    confirmation_tests[test.name] = {
+                        device_in(name): PathTest(address, others, _ROUNDS)
+                    }
+        return ProbeSpec(targets, confirmation_tests, unreachable)
 
     def _update(self, name: str, old: Nic, new: Nic | None) -> None:
         if new:
@@ -137,13 +145,13 @@ class FailureDetector:
         self._compute_nics += bool(new.rail) - bool(old.rail)
         self._mesh_stale |= peers.place(old) != peers.place(new)
         if old.address != new.address:
-            witnessed = (each for each, v in self.verdicts.items() if name in v.witnesses)
+            witnessed = (each for each, v in self.unreachable.items() if name in v.witnesses)
             self._changed.update(map(node_of, [*self._mesh.get(name, ()), *witnessed]))
-        if new.episode and new.address:
+        if new.outage_id and new.address:
             self._suspects.setdefault(name, float("-inf"))
         else:
             self._suspects.pop(name, None)
-            self._rests.pop(name, None)
+            self._backoffs.pop(name, None)
 
     def _remesh(self, now: float) -> None:
         before, self._mesh = self._mesh, peers.mesh(self._nics)
@@ -151,28 +159,34 @@ class FailureDetector:
         self._changed.update(node_of(n) for n in names if before.get(n) != self._mesh.get(n))
         self._mesh_stale, self._mesh_due = False, now + _MESH_SECONDS
 
-    def _open(self, suspect: str, now: float) -> None:
-        panel = self._panel(suspect) if self._duties[node_of(suspect)] < _MAX_OF_A_NODE else []
-        if len(panel) < 2:
+    def _start_test(self, suspect: str, now: float) -> None:
+        witnesses = (
+            self._choose_witnesses(suspect)
+            if self._tests_per_node[node_of(suspect)] < _MAX_OF_A_NODE
+            else []
+        )
+        if len(witnesses) < 2:
             self._suspects[suspect] = now + _LOOK_AGAIN_SECONDS
             return
-        addresses = {name: self._nics[name].address for name in (suspect, *panel)}
-        episode, deadline = self._nics[suspect].episode, now + _INQUIRY_SECONDS
-        self._inquiries[suspect] = _Inquiry(next(self._names), episode, addresses, deadline)
-        self._duties.update(map(node_of, addresses))
+        addresses = {name: self._nics[name].address for name in (suspect, *witnesses)}
+        outage_id, deadline = self._nics[suspect].outage_id, now + _TEST_SECONDS
+        self._tests[suspect] = _ConfirmationTest(next(self._names), outage_id, addresses, deadline)
+        self._tests_per_node.update(map(node_of, addresses))
         self._changed.update(map(node_of, addresses))
 
-    def _panel(self, suspect: str) -> list[str]:
+    def _choose_witnesses(self, suspect: str) -> list[str]:
         """Returns witnesses on different nodes, and on different leaves where it can."""
         leaves = Counter([self._leaf(suspect)])
         ranked: list[tuple[int, int, str]] = []
-        for name in itertools.islice(filter(self._is_fit, self._related(suspect)), _CANDIDATES):
+        for name in itertools.islice(
+            filter(self._can_witness, self._related(suspect)), _CANDIDATES
+        ):
             ranked.append((leaves[self._leaf(name)], len(ranked), name))
             leaves[self._leaf(name)] += 1
         by_node = {node_of(suspect): suspect}
         for *_, name in sorted(ranked):
             by_node.setdefault(node_of(name), name)
-        return list(by_node.values())[1 : 1 + _PANEL]
+        return list(by_node.values())[1 : 1 + _MAX_WITNESSES]
 
     def _related(self, suspect: str) -> Iterable[str]:
         """Yields the NICs that it ought to reach, by paths that have worked or a leaf in common.
@@ -192,10 +206,14 @@ class FailureDetector:
         states = {self._nics[one].paths.get(other), self._nics[other].paths.get(one)}
         return bool(states & HAS_WORKED) or "" != self._leaf(one) == self._leaf(other)
 
-    def _is_fit(self, name: str) -> bool:
+    def _can_witness(self, name: str) -> bool:
         """Takes its peers' word that it works, since its own report may be a dead agent's."""
         nic = self._nics[name]
-        if not nic.address or nic.episode or self._duties[node_of(name)] >= _MAX_OF_A_NODE:
+        if (
+            not nic.address
+            or nic.outage_id
+            or self._tests_per_node[node_of(name)] >= _MAX_OF_A_NODE
+        ):
             return False
         answering = (peer for peer, state in nic.paths.items() if state in WORKING)
         return any(self._nics.get(peer, Nic()).paths.get(name) in WORKING for peer in answering)
@@ -203,55 +221,57 @@ class FailureDetector:
     def _leaf(self, name: str) -> str:
         return peers.place(self._nics[name])[2]
 
-    def _hear(self, suspect: str, inquiry: _Inquiry, now: float) -> None:
-        testimony = self._testimony(inquiry)
-        ongoing = self._nics.get(suspect, Nic()).episode == inquiry.episode
+    def _evaluate(self, suspect: str, test: _ConfirmationTest, now: float) -> None:
+        results = self._results(test)
+        ongoing = self._nics.get(suspect, Nic()).outage_id == test.outage_id
         cleared = any(
-            tally.answered
-            for name, tallies in testimony.items()
-            for peer, tally in tallies.items()
+            stats.answered
+            for name, stats_by_peer in results.items()
+            for peer, stats in stats_by_peer.items()
             if suspect in (name, peer)
         )
-        witnesses = _witnesses(suspect, testimony) if ongoing and not cleared else ()
+        witnesses = _witnesses(suspect, results) if ongoing and not cleared else ()
         if witnesses:
-            self.verdicts[suspect] = Unreachable(inquiry.episode, witnesses)
+            self.unreachable[suspect] = Unreachable(test.outage_id, witnesses)
         elif ongoing:
-            everyone = len(testimony) == len(inquiry.addresses)
-            if not (cleared or everyone or now >= inquiry.deadline):
+            everyone = len(results) == len(test.addresses)
+            if not (cleared or everyone or now >= test.deadline):
                 return
-            rest = self._rests.get(suspect, _FIRST_REST_SECONDS)
-            self._suspects[suspect] = now + rest
-            self._rests[suspect] = min(2 * rest, _LAST_REST_SECONDS)
-        del self._inquiries[suspect]
-        self._duties -= Counter(map(node_of, inquiry.addresses))
-        self._changed.update(map(node_of, inquiry.addresses))
+            backoff = self._backoffs.get(suspect, _FIRST_RETRY_SECONDS)
+            self._suspects[suspect] = now + backoff
+            self._backoffs[suspect] = min(2 * backoff, _LAST_RETRY_SECONDS)
+        del self._tests[suspect]
+        self._tests_per_node -= Counter(map(node_of, test.addresses))
+        self._changed.update(map(node_of, test.addresses))
 
-    def _testimony(self, inquiry: _Inquiry) -> dict[str, StatsByPeer]:
+    def _results(self, test: _ConfirmationTest) -> dict[str, StatsByPeer]:
         found = {}
-        for name in inquiry.addresses:
-            surveys = self._reports.get(node_of(name), RdmaNodeStatus()).surveys
-            if tallies := surveys.get(inquiry.name, {}).get(device_in(name)):
-                found[name] = tallies
+        for name in test.addresses:
+            test_results = self._statuses.get(node_of(name), RdmaNodeStatus()).test_results
+            if stats_by_peer := test_results.get(test.name, {}).get(device_in(name)):
+                found[name] = stats_by_peer
         return found
 
-    def _ration(self) -> None:
+    def _apply_limit(self) -> None:
         """Keeps what is withheld within the limit, and lets no new verdict displace an old one."""
         room = limit(self._compute_nics, self._percent)
-        for name, verdict in sorted(self.verdicts.items(), key=lambda each: not each[1].withhold):
-            withhold = room > 0 and self._reports[node_of(name)].mode == ENFORCE
+        for name, finding in sorted(
+            self.unreachable.items(), key=lambda each: not each[1].withhold
+        ):
+            withhold = room > 0 and self._statuses[node_of(name)].mode == ENFORCE
             room -= withhold
-            if withhold != verdict.withhold:
-                self.verdicts[name] = verdict._replace(withhold=withhold)
+            if withhold != finding.withhold:
+                self.unreachable[name] = finding._replace(withhold=withhold)
                 self._changed.add(node_of(name))
 
 
-def _witnesses(suspect: str, testimony: Mapping[str, StatsByPeer]) -> tuple[str, ...]:
+def _witnesses(suspect: str, results: Mapping[str, StatsByPeer]) -> tuple[str, ...]:
     """Returns two that reach each other, and that failed to reach the suspect both ways."""
 
     def answered(sender: str, receiver: str) -> int | None:
-        tally = testimony.get(sender, {}).get(receiver)
-        return tally.answered if tally and tally.sent >= _ROUNDS else None
+        stats = results.get(sender, {}).get(receiver)
+        return stats.answered if stats and stats.sent >= _ROUNDS else None
 
-    failed = [name for name in testimony if answered(name, suspect) == answered(suspect, name) == 0]
+    failed = [name for name in results if answered(name, suspect) == answered(suspect, name) == 0]
     pairs = itertools.combinations(failed, 2)
     return next(((a, b) for a, b in pairs if answered(a, b) and answered(b, a)), ())

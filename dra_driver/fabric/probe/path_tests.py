@@ -45,13 +45,13 @@ def plan(nics: Mapping[str, Nic]) -> Plan:
     return dict(found)
 
 
-def outcomes(tallies: Mapping[str, Mapping[str, PathStats]]) -> list[Outcome]:
+def outcomes(stats: Mapping[str, Mapping[str, PathStats]]) -> list[Outcome]:
     """Leaves out a path of which one end has not answered, since its prober may be dead."""
     return [
         _outcome((one, other), there, back)
-        for one, own in sorted(tallies.items())
+        for one, own in sorted(stats.items())
         for other, there in sorted(own.items())
-        if one < other and (back := tallies.get(other, {}).get(one))
+        if one < other and (back := stats.get(other, {}).get(one))
     ]
 
 

@@ -19,7 +19,7 @@ _LOST_SECONDS = 5.0  # Until then a late answer still counts.
 _STALL_SECONDS = 1.0  # After such a gap the receive queue may have overflowed.
 _MISSES = 6
 _RECOVERY_ANSWERS = 2
-_SURVEY_WAIT_SECONDS = 0.7
+_TEST_WAIT_SECONDS = 0.7
 _ARRIVALS_PER_TICK = 256  # This is far above what peers and surveys send.
 MAX_PEERS, MAX_ROUNDS = 16, 40
 MESSAGE_BYTES = 200 * 1024  # This limits one message between the agent and its prober.
@@ -45,7 +45,7 @@ class Path:
     fastest: float = _LOST_SECONDS
 
     @property
-    def in_doubt(self) -> bool:
+    def suspect(self) -> bool:
         if self.state is State.SMALL:
             return self.misses > 1
         return 0 < self.misses < _MISSES or self.full_misses > 0
@@ -75,13 +75,16 @@ class Path:
             self.state = State.OK
 
 
-class View(NamedTuple):
-    """View is what a station concludes. It stays equal while the fabric does."""
+class ProbeResult(NamedTuple):
+    """ProbeResult is what probes show of one NIC. It stays equal while the fabric does."""
 
-    address: str
-    states: Mapping[str, State]
-    episode: str = ""
-    reached: bool = False  # Some peer has answered steadily.
+    address: str = ""  # Empty while the NIC is not probed.
+    states: Mapping[str, State] = {}
+    outage_id: str = ""
+    reached: bool = False  # Some peer has answered several probes in a row.
+    test_results: Mapping[str, StatsByPeer] = {}  # by test name
+    network: str = ""
+    problem: str = ""  # Why the NIC is not probed.
 
 
 class _Probe(NamedTuple):
@@ -93,7 +96,7 @@ class _Probe(NamedTuple):
 
 @dataclass(slots=True)
 class _Running:
-    survey: PathTest
+    test: PathTest
     paths: dict[str, Path]
     last_sent: float = 0
 
@@ -104,18 +107,18 @@ class Pinger:
     def __init__(self, address: Address, send: Send, clock: Callable[[], float]) -> None:
         self.address = address
         self.paths: dict[str, Path] = {}
-        self.results: dict[str, StatsByPeer] = {}
+        self.test_results: dict[str, StatsByPeer] = {}
         self._send = send
         self._clock = clock
         self._running: dict[str, _Running] = {}
         self._waiting: dict[int, _Probe] = {}
         self._overdue: dict[int, _Probe] = {}
         self._sequence = address.key << 32
-        self._ticks = self._arrivals = self._episodes = 0
+        self._ticks = self._arrivals = self._outages = 0
         self._ticked_at: float | None = None
-        self.episode = ""
+        self.outage_id = ""
 
-    def aim(self, peers: Mapping[str, str], surveys: Mapping[str, PathTest]) -> None:
+    def configure(self, peers: Mapping[str, str], tests: Mapping[str, PathTest]) -> None:
         """Takes new orders. A peer with no valid address is left out."""
         before, self.paths = self.paths, {}
         for name, target in _targets(peers):
@@ -123,18 +126,20 @@ class Pinger:
             if path.target != target:  # Its prober has restarted, which says nothing of the path.
                 path.target = target
                 path.forget()
-        own = {name: each for name, each in surveys.items() if each.address == str(self.address)}
-        self.results = {name: each for name, each in self.results.items() if name in own}
+        own = {name: each for name, each in tests.items() if each.address == str(self.address)}
+        self.test_results = {name: each for name, each in self.test_results.items() if name in own}
         self._running = {
-            name: self._running.get(name) or _begin(survey)
-            for name, survey in own.items()
-            if name not in self.results
+            name: self._running.get(name) or _begin(test)
+            for name, test in own.items()
+            if name not in self.test_results
         }
 
-    def view(self) -> View:
+    def result(self) -> ProbeResult:
         states = {name: path.state for name, path in self.paths.items() if path.state}
         reached = any(path.small_answers >= _RECOVERY_ANSWERS for path in self.paths.values())
-        return View(str(self.address), states, self.episode, reached)
+        return ProbeResult(
+            str(self.address), states, self.outage_id, reached, dict(self.test_results)
+        )
 
     def receive(self, host: str, queue: int, header: bytes, size: int) -> None:
         """Answers a probe with as many bytes as it had, and never answers an answer."""
@@ -151,8 +156,8 @@ class Pinger:
         if probe and (packet.key, size) == (probe.target.key, self._size(probe.target, probe.full)):
             del pending[packet.sequence]
             probe.path.answer(probe.full, self._clock() - probe.at)
-            if self.episode and any(path is probe.path for path in self.paths.values()):
-                self.episode = ""
+            if self.outage_id and any(path is probe.path for path in self.paths.values()):
+                self.outage_id = ""
 
     def tick(self) -> None:
         now = self._clock()
@@ -162,13 +167,13 @@ class Pinger:
         self._ticked_at, self._arrivals = now, 0
         self._expire(now)
         if not self.paths:
-            self.episode = ""
-        elif not self.episode and all(path.misses >= _MISSES for path in self.paths.values()):
-            self._episodes += 1
-            self.episode = f"{self.address.key:x}-{self._episodes}"
+            self.outage_id = ""
+        elif not self.outage_id and all(path.misses >= _MISSES for path in self.paths.values()):
+            self._outages += 1
+            self.outage_id = f"{self.address.key:x}-{self._outages}"
         steady, self._ticks = self._ticks % _STEADY_TICKS == 0, self._ticks + 1
         for path in self.paths.values():
-            if (steady or path.in_doubt) and self._probe(path, path.full_next):
+            if (steady or path.suspect) and self._probe(path, path.full_next):
                 path.full_next = not path.full_next
         for name, running in list(self._running.items()):
             self._advance(name, running, now)
@@ -177,10 +182,10 @@ class Pinger:
         """Starts afresh, because this host and not the fabric may have lost the answers."""
         self._waiting.clear()
         self._overdue.clear()
-        self.episode = ""
+        self.outage_id = ""
         for path in self.paths.values():
             path.forget()
-        self._running = {name: _begin(each.survey) for name, each in self._running.items()}
+        self._running = {name: _begin(each.test) for name, each in self._running.items()}
 
     def _expire(self, now: float) -> None:
         for sequence in _older(self._waiting, now - _OVERDUE_SECONDS):
@@ -192,15 +197,15 @@ class Pinger:
             probe.path.lost[probe.full] += probe.target == probe.path.target
 
     def _advance(self, name: str, running: _Running, now: float) -> None:
-        rounds, paths = min(running.survey.rounds, MAX_ROUNDS), running.paths.values()
+        rounds, paths = min(running.test.rounds, MAX_ROUNDS), running.paths.values()
         for path in paths:
             for full in (False, True):
                 if path.sent[full] < rounds:
                     self._probe(path, full)
                     running.last_sent = now
         complete = all(path.answered == [rounds, rounds] for path in paths)
-        if complete or now - running.last_sent >= _SURVEY_WAIT_SECONDS:
-            self.results[name] = {peer: _tally(path) for peer, path in running.paths.items()}
+        if complete or now - running.last_sent >= _TEST_WAIT_SECONDS:
+            self.test_results[name] = {peer: _stats(path) for peer, path in running.paths.items()}
             del self._running[name]
 
     def _probe(self, path: Path, full: bool) -> bool:
@@ -226,10 +231,10 @@ def _targets(peers: Mapping[str, str]) -> Iterable[tuple[str, Address]]:
     return [(name, target) for name, target in parsed if target][:MAX_PEERS]
 
 
-def _begin(survey: PathTest) -> _Running:
-    return _Running(survey, {name: Path(target) for name, target in _targets(survey.peers)})
+def _begin(test: PathTest) -> _Running:
+    return _Running(test, {name: Path(target) for name, target in _targets(test.peers)})
 
 
-def _tally(path: Path) -> PathStats:
+def _stats(path: Path) -> PathStats:
     small, full = path.answered
     return PathStats(path.sent[0], small, full, round(path.fastest * 1e6) if small or full else 0)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from dra_driver.fabric.api import HAS_WORKED, WORKING, State, Unreachable
-from dra_driver.fabric.probe.pinger import View
+from dra_driver.fabric.probe.pinger import ProbeResult
 
 LAPSE_SECONDS = 60.0  # This outlasts a restart of the agent or of its prober.
 
@@ -11,28 +11,27 @@ LAPSE_SECONDS = 60.0  # This outlasts a restart of the agent or of its prober.
 class ReachabilityState:
     """ReachabilityState is one NIC's accepted verdict, and the peers that it has ever reached."""
 
-    def __init__(self, now: float, verdict: Unreachable | None = None) -> None:
+    def __init__(self, now: float, finding: Unreachable | None = None) -> None:
         """`verdict` is the one that an earlier agent had accepted."""
-        self.verdict = verdict
+        self.finding = finding
         self._cut_off_at = now
         self._worked: set[str] = set()
 
     def recall(self, paths: Mapping[str, State]) -> None:
         self._worked |= {peer for peer, state in paths.items() if state in HAS_WORKED}
 
-    def update(self, view: View | None, ordered: Unreachable | None, now: float) -> None:
-        """`view` is None while the NIC is not probed, or its prober is not heard from."""
-        episode = view.episode if view else ""
-        if episode:
+    def update(self, result: ProbeResult, proposed: Unreachable | None, now: float) -> None:
+        """`result` is empty while the NIC is not probed, or its prober sends nothing."""
+        if result.outage_id:
             self._cut_off_at = now
         # A verdict on an episode that has ended is stale, however late it arrives.
-        current = {episode, self.verdict.episode if self.verdict else ""} - {""}
-        self.verdict = ordered if ordered and ordered.episode in current else None
-        if (view and view.reached) or now - self._cut_off_at > LAPSE_SECONDS:
-            self.verdict = None
+        current = {result.outage_id, self.finding.outage_id if self.finding else ""} - {""}
+        self.finding = proposed if proposed and proposed.outage_id in current else None
+        if result.reached or now - self._cut_off_at > LAPSE_SECONDS:
+            self.finding = None
 
-    def paths(self, view: View | None, peers: Iterable[str]) -> dict[str, State]:
-        states, found = view.states if view else {}, {}
+    def paths(self, result: ProbeResult, peers: Iterable[str]) -> dict[str, State]:
+        states, found = result.states, {}
         self._worked |= {peer for peer, state in states.items() if state in WORKING}
         for peer in peers:
             if peer in self._worked:

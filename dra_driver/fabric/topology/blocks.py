@@ -32,10 +32,10 @@ class Layout:
     miscabled: Mapping[str, Neighbour]  # Each such NIC should be there. The port may be unknown.
 
 
-def lay_out(reports: Mapping[str, RdmaNodeStatus], before: Mapping[str, Labels]) -> Layout:
+def lay_out(statuses: Mapping[str, RdmaNodeStatus], before: Mapping[str, Labels]) -> Layout:
     """Keeps the labels of `before` where it can, and those of a node that has lost its bearings."""
-    cables = {node: _cables(node, report) for node, report in sorted(reports.items())}
-    rails = {node: sum(bool(nic.rail) for nic in reports[node].nics.values()) for node in reports}
+    cables = {node: _cables(node, status) for node, status in sorted(statuses.items())}
+    rails = {node: sum(bool(nic.rail) for nic in statuses[node].nics.values()) for node in statuses}
     # The first neighbour that a node hears of could be its one wrong cable.
     mapped = {node: found for node, found in cables.items() if 2 * len(found) > rails[node]}
     blocks = _blocks(mapped, before, rails)
@@ -43,10 +43,10 @@ def lay_out(reports: Mapping[str, RdmaNodeStatus], before: Mapping[str, Labels])
     for members in blocks:
         miscabled |= _strays({n: nic for node in members for n, nic in mapped[node].items()})
     miscabled = _with_ports(miscabled, cables)
-    labels = {node: before.get(node, Labels()) for node in reports}
+    labels = {node: before.get(node, Labels()) for node in statuses}
     for members, name in zip(blocks, _block_names(blocks, mapped, before), strict=True):
         labels |= {node: labels[node]._replace(block=name) for node in members}
-    for members in _fabrics(reports, blocks, miscabled):
+    for members in _fabrics(statuses, blocks, miscabled):
         if len(members) > 1 or members[0] in mapped:
             name = _usual(labels[node].fabric for node in members) or _name("fabric", min(members))
             labels |= {node: labels[node]._replace(fabric=name) for node in members}
@@ -58,10 +58,10 @@ class _Cable(NamedTuple):
     end: Neighbour
 
 
-def _cables(node: str, report: RdmaNodeStatus) -> dict[str, _Cable]:
+def _cables(node: str, status: RdmaNodeStatus) -> dict[str, _Cable]:
     return {
         nic_id(node, device): _Cable(nic.rail, nic.neighbour)
-        for device, nic in sorted(report.nics.items())
+        for device, nic in sorted(status.nics.items())
         if nic.rail and nic.neighbour
     }
 
@@ -178,7 +178,7 @@ def _block_names(
 
 
 def _fabrics(
-    reports: Mapping[str, RdmaNodeStatus], blocks: Iterable[list[str]], miscabled: Collection[str]
+    statuses: Mapping[str, RdmaNodeStatus], blocks: Iterable[list[str]], miscabled: Collection[str]
 ) -> Iterable[list[str]]:
     """Joins the nodes that share a block, a switch or an IP subnet, or that reach each other."""
     parents: dict[str, str] = {}
@@ -190,14 +190,14 @@ def _fabrics(
         return item
 
     links = {(node, members[0]) for members in blocks for node in members}
-    for node, report in reports.items():
-        for device, nic in report.nics.items():
+    for node, status in statuses.items():
+        for device, nic in status.nics.items():
             if nic.rail and nic_id(node, device) not in miscabled:
                 links.update((node, other) for other in _ties(nic, miscabled))
     for one, other in links:
         parents[root(one)] = root(other)
     found = defaultdict(list)
-    for node in reports:
+    for node in statuses:
         found[root(node)].append(node)
     return found.values()
 

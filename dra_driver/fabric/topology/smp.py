@@ -23,7 +23,7 @@ _SWITCH, _PORT_DOWN = 2, 1
 _UPLINKS = 4
 
 # It sends one packet and returns the reply, or returns b"" if none comes.
-Exchange = Callable[[bytes], bytes]
+Transport = Callable[[bytes], bytes]
 
 
 class NodeInfo(NamedTuple):
@@ -61,8 +61,8 @@ def node_info(data: bytes) -> NodeInfo:
 class Walk:
     """Walk queries outwards from one local port."""
 
-    def __init__(self, exchange: Exchange, port: int) -> None:
-        self._exchange = exchange
+    def __init__(self, transport: Transport, port: int) -> None:
+        self._transport = transport
         self._port = port
         self._transactions = itertools.count(1)
 
@@ -93,5 +93,5 @@ class Walk:
 
     def _get(self, attribute: int, route: Sequence[int], modifier: int = 0) -> bytes | None:
         transaction = next(self._transactions)
-        reply = self._exchange(request(transaction, attribute, route, modifier))
+        reply = self._transport(request(transaction, attribute, route, modifier))
         return payload(reply, transaction, attribute)

@@ -11,13 +11,13 @@ _TIMEOUT_MS, _RETRIES = 200, 2
 
 
 @contextmanager
-def opened(device: str, port: int) -> Iterator[smp.Exchange]:
+def opened(device: str, port: int) -> Iterator[smp.Transport]:
     """Raises OSError if the port may not send them, as a VF may not."""
     library = ctypes.CDLL("libibumad.so.3")
     library.umad_size.restype, library.umad_get_mad.restype = ctypes.c_size_t, ctypes.c_void_p
     handle = _check(library.umad_open_port(device.encode(), port))
 
-    def exchange(request: bytes) -> bytes:
+    def transport(request: bytes) -> bytes:
         buffer = ctypes.create_string_buffer(library.umad_size() + smp.PACKET_BYTES)
         packet, length = library.umad_get_mad(buffer), ctypes.c_int(smp.PACKET_BYTES)
         ctypes.memmove(packet, request, smp.PACKET_BYTES)
@@ -33,7 +33,7 @@ def opened(device: str, port: int) -> Iterator[smp.Exchange]:
 
     try:
         agent = _check(library.umad_register(handle, smp.MANAGEMENT_CLASS, 1, 0, None))
-        yield exchange
+        yield transport
     finally:
         library.umad_close_port(handle)
 

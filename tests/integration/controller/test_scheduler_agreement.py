@@ -92,21 +92,21 @@ def compare(cluster, scenarios):
 
 @pytest.mark.timeout(300 + 3 * SCENARIOS)
 def test_in_a_soak_explain_agrees_with_the_scheduler_whenever_it_is_certain(private_cluster):
-    tally, wrong = Counter(), []
+    counts, wrong = Counter(), []
     for first in range(0, SCENARIOS, BATCH):
         batch = [Scenario(seed) for seed in range(first, min(first + BATCH, SCENARIOS))]
         for scenario, report, decided in compare(private_cluster, batch):
-            tally[report["placeable"]] += 1
+            counts[report["placeable"]] += 1
             print(f"{scenario.name}: {report['placeable']}: {report['message']}")
             if report["placeable"] not in (None, decided == "placed"):
                 wrong.append(f"{scenario.name}: {report['message']}; the scheduler: {decided}")
     print(
-        f"{SCENARIOS} scenarios: {tally[True]} can be placed, {tally[False]} cannot, "
-        f"{tally[None]} are uncertain; the scheduler disagrees on {len(wrong)}"
+        f"{SCENARIOS} scenarios: {counts[True]} can be placed, {counts[False]} cannot, "
+        f"{counts[None]} are uncertain; the scheduler disagrees on {len(wrong)}"
     )
     assert not wrong, "\n".join(wrong)
-    assert tally[None] <= 0.05 * SCENARIOS
-    assert min(tally[True], tally[False]) >= 0.2 * SCENARIOS
+    assert counts[None] <= 0.05 * SCENARIOS
+    assert min(counts[True], counts[False]) >= 0.2 * SCENARIOS
 
 
 def fallback_to_all(seed, count, held):

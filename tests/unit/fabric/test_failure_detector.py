@@ -13,63 +13,67 @@ from tests.support import fabrics
 SUSPECT = "n0/nic0"
 
 
-class Court:
-    def __init__(self, reports):
-        self.reports, self.judge, self.now = reports, FailureDetector("t"), 0
+class Cluster:
+    def __init__(self, statuses):
+        self.statuses, self.detector, self.now = statuses, FailureDetector("t"), 0
 
     def step(self, seconds=0.1):
-        for node, report in self.reports.items():
-            self.judge.observe(node, report)
+        for node, status in self.statuses.items():
+            self.detector.observe(node, status)
         self.now += seconds
-        return self.judge.step(self.now)
+        return self.detector.step(self.now)
 
-    def inquiries(self):
-        return {n: each for n in self.reports if (each := self.judge.orders(n).inquiries)}
+    def confirmation_tests(self):
+        return {
+            n: each for n in self.statuses if (each := self.detector.spec(n).confirmation_tests)
+        }
 
     def answer(self, passes, silent=(), rename=str):
         self.step()
-        for node, inquiries in self.inquiries().items():
-            surveys = {
+        for node, confirmation_tests in self.confirmation_tests().items():
+            tests = {
                 rename(name): {
                     device: {
                         peer: PathStats(4, *[4 * passes({f"{node}/{device}", peer})] * 2)
-                        for peer in survey.peers
+                        for peer in test.peers
                     }
-                    for device, survey in devices.items()
+                    for device, test in devices.items()
                 }
-                for name, devices in inquiries.items()
+                for name, devices in confirmation_tests.items()
             }
             if node not in silent:
-                self.reports[node] = self.reports[node]._replace(surveys=surveys)
+                self.statuses[node] = self.statuses[node]._replace(test_results=tests)
         self.step()
-        return self.judge.verdicts
+        return self.detector.unreachable
 
 
 @pytest.fixture
-def court():
-    reports = fabrics.rails(1, 3, 2, probed=True)
-    fabrics.cut_off(reports, SUSPECT)
-    return Court(reports)
+def cluster():
+    statuses = fabrics.rails(1, 3, 2, probed=True)
+    fabrics.cut_off(statuses, SUSPECT)
+    return Cluster(statuses)
 
 
 def only_the_suspect_fails(path):
     return SUSPECT not in path
 
 
-def test_two_witnesses_that_reach_each_other_convict_and_the_verdict_ends_with_the_episode(court):
-    [(name, verdict)] = court.answer(only_the_suspect_fails).items()
-    assert (name, set(verdict.witnesses), verdict.withhold) == (
+def test_two_witnesses_that_reach_each_other_confirm_an_outage_and_the_finding_ends_with_it(
+    cluster,
+):
+    [(name, finding)] = cluster.answer(only_the_suspect_fails).items()
+    assert (name, set(finding.witnesses), finding.withhold) == (
         SUSPECT,
         {"n1/nic0", "n2/nic0"},
         True,
     )
-    assert not court.inquiries() and court.judge.idle and not court.step(1000)
-    fabrics.change(court.reports, SUSPECT, episode="")
-    assert court.step() == {"n0"} and not court.judge.verdicts
+    assert not cluster.confirmation_tests() and cluster.detector.idle and not cluster.step(1000)
+    fabrics.change(cluster.statuses, SUSPECT, outage_id="")
+    assert cluster.step() == {"n0"} and not cluster.detector.unreachable
 
 
 @pytest.mark.parametrize(
-    "testimony",
+    "results",
     [
         {"passes": only_the_suspect_fails, "silent": ["n0"]},
         {"passes": only_the_suspect_fails, "silent": ["n1"]},
@@ -79,52 +83,52 @@ def test_two_witnesses_that_reach_each_other_convict_and_the_verdict_ends_with_t
     ],
     ids=["suspect silent", "one witness", "stale", "witnesses apart", "one reaches it"],
 )
-def test_less_evidence_convicts_nobody(court, testimony):
-    assert not court.answer(**testimony)
-    court.step(60)
-    assert not court.judge.verdicts
+def test_less_evidence_confirms_nothing(cluster, results):
+    assert not cluster.answer(**results)
+    cluster.step(60)
+    assert not cluster.detector.unreachable
 
 
-def test_a_nic_whose_own_prober_says_nothing_is_not_even_tried(court):
-    fabrics.change(court.reports, SUSPECT, episode="")
-    court.step()
-    assert not court.inquiries()
+def test_a_nic_whose_own_prober_says_nothing_is_not_even_tried(cluster):
+    fabrics.change(cluster.statuses, SUSPECT, outage_id="")
+    cluster.step()
+    assert not cluster.confirmation_tests()
 
 
-def test_nics_that_it_is_not_known_to_belong_with_do_not_testify(court):
-    fabrics.change(court.reports, SUSPECT, neighbour=None)
+def test_nics_that_it_is_not_known_to_belong_with_do_not_testify(cluster):
+    fabrics.change(cluster.statuses, SUSPECT, neighbour=None)
     for peer in ("n1/nic0", "n2/nic0"):
-        fabrics.set_path(court.reports, SUSPECT, peer, State.NEVER)
-    court.step()
-    assert not court.inquiries()
+        fabrics.set_path(cluster.statuses, SUSPECT, peer, State.NEVER)
+    cluster.step()
+    assert not cluster.confirmation_tests()
     fabrics.change(
-        court.reports, SUSPECT, neighbour=fabrics.nic(court.reports, "n1/nic0").neighbour
+        cluster.statuses, SUSPECT, neighbour=fabrics.nic(cluster.statuses, "n1/nic0").neighbour
     )
-    court.step(5)
-    assert court.answer(only_the_suspect_fails)
+    cluster.step(5)
+    assert cluster.answer(only_the_suspect_fails)
 
 
-def test_report_mode_blames_and_withholds_nothing(court):
-    court.reports["n0"] = court.reports["n0"]._replace(mode=REPORT)
-    assert not court.answer(only_the_suspect_fails)[SUSPECT].withhold
+def test_report_mode_blames_and_withholds_nothing(cluster):
+    cluster.statuses["n0"] = cluster.statuses["n0"]._replace(mode=REPORT)
+    assert not cluster.answer(only_the_suspect_fails)[SUSPECT].withhold
 
 
 def test_the_limit_holds_through_a_failover_and_a_freed_place_is_used():
-    court = Court(fabrics.rails(4, 10, 1, probed=True))
+    cluster = Cluster(fabrics.rails(4, 10, 1, probed=True))
     dead = {"n0/nic0", "n11/nic0", "n22/nic0"}
     for name in dead:
-        fabrics.cut_off(court.reports, name)
-    found = dict(court.answer(dead.isdisjoint))
+        fabrics.cut_off(cluster.statuses, name)
+    found = dict(cluster.answer(dead.isdisjoint))
     withheld = [name for name in found if found[name].withhold]
     assert (found.keys(), len(withheld)) == (dead, 2)
-    before, court.judge = court.judge, FailureDetector("next")
-    for node in reversed(court.reports):
-        court.judge.recall(node, before.orders(node))
-    court.step()
-    assert court.judge.verdicts == found
-    fabrics.change(court.reports, withheld[0], episode="")
-    court.step()
-    assert [verdict.withhold for verdict in court.judge.verdicts.values()] == [True, True]
+    before, cluster.detector = cluster.detector, FailureDetector("next")
+    for node in reversed(cluster.statuses):
+        cluster.detector.recall(node, before.spec(node))
+    cluster.step()
+    assert cluster.detector.unreachable == found
+    fabrics.change(cluster.statuses, withheld[0], outage_id="")
+    cluster.step()
+    assert [finding.withhold for finding in cluster.detector.unreachable.values()] == [True, True]
 
 
 def test_each_nic_has_a_few_peers_of_its_rail_and_a_new_node_disturbs_few():
@@ -137,12 +141,12 @@ def test_each_nic_has_a_few_peers_of_its_rail_and_a_new_node_disturbs_few():
 
 
 def test_routed_rails_are_probed_and_separate_subnets_are_not_mixed():
-    reports = fabrics.rails(1, 6, 1, probed=True)
+    statuses = fabrics.rails(1, 6, 1, probed=True)
     for number, network in enumerate(
         ["10.0.0.0/24"] * 2 + ["10.1.0.0/24"] * 2 + ["1.0.0.0/31", "2.0.0.0/31"]
     ):
-        fabrics.change(reports, f"n{number}/nic0", network=network)
-    assert peers.mesh(all_nics(reports)) == {f"n{n}/nic0": {f"n{n ^ 1}/nic0"} for n in range(6)}
+        fabrics.change(statuses, f"n{number}/nic0", network=network)
+    assert peers.mesh(all_nics(statuses)) == {f"n{n}/nic0": {f"n{n ^ 1}/nic0"} for n in range(6)}
 
 
 def test_soak_of_simulated_clusters_blames_no_good_nic_and_finds_the_dead():
@@ -153,10 +157,12 @@ def test_soak_of_simulated_clusters_blames_no_good_nic_and_finds_the_dead():
     assert score.found >= (0.99 if count else 0.9)
 
 
-def test_the_simulation_catches_a_judge_that_needs_no_witnesses():
+def test_the_simulation_catches_a_detector_that_needs_no_witnesses():
     class Hasty(FailureDetector):
-        def _open(self, suspect, now):
-            self.verdicts[suspect] = failure_detector.Unreachable(self._nics[suspect].episode, ())
+        def _start_test(self, suspect, now):
+            self.unreachable[suspect] = failure_detector.Unreachable(
+                self._nics[suspect].outage_id, ()
+            )
             self._changed.add(node_of(suspect))
 
-    assert runs.score(range(4, 30, 5), most_nodes=8, judge=Hasty).wrongly_blamed
+    assert runs.score(range(4, 30, 5), most_nodes=8, detector=Hasty).wrongly_blamed

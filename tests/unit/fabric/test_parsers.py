@@ -34,13 +34,15 @@ def assert_plain(neighbour):
 
 
 def test_an_announcement_gives_the_switch_and_its_port():
-    heard = lldp.parse(frame(rest=field(5, b"leaf1") + field(127, b"vendor") + field(0, b"")))
-    assert heard == (Neighbour("02:00:00:00:00:01", "leaf1", "swp7"), 120)
+    announcement = lldp.parse(
+        frame(rest=field(5, b"leaf1") + field(127, b"vendor") + field(0, b""))
+    )
+    assert announcement == (Neighbour("02:00:00:00:00:01", "leaf1", "swp7"), 120)
 
 
 def test_a_port_that_is_known_by_its_mac_goes_by_its_description():
-    heard = lldp.parse(frame(port=b"\x03" + bytes(6), rest=field(4, b"Ethernet4")))
-    assert heard.neighbour.port == "Ethernet4"
+    announcement = lldp.parse(frame(port=b"\x03" + bytes(6), rest=field(4, b"Ethernet4")))
+    assert announcement.neighbour.port == "Ethernet4"
 
 
 @pytest.mark.parametrize("name", [b"sonic", b"Quantum Mellanox Technologies", b""])
@@ -65,22 +67,22 @@ def test_what_is_not_a_switchs_announcement_is_dropped(data):
 
 @given(st.binary(max_size=300), st.integers(0, 60))
 def test_no_frame_breaks_the_lldp_parser(noise, keep):
-    if heard := lldp.parse(frame(rest=field(5, b"leaf1"))[:keep] + noise):
-        assert_plain(heard.neighbour)
+    if announcement := lldp.parse(frame(rest=field(5, b"leaf1"))[:keep] + noise):
+        assert_plain(announcement.neighbour)
 
 
 @given(st.integers(0, 7), words, words, words)
 def test_a_switchs_text_stays_text_all_the_way_to_each_output(subtype, chassis, port, name):
-    heard = lldp.parse(
+    announcement = lldp.parse(
         frame(bytes([subtype]) + chassis, bytes([subtype]) + port, 1, field(5, name))
     )
-    end = heard.neighbour if heard else Neighbour("id", plain(name))
+    end = announcement.neighbour if announcement else Neighbour("id", plain(name))
     assert_plain(end)
-    reports = fabrics.rails(1, 3, 2)
-    fabrics.change(reports, "n0/nic0", neighbour=end)
-    stored = {n: json.loads(json.dumps(documents.write_report(r))) for n, r in reports.items()}
-    assert {n: documents.read_report(each) for n, each in stored.items()} == reports
-    found = overview.survey(reports, {}, {})
+    statuses = fabrics.rails(1, 3, 2)
+    fabrics.change(statuses, "n0/nic0", neighbour=end)
+    stored = {n: json.loads(json.dumps(documents.write_status(r))) for n, r in statuses.items()}
+    assert {n: documents.read_status(each) for n, each in stored.items()} == statuses
+    found = overview.build(statuses, {}, {})
     assert fabric.text(found).replace("\n", "").isprintable()
     drawing = ElementTree.fromstring(picture.svg(found))
     assert {each.tag.partition("}")[2] for each in drawing.iter()} == {
@@ -93,9 +95,9 @@ def test_a_switchs_text_stays_text_all_the_way_to_each_output(subtype, chassis, 
 
 def test_what_another_node_reports_is_cleaned_too():
     nic = {"unprobed": "\x1b[2Jx", "neighbour": {"id": "a\nb"}, "paths": {"p": "later"}}
-    [read] = documents.read_report({"version": 1, "nics": {"d": nic}}).nics.values()
+    [read] = documents.read_status({"version": 1, "nics": {"d": nic}}).nics.values()
     assert (read.unprobed, read.neighbour.id, read.paths) == ("[2Jx", "ab", {})
-    assert not documents.read_report({"version": 2, "nics": {"d": nic}}).nics
+    assert not documents.read_status({"version": 2, "nics": {"d": nic}}).nics
 
 
 def reply(request, data, status=0x8000):
@@ -121,14 +123,14 @@ def test_only_a_successful_answer_to_our_own_request_is_read(transaction, route,
 def test_no_switch_breaks_the_walk_or_keeps_it_going(answers, ports):
     asked = []
 
-    def exchange(request):
+    def transport(request):
         asked.append(request)
         data = answers[len(asked) % len(answers)]
         if len(asked) == 1:
             data = bytes([1, 1, 2, ports]) + (data or b"")
         return b"" if data is None else reply(request, data)
 
-    assert_plain(smp.Walk(exchange, 1).neighbour())
+    assert_plain(smp.Walk(transport, 1).neighbour())
     assert len(asked) <= 2 + 2 * ports and {request[3] for request in asked} == {1}
 
 
