@@ -5,8 +5,10 @@ Across the cluster a NIC is known by its ID, which is "node/device".
 
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import NamedTuple
+from sys import intern
+from typing import Annotated, NamedTuple
 
+from dra_driver.fabric.codec import Convert, json_object
 from dra_driver.model import MAX_ATTRIBUTE_LENGTH
 from dra_driver.runtime.logs import printable
 
@@ -16,6 +18,7 @@ CORDONED = "it is cordoned"  # Of the reasons why a NIC is not probed, this one 
 # Switches leave the factory with these names, so many can have the same one.
 _FACTORY_NAMES = ("cumulus", "localhost", "localhost.localdomain", "sonic", "switch")
 _FACTORY_SUFFIX = "mellanox technologies"
+_MAX_TEXT = 320  # Enough for a NIC's ID, or for the reason why it is not probed.
 
 
 def nic_id(node: str, device: str) -> str:
@@ -44,13 +47,19 @@ def switch_name(text: bytes) -> str:
     return "" if name.lower() in _FACTORY_NAMES or name.lower().endswith(_FACTORY_SUFFIX) else name
 
 
+# Any node may have written an RdmaNode, so its text is cleaned when read. Interning saves memory.
+Text = Annotated[str, Convert(lambda text: intern(plain(text, _MAX_TEXT)))]
+ShortText = Annotated[str, Convert(lambda text: intern(plain(text)))]
+
+
+@json_object()
 class Neighbour(NamedTuple):
     """Neighbour is the switch port at the far end of a NIC's cable."""
 
-    id: str
-    name: str = ""
-    port: str = ""
-    uplinks: tuple[str, ...] = ()  # These are the IDs of some switches that it is cabled to.
+    id: ShortText = ""
+    name: ShortText = ""
+    port: ShortText = ""
+    uplinks: tuple[ShortText, ...] = ()  # IDs of some switches that this switch is cabled to.
 
     @property
     def switch(self) -> str:
@@ -73,70 +82,87 @@ class State(StrEnum):
 WORKING = frozenset({State.OK, State.SMALL})
 BROKEN = frozenset({State.LOST, State.NEVER})
 HAS_WORKED = frozenset(State) - {State.NEVER}
+_STATES = frozenset(State)
 
 
+def _known_states(paths: object) -> object:
+    """Drops the states that a later release may add."""
+    return {p: s for p, s in paths.items() if s in _STATES} if isinstance(paths, dict) else paths
+
+
+KnownNeighbour = Annotated[Neighbour | None, Convert(lambda end: end if end and end.id else None)]
+
+
+@json_object(
+    omit_empty=True, rdma_device="rdmaDevice", outage_id="episode", confirmed_outage_id="verdict"
+)
 class Nic(NamedTuple):
-    """Nic is what a node says of one physical function."""
+    """Nic is the status of one physical function."""
 
-    rdma_device: str = ""
-    rail: str = ""  # A front-end NIC has none.
-    neighbour: Neighbour | None = None
-    down: bool = False  # Its link is down, and not because someone is working on it.
-    network: str = ""  # This is an IP subnet, or an InfiniBand subnet and partition.
-    address: str = ""  # Its prober answers here. It is empty while the NIC is not probed.
-    unprobed: str = ""  # This says why not.
-    paths: Mapping[str, State] = {}
-    outage_id: str = ""  # This names the present spell in which no peer has answered it.
-    confirmed_outage_id: str = ""  # The node has accepted the verdict on this episode.
+    rdma_device: Text = ""
+    rail: Text = ""  # Empty for a front-end NIC.
+    neighbour: KnownNeighbour = None
+    down: bool = False  # The link is down, and not for maintenance.
+    network: Text = ""  # An IP subnet, or an InfiniBand subnet and partition.
+    address: Text = ""  # Where its prober answers. Empty while the NIC is not probed.
+    unprobed: Text = ""  # Why the NIC is not probed.
+    paths: Annotated[Mapping[Text, State], Convert(_known_states, "before")] = {}
+    outage_id: Text = ""  # Set while no peer answers. Each outage gets a new ID.
+    confirmed_outage_id: Text = ""  # The outage whose Unreachable finding the node has accepted.
 
 
+@json_object()
 class PathStats(NamedTuple):
-    """PathStats is the result of one survey of one path. `sent` probes went out in each size."""
+    """PathStats is the result of one test of one path. `sent` probes went out in each size."""
 
-    sent: int
-    small: int
-    full: int
-    microseconds: int = 0  # This is the shortest round trip.
+    sent: int = 0
+    small: int = 0
+    full: int = 0
+    microseconds: int = 0  # The shortest round trip.
 
     @property
     def answered(self) -> int:
         return self.small + self.full
 
 
-StatsByPeer = Mapping[str, PathStats]  # by peer
+StatsByPeer = Mapping[Text, PathStats]
 
 
+@json_object(mode="probes", test_results="surveys")
 class RdmaNodeStatus(NamedTuple):
     """RdmaNodeStatus is an RdmaNode's status."""
 
-    mode: str = OFF
-    nics: Mapping[str, Nic] = {}
-    test_results: Mapping[str, Mapping[str, StatsByPeer]] = {}  # by survey, and then by device
+    mode: Text = OFF
+    nics: Mapping[Text, Nic] = {}
+    test_results: Mapping[str, Mapping[str, StatsByPeer]] = {}  # by test name, and then by device
 
 
+@json_object()
 class PathTest(NamedTuple):
-    """PathTest asks one NIC to probe some peers now. Only the prober at `address` may answer it."""
+    """PathTest asks one NIC to probe some peers now. Only the prober at `address` may run it."""
 
-    address: str
-    peers: Mapping[str, str]
-    rounds: int
+    address: str = ""
+    peers: Mapping[Text, Text] = {}
+    rounds: int = 1
 
 
+@json_object(outage_id="episode")
 class Unreachable(NamedTuple):
-    """Unreachable says that a NIC was proven unreachable during one episode."""
+    """Unreachable is the controller's finding that a NIC was unreachable during one outage."""
 
-    outage_id: str
-    witnesses: tuple[str, ...]
+    outage_id: Text = ""
+    witnesses: tuple[Text, ...] = ()
     withhold: bool = False
 
 
-PathTests = Mapping[str, Mapping[str, PathTest]]  # by survey, and then by device
+PathTests = Mapping[str, Mapping[str, PathTest]]  # by test name, and then by device
 
 
+@json_object(confirmation_tests="inquiries", unreachable="verdicts")
 class ProbeSpec(NamedTuple):
     """ProbeSpec is the controller's part of an RdmaNode's spec."""
 
-    peers: Mapping[str, Mapping[str, str]] = {}  # For each device, its peers and their addresses.
+    peers: Mapping[Text, Mapping[Text, Text]] = {}  # For each device, the address of each peer.
     confirmation_tests: Mapping[str, Mapping[str, PathTest]] = {}
     unreachable: Mapping[str, Unreachable] = {}
 

@@ -12,9 +12,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dra_driver.fabric.api import PathStats, PathTest, State
+from pydantic import TypeAdapter
+
+from dra_driver.fabric.api import PathTest
 from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, ProbeResult
 from dra_driver.runtime.logs import LastError
 from dra_driver.runtime.threads import Signal
@@ -44,6 +46,9 @@ class Totals(NamedTuple):
     answered: Sequence[int]
     lost: Sequence[int]
     seconds: float
+
+
+_RESULTS, _TOTALS = TypeAdapter(dict[str, ProbeResult]), TypeAdapter(dict[str, dict[str, Totals]])
 
 
 class Prober:
@@ -133,10 +138,9 @@ class Prober:
                 continue
             patience, before, raw = _SILENT_BEATS, raw, message["nics"]
             same = self._latest and raw == before
-            results = self._latest[1] if self._latest and same else _results(raw)
-            self._latest = message["at"], results
+            self._latest = message["at"], _RESULTS.validate_python(raw)
             if "totals" in message:
-                self.totals = _totals(message["totals"])
+                self.totals = _TOTALS.validate_python(message["totals"])
             with self._lock:
                 self._flush()
             if not same:
@@ -150,21 +154,3 @@ class Prober:
             with contextlib.suppress(OSError):
                 self._channel.send(json.dumps(document).encode(), socket.MSG_DONTWAIT)
                 self._sent = self._configs
-
-
-def _results(nics: Mapping[str, Any]) -> dict[str, ProbeResult]:
-    return {name: _result(item) for name, item in nics.items()}
-
-
-def _result(item: Sequence[Any]) -> ProbeResult:
-    result = ProbeResult(*item)
-    states = {peer: State(each) for peer, each in result.states.items()}
-    test_results = {
-        test: {peer: PathStats(*each) for peer, each in stats.items()}
-        for test, stats in result.test_results.items()
-    }
-    return result._replace(states=states, test_results=test_results)
-
-
-def _totals(nics: Mapping[str, Any]) -> dict[str, dict[str, Totals]]:
-    return {name: {peer: Totals(*each) for peer, each in own.items()} for name, own in nics.items()}

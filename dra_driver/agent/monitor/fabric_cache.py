@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import TypeAdapter
+
 from dra_driver.fabric import documents, findings
 from dra_driver.fabric.api import Neighbour, Unreachable
 from dra_driver.model import DeviceState, Fault, Reason
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "fabric.json"
 VERSION = 1
+_FINDING = TypeAdapter(Unreachable)
 
 
 class NeighbourEntry(NamedTuple):
@@ -46,7 +49,7 @@ def encode(facts: FabricCache, boot: str) -> bytes:
             for name, heard in facts.neighbours.items()
         },
         "verdicts": {
-            name: documents.write_unreachable(verdict) for name, verdict in facts.verdicts.items()
+            name: _FINDING.dump_python(verdict) for name, verdict in facts.verdicts.items()
         },
         "off": facts.off,
         "unprobed": facts.unprobed,
@@ -66,7 +69,7 @@ def load(directory: Path, boot: str) -> FabricCache | None:
             if (neighbour := documents.read_neighbour(item))
         }
         verdicts = {
-            name: documents.read_unreachable(item) for name, item in saved["verdicts"].items()
+            name: _FINDING.validate_python(item) for name, item in saved["verdicts"].items()
         }
         unprobed = {name: str(why) for name, why in saved["unprobed"].items()}
         return FabricCache(

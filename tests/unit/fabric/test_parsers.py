@@ -1,15 +1,18 @@
 """The three parsers of what others send us: LLDP, management packets and probes."""
 
 import json
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from dra_driver.cli import fabric
 from dra_driver.fabric import documents, overview, picture
-from dra_driver.fabric.api import Neighbour, plain
+from dra_driver.fabric.api import Neighbour, PathTest, ProbeSpec, Unreachable, plain
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.packets import Address, Packet
 from dra_driver.fabric.topology import lldp, smp
@@ -98,6 +101,31 @@ def test_what_another_node_reports_is_cleaned_too():
     [read] = documents.read_status({"version": 1, "nics": {"d": nic}}).nics.values()
     assert (read.unprobed, read.neighbour.id, read.paths) == ("[2Jx", "ab", {})
     assert not documents.read_status({"version": 2, "nics": {"d": nic}}).nics
+
+
+def test_the_json_keeps_the_crds_keys_and_leaves_out_a_nics_empty_fields():
+    nic = {"rdmaDevice": "mlx5_0", "episode": "e2", "verdict": "e1"}
+    status = {"version": 1, "probes": "report", "nics": {"d": nic}, "surveys": {}}
+    later = {"d": nic | {"later": 1, "down": False, "neighbour": {"name": "no ID"}}}
+    assert documents.write_status(documents.read_status(status | {"nics": later})) == status
+    spec = {"version": 1, "peers": {}, "inquiries": {"t": {"d": {}}}, "verdicts": {"d": {}}}
+    read = documents.read_spec({"probes": spec})
+    assert read == ProbeSpec({}, {"t": {"d": PathTest("", {}, 1)}}, {"d": Unreachable("", ())})
+    assert documents.write_spec(read).keys() == spec.keys()
+    assert documents.read_spec({"probes": spec | {"version": 2}}) == ProbeSpec()
+
+
+def test_the_cleaning_and_the_keys_go_with_a_type_into_any_document():
+    adapter = TypeAdapter(tuple[Neighbour, Unreachable])
+    read = adapter.validate_json(json.dumps([{"id": "x" * 99}, {"episode": "e\n1"}]))
+    assert read == adapter.validate_python(read) == (Neighbour("x" * 64), Unreachable("e1"))
+    assert json.loads(adapter.dump_json(read))[1]["episode"] == "e1"
+
+
+@pytest.mark.parametrize("child", ["probe_child", "query_child"])
+def test_a_child_process_saves_the_memory_of_pydantic(child):
+    code = f"import sys, dra_driver.agent.fabric.{child}; sys.exit('pydantic_core' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def reply(request, data, status=0x8000):
