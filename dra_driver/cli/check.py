@@ -21,7 +21,7 @@ from dra_driver.model import Error, UsageError
 
 _NEEDS = "this needs to get, list and patch rdmanodes.rdma.dra.internal"
 _POLL_SECONDS = 0.5
-_ABANDONED_SECONDS = 900  # A check that was killed leaves its order behind.
+_ABANDONED_SECONDS = 900  # A check that was killed leaves its tests in the spec.
 _SECONDS = flags.whole_number(1, 600, "seconds")
 _WORKERS = 8
 _SILENT = "its node did not answer in time: check the agent there, or raise --timeout"
@@ -80,7 +80,7 @@ def _with_partners(items: Mapping[str, RdmaNode], nodes: set[str]) -> set[str]:
 
 
 def _run_tests(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
-    """Returns the tallies of each NIC that answered in time, and takes its orders back."""
+    """Returns the stats of each NIC that answered in time, and removes the tests from the spec."""
     name = f"check-{int(time.time())}-{secrets.token_hex(4)}"
     stats: dict[str, StatsByPeer] = {}
 

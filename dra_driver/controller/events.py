@@ -1,4 +1,4 @@
-"""Events, level-triggered: reconcilers declare what is true, and only news is written."""
+"""Level-triggered Events: reconcilers set the desired Events, and only changes are written."""
 
 import hashlib
 import logging
@@ -26,7 +26,7 @@ COMPONENT = "rdma-dra-controller"
 _TOPIC_ANNOTATION, _TIME_ANNOTATION = f"{DRIVER}/topic", f"{DRIVER}/told-at"
 _PER_SECOND = 20
 FAILED, RECOVERED = _DEVICE_REASONS = "RdmaDeviceFailed", "RdmaDeviceRecovered"
-# These limit each namespace's other Events.
+# The rate limit for each namespace's other Events.
 _NAMESPACE_BURST, _NAMESPACE_PER_SECOND = 200, 2
 # For each topic: this many at once, and then one in each interval.
 _BURST, _INTERVAL_SECONDS = 6, 300.0
@@ -40,11 +40,11 @@ Topic = tuple[str, str]  # the subject's UID, and what about it
 
 
 class DesiredEvent(NamedTuple):
-    """DesiredEvent is something that is true of an object now, and that its owner should hear."""
+    """DesiredEvent is a current fact about an object, to be reported as an Event."""
 
     kind: str
     subject: Ref
-    about: str  # a later notice about the same replaces this one
+    about: str  # A later Event with the same subject and `about` replaces this one.
     reason: str
     message: str
     warning: bool = True  # else it is written only to follow a warning
@@ -55,7 +55,7 @@ class DesiredEvent(NamedTuple):
 
     @property
     def event_name(self) -> str:
-        """Returns one name for the same words, so that a repeat only raises that Event's count."""
+        """Returns the same name for the same text, so that a repeat only raises the count."""
         words = "\n".join((*self.topic, self.reason, self.message)).encode(errors="replace")
         return f"{self.subject.name[:200].rstrip('.-')}.{hashlib.sha256(words).hexdigest()[:16]}"
 
@@ -63,9 +63,9 @@ class DesiredEvent(NamedTuple):
 class _LastWritten(NamedTuple):
     event_name: str = ""
     warning: bool = False
-    at: float = -math.inf  # This and the next are by the monotonic clock.
-    rested_at: float = -math.inf  # The topic then has its whole burst again.
-    stamp: float = 0  # This is the Unix time on the Event, which never goes back within a topic.
+    at: float = -math.inf  # `at` and `rested_at` are by the monotonic clock.
+    rested_at: float = -math.inf  # When the topic's burst allowance is full again.
+    stamp: float = 0  # The Unix time on the Event. It never decreases within a topic.
 
 
 class EventWriter:
@@ -76,13 +76,13 @@ class EventWriter:
         self._client = client
         self._lock = threading.Lock()
         self._topics: dict[Hashable, frozenset[Topic]] = {}
-        self._namespaces: dict[str, float] = {}  # Each has its whole burst again at this time.
+        self._namespaces: dict[str, float] = {}  # When each burst allowance is full again.
         self._wanted: dict[Topic, DesiredEvent] = {}
         self._last_written: dict[Topic, _LastWritten] = {}
-        self._subjects: Counter[str] = Counter()  # of `_told`, for each `about`
+        self._subjects: Counter[str] = Counter()  # of `_last_written`, for each `about`
 
     def recall(self) -> None:
-        """Learns what earlier leaders said, so that a failover repeats none of it."""
+        """Reads the Events of earlier leaders, so that a failover does not repeat them."""
         last: dict[Topic, _LastWritten] = {}
         for event in self._client.list(EVENTS, fieldSelector=f"source={COMPONENT}"):
             about = event["metadata"].get("annotations", {}).get(_TOPIC_ANNOTATION, "")
@@ -96,7 +96,7 @@ class EventWriter:
             self.queue.add_after(topic, _MEMORY_SECONDS)
 
     def set(self, owner: Hashable, items: Iterable[DesiredEvent], *, urgent: bool = False) -> None:
-        """Replaces all that `owner` has to say. It never blocks."""
+        """Replaces all desired Events of `owner`. It never blocks."""
         with self._lock:
             cut = (each._replace(message=one_line(each.message)) for each in items)
             wanted = {each.topic: each for each in cut if self._matters(each)}
@@ -110,7 +110,7 @@ class EventWriter:
                     self.queue.add(topic, first=urgent)
 
     def has_warned(self, about: str) -> bool:
-        """Returns whether any subject has lately heard about this."""
+        """Returns whether a warning with this `about` was recently written for any subject."""
         return about in self._subjects
 
     def warnings(self) -> list[DesiredEvent]:
@@ -126,7 +126,7 @@ class EventWriter:
         self.queue.run(stop, reconcile)
 
     def _lane(self, topic: Topic) -> tuple[int, str]:
-        """Puts news of devices first, since no tenant can cause that, and namespaces in turn."""
+        """Puts device Events first, as no tenant can cause them. Namespaces then take turns."""
         if not (desired := self._wanted.get(topic)):
             return 2, ""
         return int(desired.reason not in _DEVICE_REASONS), desired.subject.namespace
@@ -141,12 +141,12 @@ class EventWriter:
         return 0
 
     def _matters(self, desired: DesiredEvent) -> bool:
-        """Spares us from keeping good news for every healthy claim."""
+        """Drops a Normal Event that follows no warning, so healthy claims use no memory."""
         topic = desired.topic
         return desired.warning or topic in self._wanted or topic in self._last_written
 
     def _reconcile(self, topic: Topic) -> bool:
-        """Returns whether it wrote."""
+        """Returns whether it wrote an Event."""
         desired, now = self._wanted.get(topic), time.monotonic()
         last = self._last_written.get(topic, _LastWritten())
         if desired is None or not (desired.warning or last.warning):
@@ -163,7 +163,7 @@ class EventWriter:
         if now < due:
             self.queue.add_after(topic, due - now)
             return False
-        if topic not in self._last_written:  # before the write, during which good news may come
+        if topic not in self._last_written:  # before the write, as a recovery may come during it
             self._last_written[topic] = last
             self._subjects[desired.about] += 1
         stamp = max(time.time(), last.stamp + 0.001)

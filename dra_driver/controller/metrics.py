@@ -13,7 +13,7 @@ _PREFIX = "rdma_dra_controller"
 
 
 class ControllerCollector(Collector):
-    """ControllerCollector reports whether this replica leads, and if so how its work stands."""
+    """ControllerCollector reports whether this replica leads, and if so the state of its work."""
 
     def __init__(self, term: Callable[[], Leader | None]) -> None:
         self._term = term

@@ -13,11 +13,11 @@ from dra_driver.kube.client import Client, Resource
 from dra_driver.kube.informer import Informer
 from dra_driver.kube.objects import Cordon, RdmaNode
 
-Cordons = Mapping[str, Mapping[str, Cordon]]  # They are filed by node, and then by device.
+Cordons = Mapping[str, Mapping[str, Cordon]]  # by node, and then by device
 
 
 class _Source(NamedTuple):
-    resource: Resource[Any] | None  # It is None for a kind that we cannot or need not list.
+    resource: Resource[Any] | None  # None for a kind that we cannot or need not list.
     digest: Callable[[Any], Any]
     selector: str = ""
 

@@ -1,1 +1,1 @@
-"""The fabric's map, the probe protocol and its verdicts. Nothing here does I/O or reads a clock."""
+"""The fabric's topology and the probe protocol. No code here does I/O or reads a clock."""

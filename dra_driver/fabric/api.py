@@ -1,4 +1,4 @@
-"""What a node reports of its NICs, and what the cluster orders it to do, as frozen values.
+"""An RdmaNode's status and probe spec, as frozen values.
 
 Across the cluster a NIC is known by its ID, which is "node/device".
 """
@@ -13,7 +13,7 @@ from dra_driver.model import MAX_ATTRIBUTE_LENGTH
 from dra_driver.runtime.logs import printable
 
 OFF, REPORT, ENFORCE = "off", "report", "enforce"
-CORDONED = "it is cordoned"  # Of the reasons why a NIC is not probed, this one is meant.
+CORDONED = "it is cordoned"  # A cordon is deliberate, so `check` does not fail on it.
 
 # Switches leave the factory with these names, so many can have the same one.
 _FACTORY_NAMES = ("cumulus", "localhost", "localhost.localdomain", "sonic", "switch")
@@ -34,7 +34,7 @@ def device_in(nic: str) -> str:
 
 
 def plain(text: str | bytes, limit: int = MAX_ATTRIBUTE_LENGTH) -> str:
-    """Makes a switch's or another node's words safe to show, and at most `limit` bytes long."""
+    """Makes text from a switch or another node safe to show, and at most `limit` bytes long."""
     decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
     if not (decoded.isascii() and decoded.isprintable()):
         decoded = "".join(filter(str.isprintable, printable(decoded)))
@@ -75,8 +75,8 @@ class State(StrEnum):
     OK = "ok"
     SMALL = "small"  # Small probes come back, and those of full size do not.
     LOST = "lost"
-    NEVER = "never"  # It is lost, and is not known to have ever worked.
-    IDLE = "idle"  # It has worked, and has no result now.
+    NEVER = "never"  # Lost, and not known to have ever worked.
+    IDLE = "idle"  # Has worked before, and has no result now.
 
 
 WORKING = frozenset({State.OK, State.SMALL})

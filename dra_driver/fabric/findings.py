@@ -1,4 +1,4 @@
-"""What is wrong with the fabric, each thing once and at its most likely cause."""
+"""Lists the fabric's faults, each once and at its most likely cause."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ from dra_driver.fabric.topology.blocks import Layout
 
 _NAMED = 4
 
-Paths = Mapping[tuple[str, str], State]  # Each pair of NICs is in order, and is there once.
+Paths = Mapping[tuple[str, str], State]  # Each pair of NICs is sorted, and appears once.
 
 
 class Kind(StrEnum):
@@ -39,7 +39,7 @@ class Finding(NamedTuple):
     """Finding is one fault. Its message reads "cause: cure"."""
 
     kind: Kind
-    subject: str  # This is a NIC, a switch, a path or the cluster.
+    subject: str  # A NIC, a switch, a path or the cluster.
     nics: tuple[str, ...]
     message: str
 
@@ -48,9 +48,7 @@ def find(
     statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, Unreachable], layout: Layout
 ) -> list[Finding]:
     nics = all_nics(statuses)
-    unreachable = {
-        name: unreachable for name, unreachable in sorted(unreachable.items()) if name in nics
-    }
+    unreachable = {name: each for name, each in sorted(unreachable.items()) if name in nics}
     paths = _agreed_paths(nics, layout)
     found = list(_dead_switches(nics))
     explained = {name for finding in found for name in finding.nics}
@@ -94,7 +92,7 @@ def why_small(neighbour: Neighbour | None) -> str:
 
 
 def common_ends(paths: Paths, states: Collection[State]) -> list[str]:
-    """Returns the NICs whose paths are all in these states, two of them to NICs with a good one."""
+    """Returns NICs whose paths are all in `states`, if two of their peers have an OK path."""
     ends: dict[str, dict[str, State]] = defaultdict(dict)
     for (one, other), state in paths.items():
         ends[one][other] = ends[other][one] = state
@@ -107,7 +105,7 @@ def common_ends(paths: Paths, states: Collection[State]) -> list[str]:
 
 
 def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
-    """Returns whether all its peers miss it while it reports nothing, as when its agent is dead."""
+    """Returns whether only the NIC's peers report its paths lost, as when its agent is dead."""
     reported = [nics[peer].paths.get(name) for peer in nics[name].paths if peer in nics]
     states = [state for state in reported if state and state is not State.IDLE]
     own = BROKEN.intersection(nics[name].paths.values())
@@ -115,7 +113,7 @@ def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
 
 
 def _agreed_paths(nics: Mapping[str, Nic], layout: Layout) -> Paths:
-    """Takes a path's state only from both of its ends, as one alone may be talking to the dead."""
+    """Uses a path's state only if both ends agree, since one end's prober may be dead."""
     found = {}
     for one, nic in nics.items():
         for other, state in nic.paths.items():
@@ -136,7 +134,7 @@ def _without(paths: Paths, names: Collection[str]) -> Paths:
 
 
 def _dead_switches(nics: Mapping[str, Nic]) -> Iterator[Finding]:
-    """A NIC that is up and not probed says nothing of its switch, either way."""
+    """Finds switches whose NICs all failed. Ignores a NIC that is up and not probed."""
     behind = defaultdict(list)
     for name, nic in nics.items():
         if nic.neighbour and (nic.down or nic.address):
@@ -154,7 +152,7 @@ def _dead_switches(nics: Mapping[str, Nic]) -> Iterator[Finding]:
 
 
 def _has_failed(name: str, nics: Mapping[str, Nic]) -> bool:
-    """A NIC that hears nobody has not failed if its peers' probers are all that is dead."""
+    """An outage counts only if a peer also reports the loss, as peers' probers may be dead."""
     nic = nics[name]
     agreed = (nics[peer].paths.get(name) in BROKEN for peer in nic.paths if peer in nics)
     return nic.down or bool(nic.confirmed_outage_id) or (bool(nic.outage_id) and any(agreed))

@@ -38,7 +38,7 @@ class Node(NamedTuple):
 
 
 class Overview(NamedTuple):
-    """Overview needs no controller, except for its verdicts."""
+    """Overview needs no controller, except for the Unreachable findings."""
 
     nodes: list[Node]
     findings: list[Finding]

@@ -13,7 +13,7 @@ from dra_driver.fabric.topology.blocks import Labels
 _RAILS = ("#0969da", "#1a7f37", "#8250df", "#9a6700", "#1b7c83", "#bf3989", "#57606a", "#4d2d00")
 _RED, _INK, _FRAME = "#cf222e", "#1f2328", "#d0d7de"
 _MARGIN, _GAP, _BOX_HEIGHT, _BLOCK_HEIGHT, _LINE = 16, 14, 28, 230, 18
-_LETTER = 7.3  # This is the width of a character of the 12-pixel monospace font.
+_LETTER = 7.3  # The width of a character of the 12-pixel monospace font.
 _LEAF_Y, _NODE_Y = 40, 186
 _MIN_WIDTH, _ROW_WIDTH = 640, 1000
 _LISTED = 20
@@ -86,7 +86,7 @@ def _block(labels: Labels, nodes: Sequence[Node]) -> tuple[str, int]:
 
 
 def _leaves(nodes: Iterable[Node]) -> list[Neighbour]:
-    """Returns their switches in the order of the rails that they serve."""
+    """Returns the nodes' switches, in the order of the rails that they serve."""
     cables = [cable for node in nodes for cable in node.rails]
     cables.sort(key=lambda cable: (cable.should_be is not None, natural(cable.nic.rail)))
     return list({end.id: end for cable in cables if (end := cable.nic.neighbour)}.values())

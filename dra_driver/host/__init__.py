@@ -1,1 +1,1 @@
-"""What the Linux host has, and how it is doing."""
+"""Reads and changes the Linux host's devices and their state."""

@@ -21,7 +21,7 @@ class BlockingReads(Generic[T]):
     """BlockingReads runs jobs in turn on a worker, and leaves the worker behind when one blocks.
 
     A blocked read cannot be interrupted. So a key gets no new job until its last one returns,
-    which caps the threads at one a device.
+    which limits the threads to one for each device.
     """
 
     def __init__(self) -> None:

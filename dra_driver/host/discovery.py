@@ -107,7 +107,7 @@ class Host:
         return with_unique_names(readings, {})
 
     def is_away(self, device: Device) -> bool:
-        """Returns whether an absent NIC is in some pod's namespace, or may yet get its driver."""
+        """Returns whether a missing NIC is in a pod's namespace, or may still get its driver."""
         directory = f"{self.sys}/bus/pci/devices/{device.function}"
         uptime = sysfs.number(f"{self.root}/proc/uptime")
         if uptime is not None and uptime < _BOOT_SECONDS and os.path.isdir(directory):
@@ -251,7 +251,7 @@ class Scan:
         return bool(function and infiniband and self._host.manages_nvswitches(function))
 
     def _ports_in_use(self, device: Device, numbers: list[int]) -> tuple[int, ...]:
-        """Returns the ports that are active, or that the kernel or we have seen active."""
+        """Returns the ports that are active, or that the kernel or the agent has seen active."""
         if device.virtual:
             return ()
         directory = self._host.directory(device.kernel_name)
@@ -387,7 +387,7 @@ def _has_verbs(directories: Iterable[str]) -> bool:
 def _char_devices(parent: str) -> dict[str, list[str]]:
     """Returns the sysfs directories of character devices, by the RDMA device that each belongs to.
 
-    Only `ibdev` tells: uverbs3 need not be mlx5_3's.
+    Only the `ibdev` file shows the owner: uverbs3 may not belong to mlx5_3.
     """
     found = defaultdict(list)
     for kind in CHAR_CLASSES:

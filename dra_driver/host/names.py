@@ -20,6 +20,6 @@ def label(text: str) -> str:
 
 
 def distinct(name: str, mark: str) -> str:
-    """Returns a variant of `name` for a device that `mark` tells apart from its namesakes."""
+    """Returns a variant of `name`, made from `mark`, for a device whose name is taken."""
     digest = hashlib.sha256(mark.encode(errors="surrogateescape")).hexdigest()[:8]
     return f"{name[: _MAX_LENGTH - 9].rstrip('-')}-{digest}"

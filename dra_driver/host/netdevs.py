@@ -13,7 +13,7 @@ from dra_driver.runtime.exhaustion import raise_if_ours
 
 # In switchdev mode a PF's net/ also lists a representor for each of its VFs and sub-functions.
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+.*")
-_REJECT, _ADVERTISED = 0x0200, 0x040000  # These are flags of an IPv6 route.
+_REJECT, _ADVERTISED = 0x0200, 0x040000  # Flags of an IPv6 route.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from dra_driver.host import sysfs
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _3D_CONTROLLER, _ACCELERATOR, _DISPLAY = 0x0302, 0x12, 0x03
-# A plain display controller is a GPU only from these. From others it is the BMC's console.
+# A display controller is a GPU only from these vendors. From others it is the BMC's console.
 _GPU_VENDORS = (0x10DE, 0x1002)
 
 
@@ -104,7 +104,7 @@ def manages_nvswitches(function: Function) -> bool:
 def shortfall(directory: str) -> tuple[str, bool]:
     """Says how a link on the way to a function is below what both of its ends can do, or "".
 
-    The flag is false if the far end cannot be seen, and a lesser slot could be the whole reason.
+    The flag is false if the far end cannot be seen, since a slower slot could be the reason.
     """
     whose = "its PCIe link"
     while _ADDRESS.fullmatch(os.path.basename(directory)):
@@ -143,7 +143,7 @@ def closeness(path: Sequence[str], numa_node: int | None, gpu: Gpu) -> tuple[int
 
 
 def nearest_gpu(function: Function, numa_node: int | None, candidates: Iterable[Gpu]) -> str:
-    """Returns the closest for one function alone. `pairing` spreads NICs over equals."""
+    """Returns the closest GPU for one function. `pairing` spreads NICs over equally close GPUs."""
     rank = partial(closeness, function.path, numa_node)
     best = max(candidates, key=rank, default=None)
     return best.function.address if best and any(rank(best)) else ""

@@ -60,7 +60,7 @@ def is_active(device: str, port: int) -> bool:
 
 
 def dead_planes(sub_device: str) -> tuple[str, ...]:
-    """Names none if no plane is active, which shows only that their states mean nothing here."""
+    """Names the dead planes. If no plane is active their states are meaningless, so names none."""
     planes = sysfs.numbered(f"{sub_device}/ports")
     dead = tuple(f"plane {n}" for n in planes if not is_active(sub_device, n))
     return dead if len(dead) < len(planes) else ()

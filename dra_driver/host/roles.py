@@ -1,15 +1,15 @@
 """Tells the NICs that carry a node's jobs from its uplink, storage and spare ports.
 
-The evidence is what a fault cannot change: a NIC's place, its model, and the best that it has done.
-Every rule needs a reason to call a NIC front-end, so that in doubt it is compute.
+The rules use only what a fault cannot change: a NIC's place, its model, and its best rate.
+A NIC is compute unless a rule shows that it is front-end.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-_USUAL_RAILS = 8  # This stands in for the number of GPUs where none can be seen.
-_MANY = 4  # So many cards of one model are a set of rails, even if none has been up.
+_USUAL_RAILS = 8  # Used as the number of GPUs when no GPU is visible.
+_MANY = 4  # With 4 cards of one model, they are rails even if none has been up.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,12 +18,12 @@ class Nic:
 
     function: str
     card: str
-    model: Hashable  # Rails are alike in this. It includes the link layer.
+    model: Hashable  # The same for all rails. It includes the link layer.
     ethernet: bool
-    rate_gbps: float  # This is the best that it was seen to have, or 0.
+    rate_gbps: float  # The best rate ever seen, or 0.
     has_been_up: bool
     uplink: bool
-    gpu_switch: str  # This is the PCIe root port that it shares with a GPU's switch, or "".
+    gpu_switch: str  # The PCIe root port that the NIC shares with a GPU's switch, or "".
 
 
 def frontend(nics: Sequence[Nic], gpus: int) -> set[str]:
@@ -69,7 +69,7 @@ def _uplinks(nics: Sequence[Nic], gpus: int) -> Iterable[Nic]:
     main = max(models, key=lambda alike: _bandwidth(alike, nics))
     if not any(nic.uplink for nic in main):
         return [nic for alike in models if any(n.uplink for n in alike) for nic in alike]
-    if 1 < len(main) == gpus:  # There is one for each GPU, so the host shares a rail with the jobs.
+    if 1 < len(main) == gpus:  # One NIC for each GPU: the host shares a rail with the jobs.
         return [nic for nic in nics if nic.uplink and nic not in main]
     others = [nic for nic in nics if nic.card not in cards]
     fit = any(
@@ -89,7 +89,7 @@ def _lesser_models(nics: Sequence[Nic], gpus: int) -> Iterable[Nic]:
             continue
         if same_layer:
             lesser = _best_rate(alike) < _best_rate(main) or 0 < gpus <= len(main)
-        else:  # Nobody buys InfiniBand for the front end of a small Ethernet node.
+        else:  # A small Ethernet node is unlikely to have an InfiniBand front end.
             slower = alike[0].ethernet and _best_rate(alike) < _best_rate(main)
             lesser = slower or len(main) >= _MANY
         if lesser and alike is not main:
@@ -97,7 +97,7 @@ def _lesser_models(nics: Sequence[Nic], gpus: int) -> Iterable[Nic]:
 
 
 def _slower_extras(nics: Sequence[Nic], gpus: int) -> Iterable[Nic]:
-    """A slower NIC of the rails' own model is a slow rail, unless the set is whole without it."""
+    """A slower NIC of the rails' model is a rail too, unless there are enough rails without it."""
     rails = gpus if gpus >= _MANY else _USUAL_RAILS
     rates = Counter(nic.rate_gbps for nic in nics)
     if rates[max(rates)] == rails < len(nics) < 2 * rails:

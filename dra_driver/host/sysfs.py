@@ -1,6 +1,6 @@
 """Reads of sysfs. Any file may be absent, fail on read or hold nonsense, and then reads as empty.
 
-Only our own lack of descriptors or memory raises, so that it is never taken for a device's fault.
+Reads raise only if this process lacks descriptors or memory, which is not a device's fault.
 Paths are plain strings here, because pathlib would double the cost of a poll.
 """
 
@@ -43,7 +43,7 @@ class Counters:
         return value
 
     def forget(self, directory: str) -> None:
-        """Starts afresh below a device that has left, since its successor may answer."""
+        """Forgets the failed reads of a removed device, since its replacement may answer."""
         for path in [*self._worked, *self._refused_until]:
             if path.startswith(f"{directory}/"):
                 self._worked.discard(path)

@@ -78,7 +78,7 @@ class Population:
             add_namespace(self.client, f"team-{n}")
 
     def grow(self, nodes):
-        """Gives each node the labels and orders that an earlier leader would have left."""
+        """Gives each node the labels and spec that an earlier leader would have left."""
         self._statuses = fabrics.rails(
             nodes // NODES_A_BLOCK + 1, NODES_A_BLOCK, 8, probed=True, prefix="gpu-", most=nodes
         )

@@ -66,7 +66,7 @@ def test_a_black_hole_leaves_both_apis_within_the_limit_and_returns(wire, nodes,
     becomes(lambda: second.healthy_units(IB_RESOURCE), {RAIL0})
     wait_told(cluster, pod, "RdmaDeviceRecovered")
 
-    # The verdict outlasts a restart, and its end needs neither the API server nor the controller.
+    # The finding outlasts a restart, and its end needs neither the API server nor the controller.
     second.agent.kill()
     second.start("--probes=enforce", env=wire.plug(second.host))
     stays(lambda: RAIL1 in second.schedulable(), False, seconds=8)

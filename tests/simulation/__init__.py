@@ -1,5 +1,5 @@
 """A seeded simulation of a cluster's probes. `python -m tests.simulation RUNS` prints its figures.
 
-The probers' state machine, the nodes' acceptance of verdicts and the judge are the product's. The
+The probers' state machine, the nodes' ReachabilityState and the detector are the product's. The
 wires, the hosts, the API server and the clock are stand-ins.
 """

@@ -10,7 +10,7 @@ from tests.simulation.world import World
 
 MAX_NODES = 5000
 DEADLINE_SECONDS = 10
-SLICE_SECONDS = 0.3  # A verdict then takes about this long to reach the ResourceSlice.
+SLICE_SECONDS = 0.3  # A finding then takes about this long to reach the ResourceSlice.
 HEALS_AT, ENDS_AT = 18, 28
 
 
@@ -37,7 +37,7 @@ class Score:
             f"{self.nics} NICs in all\n"
             f"good NICs blamed: {len(self.wrongly_blamed)}\n"
             f"runs over the limit: {len(self.over_limit)}\n"
-            f"mended NICs still withheld after 10 s: {len(self.never_returned)}\n"
+            f"repaired NICs still withheld after 10 s: {len(self.never_returned)}\n"
             f"dead NICs outside storms: {self.dead}, found in {DEADLINE_SECONDS} s: "
             f"{self.found:.2%}, median {delays[len(delays) // 2]:.1f} s, 99th percentile "
             f"{delays[len(delays) * 99 // 100]:.1f} s"
@@ -57,7 +57,7 @@ def score(seeds, most_nodes=MAX_NODES, detector=failure_detector.FailureDetector
 
 
 def _run(seed, most_nodes, detector, total):
-    """Every fifth run is a storm, in which a verdict may rightly wait, and only harm is scored."""
+    """Every fifth run is a storm, in which a finding may rightly wait, and only harm is scored."""
     dice, storm = random.Random(seed), seed % 5 == 4
     nodes = round(math.exp(dice.uniform(math.log(3), math.log(most_nodes))))
     nodes = most_nodes if seed % 50 == 0 else nodes

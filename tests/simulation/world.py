@@ -1,4 +1,4 @@
-"""A cluster on a simulated clock. A NIC that no fault or order has touched only echoes."""
+"""A cluster on a simulated clock. A NIC that no fault or test has touched only echoes."""
 
 import heapq
 import itertools
@@ -17,7 +17,7 @@ FAILED_ARP_SECONDS = 1.25
 
 
 class Card:
-    """One NIC, with its cable, its prober and the agent's word on it."""
+    """One NIC, with its cable, its prober and its ReachabilityState."""
 
     def __init__(self, host, device, number):
         self.host, self.world, self.device = host, host.world, device
@@ -162,7 +162,7 @@ class Host:
                     card.conclude()
 
     def kill(self):
-        """Its last report stays in the API server, as a real agent's would."""
+        """Its last status stays in the API server, as a real agent's would."""
         self.running = False
         for card in self.cards.values():
             card.pinger = None

@@ -1,4 +1,4 @@
-"""Hears what the switches of the node's Ethernet NICs announce."""
+"""Receives the LLDP announcements of the switches of the node's Ethernet NICs."""
 
 import contextlib
 import logging
@@ -19,13 +19,13 @@ from dra_driver.runtime.exhaustion import raise_if_ours
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 2.0
-_PAUSE_SECONDS = 0.1  # This bounds what a flood of frames can cost.
+_PAUSE_SECONDS = 0.1  # Limits the CPU time that a flood of frames can cost.
 _FRAME_BYTES = 9216
 
 
 class _Socket(NamedTuple):
     identity: object
-    handle: socket.socket | None  # There is none if this netdev cannot be listened to.
+    handle: socket.socket | None  # None if the socket cannot be opened on this netdev.
 
 
 class LldpListener:
@@ -56,7 +56,7 @@ class LldpListener:
 
     def _read(self) -> None:
         for name, (_, handle) in self._sockets.items():
-            # A socket reports once that its netdev went down, and hears again when it is up.
+            # A socket raises once when its netdev goes down, and receives again when it is up.
             with contextlib.suppress(OSError):
                 if handle and (announcement := lldp.parse(handle.recv(_FRAME_BYTES))):
                     self._neighbours.announce(name, announcement, time.monotonic())
@@ -84,6 +84,6 @@ class LldpListener:
 
 
 def _netdev(device: Device) -> str:
-    """A bond can have a switch for each member, so the first member speaks for it."""
+    """Returns the netdev to listen on. For a bond, which may span switches, the first member."""
     members = sorted(set(device.netdevs) - {device.netdev}) if device.bonded else []
     return members[0] if members else device.netdev

@@ -18,7 +18,7 @@ _PATH = ("device", "peer_node", "peer_device")
 
 
 class FabricCollector(Collector):
-    """FabricCollector reports what the exchange has in memory, so a scrape waits for nothing."""
+    """FabricCollector reads only the reconciler's memory, so a scrape never waits."""
 
     def __init__(self, reconciler: FabricReconciler) -> None:
         self._reconciler = reconciler

@@ -1,4 +1,4 @@
-"""Each cable's far end. One is forgotten when it expires or the cable moves, and not otherwise."""
+"""Each port's switch. An entry is removed only when it expires or the cable moves."""
 
 import logging
 import threading
@@ -17,14 +17,14 @@ class Neighbours:
 
     def __init__(self) -> None:
         self.changed = Signal()
-        self.known: Mapping[str, NeighbourEntry] = {}  # This is replaced, and never changed.
+        self.known: Mapping[str, NeighbourEntry] = {}  # Replaced whole, never changed in place.
         self._lock = threading.Lock()
         self._seen_at: dict[str, float] = {}
-        self._confirmed: set[str] = set()  # These have spoken since we started and since a drop.
+        self._confirmed: set[str] = set()  # Ports with an answer since start-up or a link drop.
         self._dropped: set[str] = set()
 
     def recall(self, known: Mapping[str, NeighbourEntry], now: float) -> None:
-        """Gives each its whole lifetime again, since nobody was listening meanwhile."""
+        """Restores saved entries with their full lifetime, since no agent listened meanwhile."""
         with self._lock:
             self.known, self._seen_at = known, dict.fromkeys(known, now)
 
@@ -34,7 +34,7 @@ class Neighbours:
             self._dropped.add(name)
 
     def announce(self, name: str, announcement: Announcement, now: float) -> None:
-        """While one switch port keeps speaking, a second voice on the same cable is ignored."""
+        """Records an announcement. While a port's entry is confirmed, ignores other senders."""
         neighbour, seconds = announcement
         with self._lock:
             old = self.known.get(name)
@@ -43,13 +43,13 @@ class Neighbours:
                 self._set(name, NeighbourEntry(neighbour, seconds) if seconds else None, now)
 
     def answer(self, name: str, neighbour: Neighbour | None, now: float) -> None:
-        """Takes the result of a query. Silence changes nothing, unless the link has dropped."""
+        """Records a query's result. No answer clears the entry only after a link drop."""
         with self._lock:
             if neighbour or name in self._dropped:
                 self._set(name, neighbour and NeighbourEntry(neighbour), now)
 
     def expire(self, paused: Collection[str], now: float) -> None:
-        """Stops the clock of each NIC that can hear nothing, so that a dead switch is named."""
+        """Removes old entries, except of `paused` ports, so that a dead switch can be named."""
         with self._lock:
             for name, entry in self.known.items():
                 if name in paused:

@@ -1,4 +1,4 @@
-"""The node's cables, one for each physical function, and which of them may be touched now."""
+"""The node's ports, one for each physical function, and which of them may be opened now."""
 
 import stat
 from collections import defaultdict
@@ -15,11 +15,11 @@ _TRANSPORTS = ("ib", "roce")
 
 
 class Port(NamedTuple):
-    """Port is a physical function with a device on offer. Its VFs share what is found of it."""
+    """Port is a physical function with an offered device. Its VFs share its results."""
 
-    state: DeviceState  # This is the function's own device, or else its first VF.
+    state: DeviceState  # The function's own device, or else its first VF.
     rail: str
-    busy: str  # This says why we must have nothing open on it.
+    busy: str  # Why the agent must keep nothing open on this port, or "".
 
     @property
     def device(self) -> Device:
@@ -32,9 +32,9 @@ class Port(NamedTuple):
 
 
 def in_pods(ledger: Ledger, *, exclusive: bool) -> set[str]:
-    """Returns the devices that leave for their pods, as all do in exclusive RDMA netns mode.
+    """Returns the devices that move into pods, as all granted ones do in exclusive netns mode.
 
-    A grant comes before its sandbox, so we let go before the move is asked for.
+    A grant is written before its sandbox starts, so the prober closes the device before the move.
     """
     return {
         name

@@ -1,7 +1,7 @@
 """The child process that sends and answers probes. `prober` runs it, and reads what it finds.
 
-Its standard input is a socket that carries one JSON document a message, each way. It ends when
-that closes. Whatever can block in a NIC's driver for long, such as opening it, has a thread.
+Standard input is a two-way socket with one JSON document in each message. The process exits when
+the socket closes. Calls that can block in a NIC's driver, such as opening it, run in threads.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 30.0
 
 
 class _Nic:
-    """This is one NIC through its lives: opening, probing, closing, and waiting to try again."""
+    """_Nic takes one NIC through its states: opening, probing, closing, and waiting to retry."""
 
     def __init__(self, loop: "Loop") -> None:
         self.problem = _STARTING
@@ -116,7 +116,7 @@ class _Nic:
             pinger.discard_evidence()
         pinger.tick()
         before, self._outage_id = self._outage_id, pinger.outage_id
-        # A NIC whose address has changed hears nobody, and is none the worse for it.
+        # A changed address also stops all answers, and must not count as an outage.
         if check_address or self._outage_id != before:
             endpoint.check_address()
             self._pause = _FIRST_RETRY_SECONDS
@@ -138,7 +138,7 @@ class _Nic:
 
 
 class Loop:
-    """Loop sleeps until a datagram, an order or the next tick."""
+    """Loop sleeps until a datagram, a message from the agent or the next tick."""
 
     def __init__(self, agent: socket.socket) -> None:
         self._agent = agent

@@ -1,4 +1,4 @@
-"""Runs the prober as a child process, so that a verbs library can neither crash nor stall us."""
+"""Runs the prober as a child process, so that a verbs library cannot crash or stall the agent."""
 
 import contextlib
 import json
@@ -24,16 +24,17 @@ from dra_driver.runtime.threads import Signal
 log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 3.0
+_STALLED = "its prober is stalled: look for a node that is short of CPU"
 _SILENT_BEATS, _FIRST_BEATS = 10, 60  # A frozen child is killed, since it could block an unload.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
 _ENVIRONMENT = {
-    "RDMAV_ALLOW_DISASSOC_DESTROY": "1",  # It can then close a device that has been removed.
+    "RDMAV_ALLOW_DISASSOC_DESTROY": "1",  # Allows closing a device that has been removed.
     "MALLOC_ARENA_MAX": "1",
 }
 
 
 class NicConfig(NamedTuple):
-    """Order is what the child is to do with one NIC. `port` has the fields of its `Port`."""
+    """NicConfig tells the child how to probe one NIC. `port` has the fields of `endpoint.Port`."""
 
     port: tuple[str, int, str, str, str, int]
     peers: Mapping[str, str]
@@ -52,7 +53,7 @@ _RESULTS, _TOTALS = TypeAdapter(dict[str, ProbeResult]), TypeAdapter(dict[str, d
 
 
 class Prober:
-    """Prober has a child only once there is a NIC to probe. It sends `changed` with its news."""
+    """Prober starts the child once there is a NIC to probe. It sends `changed` for new results."""
 
     def __init__(self, root: Path, on_port_event: Callable[[str], None]) -> None:
         """`on_port_event` gets the kernel's name for a device whose port has changed."""
@@ -69,7 +70,7 @@ class Prober:
         self._condition = LastError(log, "the prober runs again")
 
     def configure(self, configs: Mapping[str, NicConfig]) -> None:
-        """Never blocks. Orders that the child cannot take now go with its next message."""
+        """Never blocks. If the socket is full, the configs go after the child's next message."""
         with self._lock:
             self._configs = configs
             self._flush()
@@ -79,9 +80,7 @@ class Prober:
     def result(self, name: str) -> ProbeResult:
         latest = self._latest
         if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
-            return ProbeResult(
-                problem="its prober is stalled: look for a node that is short of CPU"
-            )
+            return ProbeResult(problem=_STALLED)
         problem = self._condition.problem or "its prober is starting"
         return (latest and latest[1].get(name)) or ProbeResult(problem=problem)
 
@@ -101,7 +100,7 @@ class Prober:
             stop.wait(pause)
 
     def _run_child(self, stop: threading.Event) -> str:
-        """Returns how it ended."""
+        """Returns how the child ended."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         command = [sys.executable, "-m", "dra_driver.agent.fabric.probe_child", str(self._root)]
         environment = os.environ | _ENVIRONMENT
@@ -121,7 +120,7 @@ class Prober:
         return "hung, and was killed" if hung else f"ended with status {child.wait()}"
 
     def _listen(self, channel: socket.socket, stop: threading.Event) -> bool:
-        """Counts silent seconds one by one, so that our own stall is not taken for the child's."""
+        """Returns whether the child hung. It counts polls, so a stall of the agent is no hang."""
         patience, raw = _FIRST_BEATS, None
         poller = select.poll()
         poller.register(channel, select.POLLIN)

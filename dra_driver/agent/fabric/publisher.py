@@ -1,4 +1,4 @@
-"""Writes the node's report into its RdmaNode, and only when it differs from what is there."""
+"""Writes the node's status into its RdmaNode, only when it differs from the stored one."""
 
 import logging
 import threading
@@ -17,7 +17,7 @@ from dra_driver.runtime.threads import wakeups
 log = logging.getLogger(__name__)
 
 _RECHECK_SECONDS = 5.0
-_PAUSE_SECONDS = 0.2  # This bounds what a flapping path can cost the API server.
+_PAUSE_SECONDS = 0.2  # Limits the API writes that a flapping path can cause.
 _ECHO_SECONDS = 30.0  # The watch should have shown us our own write by then.
 _REFUSED_SECONDS = 60.0
 _LASTING = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -50,7 +50,7 @@ class Publisher:
                 stop.wait(_REFUSED_SECONDS)
 
     def _try(self, stop: threading.Event) -> str | None:
-        """Returns a refusal that asking again soon will not change."""
+        """Writes with retries. Returns the message of an error that a retry will not fix."""
 
         def write() -> str:
             try:

@@ -12,7 +12,7 @@ from dra_driver.host.rdma import host_view, umad
 
 def main(root: Path) -> None:
     questions, answers = json.load(sys.stdin), {}
-    # Whatever refuses us, the answer is that the neighbour is unknown.
+    # After any OSError, the neighbour is reported as unknown.
     with contextlib.suppress(OSError), host_view.entered(root):
         for name, (device, port, known) in questions.items():
             with contextlib.suppress(OSError), umad.opened(device, port) as transport:

@@ -1,4 +1,4 @@
-"""The loop that joins the node's cables, its RdmaNode, its prober and its inventory."""
+"""The loop that connects the node's ports, its RdmaNode, its prober and its monitor."""
 
 import logging
 import threading
@@ -65,7 +65,7 @@ class FabricReconciler:
         self._ledger = ledger
         self._facts = facts
         self._ports: Mapping[str, Port] = {}
-        self._reasons: Mapping[str, str] = {}  # These say why a cable cannot be probed, if so.
+        self._reasons: Mapping[str, str] = {}  # Why each port cannot be probed, or "".
         self._ports_for: object = None
         self._reachability: dict[str, ReachabilityState] = {}
         self._networks: dict[str, str] = {}
@@ -80,7 +80,7 @@ class FabricReconciler:
             part.changed.connect(self._wake)
 
     def run(self, stop: threading.Event) -> None:
-        if not self._recalled:  # A loop that is started again may know more than the file.
+        if not self._recalled:  # After a restart of this loop, memory may be newer than the file.
             self._facts.reload()
             self._neighbours.recall(self._facts.facts.neighbours, time.monotonic())
             self._recalled = True
@@ -123,9 +123,7 @@ class FabricReconciler:
 
     def _configure_prober(self) -> None:
         names = [] if self._off() else [name for name, why in self._reasons.items() if not why]
-        self.prober.configure(
-            {name: self._nic_config(name, self._ports[name].state) for name in names}
-        )
+        self.prober.configure({n: self._nic_config(n, self._ports[n].state) for n in names})
 
     def _nic_config(self, name: str, state: DeviceState) -> NicConfig:
         device, classes = state.device, f"{self._root}/sys/class"
@@ -142,36 +140,31 @@ class FabricReconciler:
     def _conclude(self, now: float, settled: bool) -> None:
         nics: dict[str, Nic] = {}
         test_results: dict[str, dict[str, StatsByPeer]] = {}
-        for name, port in self._ports.items():
+        for name in self._ports:
             why = self._off() or self._reasons[name]
             result = ProbeResult(problem=why) if why else self.prober.result(name)
-            nics[name] = self._describe(name, port, result, now, settled)
+            nics[name] = self._describe(name, result, now, settled)
             for test, stats_by_peer in result.test_results.items():
                 test_results.setdefault(test, {})[name] = stats_by_peer
         self._reachability = {name: self._reachability[name] for name in nics}
-        paused = [
-            name for name, nic in nics.items() if nic.outage_id or not self._can_receive(name)
-        ]
+        paused = [n for n, nic in nics.items() if nic.outage_id or not self._can_receive(n)]
         self._neighbours.expire(paused, now)
         self._log_changes(nics)
         self.status = RdmaNodeStatus(self._mode, nics, test_results)
         if settled:
             self.publisher.publish(self.status)
         lonely = any(nic.address for nic in nics.values()) and not self._spec.peers
+        found = {name: each.finding for name, each in self._reachability.items() if each.finding}
         self._facts.update(
             FabricCache(
                 neighbours=self._neighbours.known,
-                verdicts={
-                    n: each.finding for n, each in self._reachability.items() if each.finding
-                },
+                verdicts=found,
                 off=self._off() or self.publisher.refusal or _NO_PEERS * lonely,
                 unprobed={name: nic.unprobed for name, nic in nics.items() if nic.rail},
             )
         )
 
-    def _describe(
-        self, name: str, port: Port, result: ProbeResult, now: float, settled: bool
-    ) -> Nic:
+    def _describe(self, name: str, result: ProbeResult, now: float, settled: bool) -> Nic:
         if name not in self._reachability:
             self._reachability[name] = ReachabilityState(now, self._facts.facts.verdicts.get(name))
         reachability, earlier = self._reachability[name], self._earlier.nics.get(name, Nic())
@@ -179,10 +172,9 @@ class FabricReconciler:
         proposed = self._spec.unreachable.get(name) if settled else reachability.finding
         reachability.update(result, proposed, now)
         # A NIC keeps its place among its peers while it is not probed.
-        network = self._networks[name] = (
-            result.network or self._networks.get(name) or earlier.network
-        )
-        entry = self._neighbours.known.get(name)
+        network = result.network or self._networks.get(name) or earlier.network
+        self._networks[name] = network
+        port, entry = self._ports[name], self._neighbours.known.get(name)
         return Nic(
             rdma_device=port.device.kernel_name,
             rail=port.rail,
@@ -200,11 +192,8 @@ class FabricReconciler:
         for name, nic in nics.items():
             old = self.status.nics.get(name, Nic())
             if nic.confirmed_outage_id != old.confirmed_outage_id:
-                log.info(
-                    "%s: %s",
-                    name,
-                    "found unreachable" if nic.confirmed_outage_id else "no longer blamed",
-                )
+                news = "found unreachable" if nic.confirmed_outage_id else "no longer blamed"
+                log.info("%s: %s", name, news)
             if nic.unprobed != old.unprobed and not (self._off() or self._reasons[name]):
                 news = f"not probed, as {nic.unprobed}" if nic.unprobed else "probed"
                 log.info("%s: %s", name, news)
@@ -221,7 +210,7 @@ class FabricReconciler:
         }
 
     def _infiniband(self) -> dict[str, DeviceState]:
-        """A VF may not send these queries. A port needs no subnet manager for them."""
+        """Returns the ports that can query their switch: no VFs. No subnet manager is needed."""
         return {
             name: state
             for name, (state, _, busy) in self._ports.items()

@@ -1,4 +1,4 @@
-"""Has the switches of the node's InfiniBand ports asked who they are, by a child process."""
+"""Runs a child process that identifies the switch of each InfiniBand port."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ _LOOK_SECONDS = 2.0
 _FIRST_RETRY_SECONDS, _REFRESH_SECONDS = 15.0, 900.0
 _PATIENCE_SECONDS = 60.0
 
-Question = tuple[str, int, Neighbour | None]  # This is a device, its port, and what is known.
+Question = tuple[str, int, Neighbour | None]  # A device, its port, and its last known neighbour.
 
 
 class SwitchQueries:

@@ -1,4 +1,4 @@
-"""The little that the controller keeps of claims, their templates and their classes."""
+"""The fields that the controller keeps of claims, their templates and their classes."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -27,7 +27,7 @@ class Ask(NamedTuple):
     every: bool = False  # allocationMode All
     admin: bool = False
     tolerant: bool = False  # it may be given a tainted device
-    name: str = ""  # An alternative's is "request/alternative".
+    name: str = ""  # For an alternative, "request/alternative".
     expressions: tuple[str, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     sized: bool = False  # It asks for an amount of a device's capacity.
@@ -71,7 +71,7 @@ class Claim(NamedTuple):
     allocated: bool = False
     taken: tuple[tuple[str, str, str], ...] = ()  # Each is a driver, a pool and a device.
     nodes: Terms | None = None  # Its pods must run there, once it is allocated.
-    # These of `taken` have no share ID. The scheduler keeps them whole, even if they become shared.
+    # Entries of `taken` with no share ID. They stay fully used even if the device becomes shared.
     whole: tuple[tuple[str, str, str], ...] = ()
     for_group: bool = False  # It has holders that are not among `pods`.
 
@@ -98,9 +98,9 @@ class DeviceClass(NamedTuple):
 
 
 def read_claim(item: api.ResourceClaim) -> Claim | None:
-    """Returns None once it is allocated elsewhere.
+    """Returns None for a claim that is allocated only to other drivers' devices.
 
-    Whose a pending claim is depends on the classes.
+    Every pending claim is kept, since its driver depends on the classes.
     """
     claim = read_any_claim(item)
     return claim if claim and (not claim.allocated or claim.results or claim.problems) else None
@@ -167,7 +167,7 @@ def _configs(parent: api.DeviceClaim | api.ClassSpec, path: str) -> Iterator[tup
 
 
 def _problems(configs: list[tuple[object, str]]) -> tuple[str, ...]:
-    """Leaves the further entries unread, since a tenant chooses how many there are."""
+    """Stops after a few problems, since a tenant chooses how many entries there are."""
     found = (problem for value, path in configs for problem in parameters.check(value, path))
     return tuple(map(one_line, islice(found, _MAX_PROBLEMS)))
 

@@ -19,7 +19,7 @@ _NOTHING: Mapping[str, float] = MappingProxyType({})
 
 
 class Device(NamedTuple):
-    """Device is one entry of a ResourceSlice. Every name of a fact has its domain."""
+    """Device is one entry of a ResourceSlice. Attribute and capacity names include their domain."""
 
     driver: str
     pool: str
@@ -29,8 +29,8 @@ class Device(NamedTuple):
     capacity: Mapping[str, float] = _NOTHING
     taints: tuple[Taint, ...] = ()
     shared: bool = False  # It allows multiple allocations.
-    unread: str = ""  # This names a feature of it that only the scheduler weighs.
-    place: int = 0  # This is its index in its slice.
+    unread: str = ""  # A feature of the device that only the scheduler evaluates.
+    place: int = 0  # The device's index in its slice.
 
     def attribute(self, name: str) -> Fact | None:
         return self.replica if name == REPLICA else self.attributes.get(name)

@@ -44,7 +44,7 @@ class Kind(Informer[T], Generic[T]):
 
 
 class _ByNode:
-    """Written by one informer's thread, and read by any."""
+    """_ByNode indexes keys by node. One informer's thread writes it, and any thread may read it."""
 
     def __init__(self) -> None:
         self._keys: dict[str, set[Key]] = {}
@@ -98,7 +98,7 @@ class Cache:
 
     @property
     def current(self) -> bool:
-        """While false, the lack of an object proves nothing."""
+        """While this is false, an object that is not in the cache may still exist."""
         return all(kind.current for kind in self.kinds)
 
     def claims_on(self, node: str) -> list[Key]:

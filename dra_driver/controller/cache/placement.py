@@ -20,7 +20,7 @@ class Taint(NamedTuple):
     key: str
     value: str
     effect: str
-    rule: str = ""  # This names the DeviceTaintRule that it comes from.
+    rule: str = ""  # The DeviceTaintRule that the taint comes from.
 
     def __str__(self) -> str:
         text = f"{self.key}={self.value}" if self.value else self.key
@@ -64,7 +64,7 @@ class Placement(NamedTuple):
     selector: frozenset[tuple[str, str]] = frozenset()
     affinity: Terms | None = None
     tolerations: tuple[Toleration, ...] = ()
-    unread: tuple[str, ...] = ()  # These are its further needs, which only the scheduler weighs.
+    unread: tuple[str, ...] = ()  # Other requirements, which only the scheduler evaluates.
 
     def refusal(self, name: str, labels: Mapping[str, str], taints: Iterable[Taint]) -> str:
         """Says what keeps the pod off this node, or returns ""."""
@@ -118,7 +118,7 @@ def terms(selector: NodeSelector | None) -> Terms | None:
 
 
 def admits(selector: Terms | None, name: str, labels: Mapping[str, str]) -> bool:
-    """No selector admits every node, and an empty term admits none."""
+    """A selector of None admits every node. An empty term admits no node."""
     if selector is None:
         return True
     return any(term and all(each.holds(name, labels) for each in term) for term in selector)
@@ -130,7 +130,7 @@ def toleration(item: Mapping[str, object]) -> Toleration:
 
 
 def taints(items: Iterable[Mapping[str, object]], rule: str = "") -> tuple[Taint, ...]:
-    """Returns those that forbid scheduling."""
+    """Returns the taints that forbid scheduling."""
     return tuple(
         Taint(str(each["key"]), str(each.get("value", "")), str(each["effect"]), rule)
         for each in items

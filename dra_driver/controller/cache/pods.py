@@ -1,4 +1,4 @@
-"""The little that the controller keeps of pods that wait for the scheduler."""
+"""The fields that the controller keeps of pods that wait for the scheduler."""
 
 from typing import NamedTuple
 

@@ -9,7 +9,7 @@ from dra_driver.kube import objects
 
 
 class RdmaNode(NamedTuple):
-    """RdmaNode is a node's report, and the orders that are stored for it."""
+    """RdmaNode is a node's status and its stored probe spec."""
 
     uid: str
     status: RdmaNodeStatus
@@ -22,7 +22,7 @@ def read(item: objects.RdmaNode) -> RdmaNode:
 
 
 def unreachable(nodes: Mapping[str, RdmaNode]) -> dict[str, Unreachable]:
-    """Leaves out those that their nodes have dropped, which an absent controller cannot."""
+    """Leaves out findings that the node has cleared, which stay in the spec with no controller."""
     return {
         nic_id(name, device): finding
         for name, node in nodes.items()

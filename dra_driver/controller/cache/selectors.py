@@ -9,7 +9,7 @@ from dra_driver.controller.cache import syntax
 from dra_driver.kube.dra_objects import Selector
 from dra_driver.model import COMPUTE, DRIVER
 
-COMPUTE_NICS = "role=compute"  # These count as one more group. No real one can have this name.
+COMPUTE_NICS = "role=compute"  # A pseudo-group. No real group can have this name.
 
 # The patterns below would misread an escape or a triple-quoted string.
 _UNREAD = re.compile(r"""\"\"\"|'''|\\""")
@@ -56,7 +56,7 @@ def scope(selectors: Iterable[Selector] | None) -> Scope:
 
 
 def _plain(clause: str) -> str:
-    """Returns it with double quotes and no spaces, or "" if that could change its meaning."""
+    """Returns the clause with double quotes and no spaces, or "" if its meaning could change."""
     tokens = syntax.tokens(clause)
     if any(map(_UNREAD.search, tokens)):
         return ""

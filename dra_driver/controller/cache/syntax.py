@@ -22,7 +22,7 @@ _MAX_ITERATIONS = 10_000  # The engine stops an evaluation there.
 _LONGEST_VALUE = 64
 _QUOTED_LENGTH = 160
 
-Read = tuple[str, str]  # This is "attributes" or "capacity", and a name with its domain.
+Read = tuple[str, str]  # "attributes" or "capacity", and a name with its domain.
 
 
 def clauses(expression: str) -> list[str]:
@@ -30,7 +30,7 @@ def clauses(expression: str) -> list[str]:
     cuts, depth = [0], 0
     for token in _TOKEN.finditer(expression):
         depth += (token[0] in ("(", "[", "[?", "{")) - (token[0] in (")", "]", "}"))
-        if not depth and token[0] in ("||", "?"):  # These bind more loosely than &&.
+        if not depth and token[0] in ("||", "?"):  # Both bind more loosely than &&.
             return [expression]
         if not depth and token[0] == "&&":
             cuts += token.span()
@@ -39,7 +39,7 @@ def clauses(expression: str) -> list[str]:
 
 
 def reads(expression: str) -> tuple[tuple[Read, ...], bool]:
-    """Returns the facts that it names, and whether its result depends on no others."""
+    """Returns the attributes and capacities that it names, and whether it reads no others."""
     text = _compact(expression)
     found = _READ.findall(text)
     names = ((kind, f"{domain}/{dotted or indexed}") for kind, domain, dotted, indexed in found)
@@ -77,7 +77,7 @@ def cost(expression: str) -> float:
 
 
 def quote(expression: str) -> str:
-    """Returns it for a message: on one line, short, and without the way to each attribute."""
+    """Shortens an expression for a message: one line, and no prefix before each attribute."""
     uncommented = _TOKEN.sub(lambda t: "" if t[0].startswith("//") else t[0], expression)
     text = printable(" ".join(_READ.sub(lambda m: m[3] or m[4], uncommented).split()))
     return f"`{text[:_QUOTED_LENGTH]}{'...' * (len(text) > _QUOTED_LENGTH)}`"

@@ -74,7 +74,7 @@ class Selector:
             return Unknown(f"{self.text} could cost too much to evaluate")
         try:
             return environment().compile(expression)
-        except RuntimeError:  # The API server has compiled it, so the lack is ours.
+        except RuntimeError:  # Valid for the API server, but not supported by our engine.
             return Unknown(f"{self.text} uses a function that only the scheduler has")
 
     def _run(self, program: cel.Expression, device: Device) -> Outcome:

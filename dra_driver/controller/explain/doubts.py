@@ -1,4 +1,4 @@
-"""Where the scheduler may decide otherwise than a search by its documented rules."""
+"""Cases in which the scheduler may decide differently from its documented rules."""
 
 import operator
 from collections import defaultdict
@@ -12,7 +12,7 @@ MISCOUNTED = "Kubernetes 1.34 and 1.35 miscount a later choice of firstAvailable
 
 
 def overreach(trial: Trial, node: str) -> str:
-    """With allocationMode All, these are errors to the scheduler and not a mere failure to fit."""
+    """Says why allocationMode All could be a scheduler error here, and not only a failed fit."""
     for n, request in enumerate(trial.requests):
         for option in (each for each in request if each.amount is None):
             name, candidates = trial.asks[option.number].name, trial.prospect(node).candidates
@@ -66,7 +66,7 @@ def derailed(trial: Trial, node: str) -> str:
 
 
 def cut_short(trial: Trial) -> Requests:
-    """Returns the least that the requests can take when derailed, or nothing if none can be."""
+    """Returns the smallest requests that the bug in `derailed` allows, or () if none has it."""
     least = [
         [first, *(each._replace(amount=each.amount or 1) for each in later)]
         for first, *later in trial.requests
@@ -89,7 +89,7 @@ def _could_break(trial: Trial, node: str, option: Option, earlier: Requests) -> 
 
 def _could_fill(trial: Trial, devices: Sequence[Device], options: Sequence[int]) -> bool:
     """`options` has, for each device of a pool, the bits of the options that could have it."""
-    taken = [0] * len(devices)  # This is the most that earlier requests can have of each.
+    taken = [0] * len(devices)  # The most that earlier requests can take of each device.
     for request in trial.requests:
         shares = [0] * len(devices)
         for option in request:

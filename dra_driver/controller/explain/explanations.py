@@ -39,7 +39,7 @@ class Explanation(NamedTuple):
 
 
 class Explainer:
-    """Explainer answers from one view of the cluster. A thousand alike claims cost it one look."""
+    """Explainer answers from one view of the cluster. Identical claims share one cached answer."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Explainer:
         refused: bool = False,
         budget: Budget | None = None,
     ) -> Explanation | None:
-        """Says why these cannot be allocated together. `refused` means that the scheduler tried."""
+        """Says why the claims cannot be allocated together. `refused`: the scheduler has tried."""
         requests = tuple(request for claim in claims for request in claim.requests)
         configured = any(claim.configured for claim in claims)
         constrained = any(claim.constrained for claim in claims)
@@ -78,7 +78,7 @@ class Explainer:
         return self._answers[key]
 
     def is_ours(self, claims: Sequence[Claim]) -> bool:
-        """Returns whether any request of these can be met only by this driver."""
+        """Returns whether any request of the claims can be met only by this driver."""
         return bool(self._ours([request for claim in claims for request in claim.requests]))
 
     def bound(self, claims: Sequence[Claim], selector: Labels) -> str:
@@ -249,11 +249,10 @@ def _short(capacities: Sequence[Capacity], asks: Sequence[Ask], selector: Labels
         return ""
     among = " that the pod's nodeSelector allows" if selector else ""
     for demand in lacking:
-        if not any(each.total(demand.group) for each in capacities):
-            what = (
-                f"a device in group {demand.group}" if demand.group else "an RDMA device to offer"
-            )
-            what = "a compute NIC" if demand.group == COMPUTE_NICS else what
+        group = demand.group
+        if not any(each.total(group) for each in capacities):
+            what = f"a device in group {group}" if group else "an RDMA device to offer"
+            what = "a compute NIC" if group == COMPUTE_NICS else what
             cure = "run `rdma-dra devices` on a node that should"
             return f"needs {demand}; no node{among} has {what}: {cure}"
     has = _describe(capacity, wanted)

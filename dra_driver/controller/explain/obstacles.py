@@ -18,7 +18,7 @@ _NO_REPLICAS = (
     "`replica`: leave it out, and ask for distinct NICs with distinctAttribute"
 )
 
-_Found = Mapping[str, Sequence[Device]]  # These are the devices that are left on each node.
+_Found = Mapping[str, Sequence[Device]]  # The devices that are left on each node.
 
 
 def name(trial: Trial, nodes: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Tells the claims and pods that keep waiting why."""
+"""Writes Events that say why a claim or a pod stays Pending."""
 
 import logging
 import threading
@@ -41,9 +41,9 @@ class _Waiting(NamedTuple):
 
 
 class Pending:
-    """Pending looks at all that wait in one pass, since a change of supply can change any answer.
+    """Pending checks all waiting objects in one pass, since new supply can change any answer.
 
-    A cause must last `patience` seconds to be told, which passes over the scheduler's own delay
+    A cause is reported after `patience` seconds. That skips the scheduler's own delay
     and the moment for which a restarting kubelet wipes its slices.
     """
 
@@ -110,7 +110,7 @@ class Pending:
         self._answers.renew(asked, version, partial(answers.answer, view, seconds=_ANSWER_SECONDS))
         for kind, subject, question, refused in waiting:
             found = self._answers.get(question)
-            # A doubt is worth an Event only once the scheduler has blamed the claims.
+            # Report an uncertain answer only after the scheduler has refused the claims.
             if found and found.reason and (found.placeable is False or refused):
                 yield DesiredEvent(kind, subject, "pending", found.reason, found.message)
         for claim in claims.values():

@@ -22,11 +22,11 @@ class Option(NamedTuple):
 class Candidate(NamedTuple):
     """Candidate is all that the search needs of a device, so equal ones are interchangeable."""
 
-    selected: int  # This has the bit of each option whose selectors match.
-    usable: int  # This has the bit of each option that could have it, were it the only one.
+    selected: int  # One bit for each option whose selectors match.
+    usable: int  # One bit for each option that could have the device if no other wanted it.
     room: int
     shared: bool
-    values: tuple[Hashable, ...]  # There is one for each constraint, or None if it has none.
+    values: tuple[Hashable, ...]  # The attribute for each constraint, or None if missing.
 
 
 class Search:
@@ -43,7 +43,7 @@ class Search:
         self._candidates = candidates
         self._distinct = distinct
         self._budget = budget
-        self._users: list[list[int]] = [[] for _ in candidates]  # These are claims.
+        self._users: list[list[int]] = [[] for _ in candidates]  # The claims on each device.
         self._values: dict[int, list[Hashable]] = {number: [] for number in distinct}
         self._sizes: Counter[int] = Counter()
 

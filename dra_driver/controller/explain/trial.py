@@ -1,6 +1,6 @@
 """Tries a pod's claims on one node after another.
 
-What cannot be known is taken in the pod's favour and noted, so a failure to fit is certain.
+Each unknown is assumed to allow the pod, and is recorded. So a failure to fit is certain.
 """
 
 from collections.abc import Collection, Hashable, Sequence
@@ -23,9 +23,9 @@ class Prospect(NamedTuple):
     """Prospect is what one node has for the claims."""
 
     devices: tuple[Device, ...]
-    candidates: tuple[Candidate, ...]  # There is one for each of those devices.
-    doubt: str  # This says why the scheduler might not find the fit that we find.
-    hazard: str  # This says why the scheduler might give up here, and so on every node.
+    candidates: tuple[Candidate, ...]  # One for each of `devices`.
+    doubt: str  # Why the scheduler might not find the fit that we find.
+    hazard: str  # Why the scheduler might stop with an error here, and so fail on every node.
 
 
 class Trial:

@@ -48,7 +48,7 @@ class Answers:
         }
         due = {namespace: questions for namespace, questions in due.items() if questions}
         least = min((self._spent[name] for name in due if name in self._spent), default=0)
-        # A newcomer starts just ahead of the others, and has no credit with which to starve them.
+        # A new namespace starts just ahead of the others, so that it cannot starve them.
         self._spent = {name: self._spent.get(name, least - _PASS_SECONDS) for name in due}
         end = time.thread_time() + _PASS_SECONDS
         while due and (started := time.thread_time()) < end:

@@ -1,1 +1,1 @@
-"""The loops that keep claim status, Events and addresses true."""
+"""The loops that keep claim status, Events and addresses up to date."""

@@ -52,8 +52,8 @@ class Sweeper:
 
     def _alive(self, item: Reservation) -> bool:
         if not (item.holder.name and item.holder.namespace):
-            return True  # someone edited it, and doubt never releases
-        # The cache may lag, so it can vouch for a holder but never condemn one.
+            return True  # The object was edited. Keep an address whose holder is unknown.
+        # The cache may lag, so only the API server can show that a holder is gone.
         cached = item.by_claim and self._cache.claims.get((item.holder.namespace, item.holder.name))
         if cached and (cached.ref.uid, cached.node) == (item.holder.uid, item.node):
             return True

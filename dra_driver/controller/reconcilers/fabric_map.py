@@ -1,4 +1,4 @@
-"""Labels each Node with its fabric and its block, and tells it what is wrong with its cables."""
+"""Labels each Node with its fabric and its block, and writes Events about fabric faults."""
 
 import logging
 import threading
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 REPAIRED = "RdmaFabricRecovered"
 _PAUSE_SECONDS = 1.0
-_DUTY = 0.1  # A pass reads every report, so a large cluster gets its passes less often.
+_DUTY = 0.1  # A pass reads every status, so a large cluster gets its passes less often.
 _REPAIRED_SECONDS = 60.0
 _PROVEN = (Kind.UNREACHABLE, Kind.PROBE_LIMIT)
 
@@ -66,7 +66,7 @@ class FabricMap:
             self._wake.set()
 
     def _pass(self, now: float) -> bool:
-        """Returns whether a finding still waits for its time."""
+        """Returns whether some finding is still too new to report."""
         nodes = {name: node for (_, name), node in self._cache.nodes.items().items()}
         items = {n: item for (_, n), item in self._cache.rdma_nodes.items().items() if n in nodes}
         statuses = {name: item.status for name, item in items.items()}
@@ -87,7 +87,7 @@ class FabricMap:
         return len(lasting) < len(found)
 
     def _announce(self, lasting: list[Finding], troubled: set[str], now: float) -> None:
-        """A finding that has turned into another is no good news."""
+        """Sets the Events. A finding that has turned into another is not a recovery."""
         ended = self._repaired | {_topic(each): (each, now) for each in self.findings}
         self._repaired = {
             topic: (each, at)

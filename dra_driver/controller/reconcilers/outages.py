@@ -66,7 +66,7 @@ class Outages:
     def _reconcile(self, key: Key) -> None:
         claim = self._cache.claims.get(key)
         absence = self._cache.absence(claim.node) if claim and claim.node else None
-        if not absence or not self._cache.current:  # time that we spent blind is no evidence
+        if not absence or not self._cache.current:  # a stale cache does not count as absence
             self._silent_since.pop(key, None)
         lost = ReadyStatus(False, *absence) if absence else None
         if not claim or _settled(claim, lost):
@@ -106,9 +106,9 @@ class Outages:
 def _next_write(
     claim: Claim, stored: Entries, lost: ReadyStatus | None
 ) -> tuple[str, list[DeviceStatus]]:
-    """Recovery takes two: Ready is restored in the node's name, and then we let go of it.
+    """Recovery takes two writes: restore Ready as the node's field manager, then drop our fields.
 
-    If we kept a share of the condition, the node could never remove its entry.
+    If the controller still co-owned the condition, the node could never remove its entry.
     """
     if lost:
         return CONTROLLER_MANAGER, _marks(claim, stored, lost)
@@ -138,7 +138,7 @@ def _marks(claim: Claim, stored: Entries, lost: ReadyStatus) -> list[DeviceStatu
 
 
 def _restored(claim: Claim, stored: Entries) -> list[DeviceStatus]:
-    """Returns the node's entries, each with Ready as its Healthy is."""
+    """Returns the node's entries, each with Ready copied from Healthy."""
     statuses = {(each.unit, each.share_id): each.healthy for each in claim.results if each.healthy}
     return [
         stored[key] | {"conditions": [status.condition(k, stored[key]) for k in (READY, HEALTHY)]}

@@ -1,4 +1,4 @@
-"""Gives the judge every node's report, and writes its orders into the RdmaNodes."""
+"""Gives each node's status to the failure detector, and writes its specs into the RdmaNodes."""
 
 import logging
 import secrets
@@ -23,7 +23,7 @@ _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
 class ProbeSpecs:
-    """ProbeSpecs judges on one thread and writes on another, so no inquiry waits for a backlog."""
+    """ProbeSpecs detects on one thread and writes on another, so no test waits for a backlog."""
 
     def __init__(self, client: Client, cache: Cache, percent: int) -> None:
         self.queue = WorkQueue[str]("probes")
@@ -42,7 +42,7 @@ class ProbeSpecs:
     def detect(self, stop: threading.Event) -> None:
         recalled = False
         while not stop.wait(_STEP_SECONDS):
-            if not self._items.current:  # With half of the reports, it would undo good orders.
+            if not self._items.current:  # With only some statuses, it would undo correct specs.
                 continue
             self._wake.clear()
             with self._lock:
@@ -82,7 +82,7 @@ class ProbeSpecs:
         body = {
             "apiVersion": RDMA_NODES.api_version,
             "kind": "RdmaNode",
-            "metadata": {"name": name, "uid": item.uid},  # With a UID, it cannot create one.
+            "metadata": {"name": name, "uid": item.uid},  # The UID prevents creating an object.
             "spec": {"probes": documents.write_spec(wanted)},
         }
         try:

@@ -1,4 +1,4 @@
-"""Tells the pods of a job when they hold no rail in common, which otherwise shows as a hang."""
+"""Warns a job's pods when they hold no rail in common, which otherwise shows as a hang."""
 
 import threading
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import Ref, device_of
 
 NO_COMMON_RAIL = "RdmaNoCommonRail"
-# These tie together pods that have different owners, such as a leader and its workers.
+# Labels that group pods with different owners, such as a leader and its workers.
 _JOB_LABELS = (
     "jobset.sigs.k8s.io/jobset-name",
     "training.kubeflow.org/job-name",
@@ -34,7 +34,7 @@ Rails = frozenset[str]
 
 class _Member(NamedTuple):
     pod: Ref
-    job: str  # It is empty for a pod of no job, and otherwise starts with the namespace.
+    job: str  # "namespace/name", or empty for a pod of no job.
 
 
 class SplitJobs:

@@ -1,13 +1,13 @@
-"""Decides which NICs are unreachable. Blame needs witnesses, and evidence that is fresh.
+"""Decides which NICs are unreachable, from fresh tests with witnesses on other nodes.
 
-A steady node writes nothing, so the age of a report is unknown and no report can convict. It can
-only start an inquiry, whose name is new, so that every answer was measured after it began:
+A steady node writes nothing, so a status has an unknown age and proves nothing. It can only start
+a confirmation test. Each test has a new name, so all its results were measured after it began:
 
 1. A NIC's own prober, running on time, says that none of its peers answers.
 2. That NIC and a few witnesses on other nodes are told to probe each other now.
 3. It is unreachable if nothing passed between it and any of them, and two of them reach each other.
 
-A prober that is dead, starved or cut off from the API server says nothing, and so blames nobody.
+A prober that is dead, starved or cut off from the API server sends no result, so no NIC is blamed.
 """
 
 import itertools
@@ -44,7 +44,7 @@ _MESH_SECONDS = 1.0
 class _ConfirmationTest(NamedTuple):
     name: str
     outage_id: str
-    addresses: Mapping[str, str]  # These are of the suspect and of its witnesses.
+    addresses: Mapping[str, str]  # of the suspect and its witnesses
     deadline: float
 
 
@@ -57,7 +57,7 @@ class FailureDetector:
     """FailureDetector turns each node's status into its ProbeSpec, and works only on changes."""
 
     def __init__(self, term: str, percent: int = DEFAULT_PERCENT) -> None:
-        """`term` must be new, so that no answer to an earlier judge is taken for one to this."""
+        """`term` must be new, so that results of an earlier detector's tests are never used."""
         self.unreachable: dict[str, Unreachable] = {}
         self._names = (f"inquiry-{term}-{number}" for number in itertools.count())
         self._percent = percent
@@ -66,24 +66,20 @@ class FailureDetector:
         self._compute_nics = 0
         self._mesh: peers.Mesh = {}
         self._mesh_stale, self._mesh_due = False, float("-inf")
-        self._suspects: dict[str, float] = {}  # Each may be tried from this time on.
+        self._suspects: dict[str, float] = {}  # The earliest time of each NIC's next test.
         self._backoffs: dict[str, float] = {}
         self._tests: dict[str, _ConfirmationTest] = {}
-        self._tests_per_node: Counter[str] = (
-            Counter()
-        )  # Each node takes part in this many inquiries.
+        self._load: Counter[str] = Counter()  # The number of running tests on each node.
         self._changed: set[str] = set()
 
     @property
     def idle(self) -> bool:
-        """Returns whether only a new report can give `step` something to do."""
+        """Returns whether `step` has nothing to do until a status changes."""
         return not (self._mesh_stale or self._tests or self._suspects.keys() - self.unreachable)
 
     def recall(self, node: str, spec: ProbeSpec) -> None:
-        """Takes over an earlier judge's verdicts, which then last only as this one's would."""
-        self.unreachable |= {
-            nic_id(node, device): each for device, each in spec.unreachable.items()
-        }
+        """Takes over an earlier detector's findings. They end by the same rules as new ones."""
+        self.unreachable |= {nic_id(node, name): each for name, each in spec.unreachable.items()}
 
     def observe(self, node: str, status: RdmaNodeStatus | None) -> None:
         before = self._statuses.pop(node, RdmaNodeStatus()).nics
@@ -94,16 +90,12 @@ class FailureDetector:
             self._update(nic_id(node, device), before.get(device, Nic()), after.get(device))
 
     def step(self, now: float) -> set[str]:
-        """Returns the nodes whose orders may have changed."""
+        """Returns the nodes whose ProbeSpec may have changed."""
         if self._mesh_stale and now >= self._mesh_due:
             self._remesh(now)
         for name, finding in list(self.unreachable.items()):
-            nic = self._nics.get(name)
-            if (
-                not nic
-                or not finding.outage_id
-                or finding.outage_id not in (nic.outage_id, nic.confirmed_outage_id)
-            ):
+            nic = self._nics.get(name, Nic())
+            if finding.outage_id not in {nic.outage_id, nic.confirmed_outage_id} - {""}:
                 del self.unreachable[name]
                 self._changed.add(node_of(name))
         for name, test in list(self._tests.items()):
@@ -126,15 +118,13 @@ class FailureDetector:
                 chosen = chosen.union(finding.witnesses)  # Its usual peers may all be dead too.
             if known := sorted(each for each in chosen if each in self._nics):
                 targets[device] = {each: self._nics[each].address for each in known}
-        confirmation_tests = {}
-        for test in self._tests.values() if self._tests_per_node[node] else ():
+        tests = {}
+        for test in self._tests.values() if self._load[node] else ():
             for name, address in test.addresses.items():
                 if node_of(name) == node:
                     others = {n: a for n, a in test.addresses.items() if n != name}
-                    confirmation_tests[test.name] = {
-                        device_in(name): PathTest(address, others, _ROUNDS)
-                    }
-        return ProbeSpec(targets, confirmation_tests, unreachable)
+                    tests[test.name] = {device_in(name): PathTest(address, others, _ROUNDS)}
+        return ProbeSpec(targets, tests, unreachable)
 
     def _update(self, name: str, old: Nic, new: Nic | None) -> None:
         if new:
@@ -160,27 +150,23 @@ class FailureDetector:
         self._mesh_stale, self._mesh_due = False, now + _MESH_SECONDS
 
     def _start_test(self, suspect: str, now: float) -> None:
-        witnesses = (
-            self._choose_witnesses(suspect)
-            if self._tests_per_node[node_of(suspect)] < _MAX_OF_A_NODE
-            else []
-        )
+        busy = self._load[node_of(suspect)] >= _MAX_OF_A_NODE
+        witnesses = [] if busy else self._choose_witnesses(suspect)
         if len(witnesses) < 2:
             self._suspects[suspect] = now + _LOOK_AGAIN_SECONDS
             return
         addresses = {name: self._nics[name].address for name in (suspect, *witnesses)}
         outage_id, deadline = self._nics[suspect].outage_id, now + _TEST_SECONDS
         self._tests[suspect] = _ConfirmationTest(next(self._names), outage_id, addresses, deadline)
-        self._tests_per_node.update(map(node_of, addresses))
+        self._load.update(map(node_of, addresses))
         self._changed.update(map(node_of, addresses))
 
     def _choose_witnesses(self, suspect: str) -> list[str]:
         """Returns witnesses on different nodes, and on different leaves where it can."""
         leaves = Counter([self._leaf(suspect)])
         ranked: list[tuple[int, int, str]] = []
-        for name in itertools.islice(
-            filter(self._can_witness, self._related(suspect)), _CANDIDATES
-        ):
+        candidates = filter(self._can_witness, self._related(suspect))
+        for name in itertools.islice(candidates, _CANDIDATES):
             ranked.append((leaves[self._leaf(name)], len(ranked), name))
             leaves[self._leaf(name)] += 1
         by_node = {node_of(suspect): suspect}
@@ -189,9 +175,9 @@ class FailureDetector:
         return list(by_node.values())[1 : 1 + _MAX_WITNESSES]
 
     def _related(self, suspect: str) -> Iterable[str]:
-        """Yields the NICs that it ought to reach, by paths that have worked or a leaf in common.
+        """Yields the NICs that the suspect should reach, by paths that worked or a shared leaf.
 
-        A cluster can have two fabrics that look alike, and one must not testify against the other.
+        A cluster can have two separate fabrics that look alike. Witnesses must be in the suspect's.
         """
         seen, queue = {suspect}, deque([suspect])
         while queue and len(seen) < _SEARCHED:
@@ -207,13 +193,9 @@ class FailureDetector:
         return bool(states & HAS_WORKED) or "" != self._leaf(one) == self._leaf(other)
 
     def _can_witness(self, name: str) -> bool:
-        """Takes its peers' word that it works, since its own report may be a dead agent's."""
+        """Requires a peer to report that the NIC works, since its own status may be stale."""
         nic = self._nics[name]
-        if (
-            not nic.address
-            or nic.outage_id
-            or self._tests_per_node[node_of(name)] >= _MAX_OF_A_NODE
-        ):
+        if not nic.address or nic.outage_id or self._load[node_of(name)] >= _MAX_OF_A_NODE:
             return False
         answering = (peer for peer, state in nic.paths.items() if state in WORKING)
         return any(self._nics.get(peer, Nic()).paths.get(name) in WORKING for peer in answering)
@@ -241,7 +223,7 @@ class FailureDetector:
             self._suspects[suspect] = now + backoff
             self._backoffs[suspect] = min(2 * backoff, _LAST_RETRY_SECONDS)
         del self._tests[suspect]
-        self._tests_per_node -= Counter(map(node_of, test.addresses))
+        self._load -= Counter(map(node_of, test.addresses))
         self._changed.update(map(node_of, test.addresses))
 
     def _results(self, test: _ConfirmationTest) -> dict[str, StatsByPeer]:
@@ -253,11 +235,9 @@ class FailureDetector:
         return found
 
     def _apply_limit(self) -> None:
-        """Keeps what is withheld within the limit, and lets no new verdict displace an old one."""
+        """Keeps withheld NICs within the limit. A new finding never displaces an older one."""
         room = limit(self._compute_nics, self._percent)
-        for name, finding in sorted(
-            self.unreachable.items(), key=lambda each: not each[1].withhold
-        ):
+        for name, finding in sorted(self.unreachable.items(), key=lambda e: not e[1].withhold):
             withhold = room > 0 and self._statuses[node_of(name)].mode == ENFORCE
             room -= withhold
             if withhold != finding.withhold:
@@ -266,7 +246,7 @@ class FailureDetector:
 
 
 def _witnesses(suspect: str, results: Mapping[str, StatsByPeer]) -> tuple[str, ...]:
-    """Returns two that reach each other, and that failed to reach the suspect both ways."""
+    """Returns two NICs that reach each other, and whose paths to the suspect failed both ways."""
 
     def answered(sender: str, receiver: str) -> int | None:
         stats = results.get(sender, {}).get(receiver)

@@ -20,7 +20,7 @@ _UNICAST_LIDS, _QUEUES = range(1, 0xC000), range(2, 0xFFFFFF)
 class Address(NamedTuple):
     """Address is where one prober's queue pair can be reached, for as long as that lives."""
 
-    host: str  # This is an IP address for RoCE, and a LID in decimal for InfiniBand.
+    host: str  # An IP address for RoCE, or a LID in decimal for InfiniBand.
     queue: int
     key: int  # The NIC drops a datagram without this Q_Key, which is random and kept from tenants.
     mtu: int
@@ -29,9 +29,9 @@ class Address(NamedTuple):
         return f"{self.host},{self.queue},{self.key:x},{self.mtu}"
 
 
-@functools.lru_cache(maxsize=1024)  # Every new order repeats the addresses of the last.
+@functools.lru_cache(maxsize=1024)  # Each new spec repeats most addresses of the last one.
 def address(text: str) -> Address | None:
-    """Returns None unless it is one NIC's own queue pair, and so no group or management one."""
+    """Returns None unless `text` names a unicast queue pair that is not a management one."""
     if not (found := _ADDRESS.fullmatch(text)):
         return None
     host, queue, key = found[1], int(found[2]), int(found[3], 16)

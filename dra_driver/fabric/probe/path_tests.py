@@ -46,7 +46,7 @@ def plan(nics: Mapping[str, Nic]) -> Plan:
 
 
 def outcomes(stats: Mapping[str, Mapping[str, PathStats]]) -> list[Outcome]:
-    """Leaves out a path of which one end has not answered, since its prober may be dead."""
+    """Leaves out a path with no result from one end, since that end's prober may be dead."""
     return [
         _outcome((one, other), there, back)
         for one, own in sorted(stats.items())
@@ -56,7 +56,7 @@ def outcomes(stats: Mapping[str, Mapping[str, PathStats]]) -> list[Outcome]:
 
 
 def causes(results: list[Outcome], nics: Mapping[str, Nic]) -> list[str]:
-    """Names each NIC that all of its failed paths point to."""
+    """Names each NIC that is the common end of failed paths."""
     paths = {each.ends: each.state for each in results}
     found = [
         f"{findings.label(name, nics[name])} reaches none of its peers: check its cable and "
@@ -78,6 +78,6 @@ def _outcome(ends: tuple[str, str], *both: PathStats) -> Outcome:
     elif not any(each.full for each in both):
         state, problem = State.SMALL, "no probe of full size came back"
     elif all(2 * each.sent - each.answered > _TOLERATED_LOSSES for each in both):
-        # Loss in the fabric shows at both ends. At one end alone, the other's host was busy.
+        # Fabric loss shows at both ends. Loss at only one end means that the other host was busy.
         problem = f"{sent - answered} of {sent} probes were lost"
     return Outcome(ends, state, sent, answered, fastest, problem)

@@ -8,7 +8,7 @@ from dra_driver.fabric.api import Nic, node_of
 
 Mesh = dict[str, set[str]]  # Every path is probed from both of its ends.
 
-INFINIBAND = "ib:"  # This starts the name of such a network. The others are IP subnets.
+INFINIBAND = "ib:"  # The prefix of an InfiniBand network's name. Other names are IP subnets.
 
 
 def family(network: str) -> str:
@@ -17,7 +17,7 @@ def family(network: str) -> str:
 
 
 def place(nic: Nic) -> tuple[str, str, str]:
-    """Returns all that `mesh` reads of a NIC."""
+    """Returns the fields of a NIC that `mesh` depends on."""
     return nic.network, nic.rail, nic.neighbour.id if nic.neighbour else ""
 
 

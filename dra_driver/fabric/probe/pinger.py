@@ -13,18 +13,18 @@ from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.packets import Address, Packet
 
 TICK_SECONDS = 0.25
-_STEADY_TICKS = 4  # A path gets one probe a second, and one each tick while it is in doubt.
+_STEADY_TICKS = 4  # A path gets one probe a second, or one each tick while it is suspect.
 _OVERDUE_SECONDS = 0.45
 _LOST_SECONDS = 5.0  # Until then a late answer still counts.
 _STALL_SECONDS = 1.0  # After such a gap the receive queue may have overflowed.
 _MISSES = 6
 _RECOVERY_ANSWERS = 2
 _TEST_WAIT_SECONDS = 0.7
-_ARRIVALS_PER_TICK = 256  # This is far above what peers and surveys send.
+_ARRIVALS_PER_TICK = 256  # Far more than peers and path tests send.
 MAX_PEERS, MAX_ROUNDS = 16, 40
-MESSAGE_BYTES = 200 * 1024  # This limits one message between the agent and its prober.
+MESSAGE_BYTES = 200 * 1024  # The limit for one message between the agent and its prober.
 
-# It takes a header and the datagram's size. It returns False if it could not even try yet.
+# Takes a header and the datagram's size. Returns False if sending is not possible yet.
 Send = Callable[[Address, bytes, int], bool]
 
 
@@ -34,14 +34,14 @@ class Path:
 
     target: Address
     state: State | None = None
-    misses: int = 0  # This many probes in a row are overdue.
+    misses: int = 0  # Consecutive overdue probes.
     full_misses: int = 0
-    small_answers: int = 0  # This many small probes in a row were answered.
+    small_answers: int = 0  # Consecutive answered small probes.
     full_next: bool = False
     sent: list[int] = field(default_factory=lambda: [0, 0])
     answered: list[int] = field(default_factory=lambda: [0, 0])
     lost: list[int] = field(default_factory=lambda: [0, 0])
-    seconds: float = 0  # This is the sum of the round trips.
+    seconds: float = 0  # The sum of the round trips.
     fastest: float = _LOST_SECONDS
 
     @property
@@ -102,7 +102,7 @@ class _Running:
 
 
 class Pinger:
-    """Pinger probes its peers, answers theirs, and carries out surveys."""
+    """Pinger probes its peers, answers their probes, and runs path tests."""
 
     def __init__(self, address: Address, send: Send, clock: Callable[[], float]) -> None:
         self.address = address
@@ -119,11 +119,11 @@ class Pinger:
         self.outage_id = ""
 
     def configure(self, peers: Mapping[str, str], tests: Mapping[str, PathTest]) -> None:
-        """Takes new orders. A peer with no valid address is left out."""
+        """Sets the peers and the path tests. A peer with no valid address is left out."""
         before, self.paths = self.paths, {}
         for name, target in _targets(peers):
             path = self.paths[name] = before.get(name) or Path(target)
-            if path.target != target:  # Its prober has restarted, which says nothing of the path.
+            if path.target != target:  # The peer's prober restarted. The path may still be good.
                 path.target = target
                 path.forget()
         own = {name: each for name, each in tests.items() if each.address == str(self.address)}
@@ -137,9 +137,8 @@ class Pinger:
     def result(self) -> ProbeResult:
         states = {name: path.state for name, path in self.paths.items() if path.state}
         reached = any(path.small_answers >= _RECOVERY_ANSWERS for path in self.paths.values())
-        return ProbeResult(
-            str(self.address), states, self.outage_id, reached, dict(self.test_results)
-        )
+        test_results = dict(self.test_results)
+        return ProbeResult(str(self.address), states, self.outage_id, reached, test_results)
 
     def receive(self, host: str, queue: int, header: bytes, size: int) -> None:
         """Answers a probe with as many bytes as it had, and never answers an answer."""
@@ -179,7 +178,7 @@ class Pinger:
             self._advance(name, running, now)
 
     def discard_evidence(self) -> None:
-        """Starts afresh, because this host and not the fabric may have lost the answers."""
+        """Resets the miss counts, because this host and not the fabric may have lost answers."""
         self._waiting.clear()
         self._overdue.clear()
         self.outage_id = ""

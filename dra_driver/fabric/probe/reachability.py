@@ -1,18 +1,18 @@
-"""The node's last word on a verdict: it holds only while the NIC's own prober bears it out."""
+"""Clears the controller's Unreachable finding when a peer answers, or after 60 s with no outage."""
 
 from collections.abc import Iterable, Mapping
 
 from dra_driver.fabric.api import HAS_WORKED, WORKING, State, Unreachable
 from dra_driver.fabric.probe.pinger import ProbeResult
 
-LAPSE_SECONDS = 60.0  # This outlasts a restart of the agent or of its prober.
+LAPSE_SECONDS = 60.0  # Longer than a restart of the agent or of its prober.
 
 
 class ReachabilityState:
-    """ReachabilityState is one NIC's accepted verdict, and the peers that it has ever reached."""
+    """ReachabilityState is one NIC's accepted finding, and the peers that it has ever reached."""
 
     def __init__(self, now: float, finding: Unreachable | None = None) -> None:
-        """`verdict` is the one that an earlier agent had accepted."""
+        """`finding` is the one that an earlier agent had accepted."""
         self.finding = finding
         self._cut_off_at = now
         self._worked: set[str] = set()
@@ -24,7 +24,7 @@ class ReachabilityState:
         """`result` is empty while the NIC is not probed, or its prober sends nothing."""
         if result.outage_id:
             self._cut_off_at = now
-        # A verdict on an episode that has ended is stale, however late it arrives.
+        # A finding about an outage that has ended is stale, and is ignored.
         current = {result.outage_id, self.finding.outage_id if self.finding else ""} - {""}
         self.finding = proposed if proposed and proposed.outage_id in current else None
         if result.reached or now - self._cut_off_at > LAPSE_SECONDS:

@@ -12,7 +12,7 @@ from dra_driver.fabric.probe import peers
 from dra_driver.model import DRIVER
 
 FABRIC_LABEL, BLOCK_LABEL = f"{DRIVER}/fabric", f"{DRIVER}/block"
-_STRAYS_AMONG = 8  # If more than one in so many NICs of a rail go elsewhere, that is by design.
+_STRAYS_AMONG = 8  # If over 1 in 8 NICs of a rail use another leaf, that is taken as design.
 
 Wiring = tuple[tuple[str, str], ...]  # Each pair is a rail and the ID of its leaf.
 
@@ -29,14 +29,14 @@ class Layout:
     """Layout is the map of a cluster."""
 
     labels: Mapping[str, Labels]
-    miscabled: Mapping[str, Neighbour]  # Each such NIC should be there. The port may be unknown.
+    miscabled: Mapping[str, Neighbour]  # Where each NIC should be. The port may be unknown.
 
 
 def lay_out(statuses: Mapping[str, RdmaNodeStatus], before: Mapping[str, Labels]) -> Layout:
-    """Keeps the labels of `before` where it can, and those of a node that has lost its bearings."""
+    """Keeps the labels in `before` where possible, also for a node with unknown neighbours."""
     cables = {node: _cables(node, status) for node, status in sorted(statuses.items())}
     rails = {node: sum(bool(nic.rail) for nic in statuses[node].nics.values()) for node in statuses}
-    # The first neighbour that a node hears of could be its one wrong cable.
+    # Wait for most of a node's neighbours, since the first could be its one wrong cable.
     mapped = {node: found for node, found in cables.items() if 2 * len(found) > rails[node]}
     blocks = _blocks(mapped, before, rails)
     miscabled: dict[str, Neighbour] = {}
@@ -71,7 +71,7 @@ def _blocks(
     before: Mapping[str, Labels],
     rails: Mapping[str, int],
 ) -> list[list[str]]:
-    """The commonest wirings found blocks. The others join one that has half of their leaves.
+    """Makes blocks of the commonest wirings. Other nodes join one with half of their leaves.
 
     Nodes that already form a block go first, and join another only with most of their NICs.
     """
@@ -94,7 +94,7 @@ def _blocks(
                 blocks.append(list(nodes))
             elif last_pass or 2 * count > len(wiring):
                 blocks[index] += nodes
-            else:  # Its own block, which may have the other half, is perhaps yet to be founded.
+            else:  # A block with the other half of these leaves may still be created.
                 waiting.append((wiring, nodes))
     return sorted(blocks, key=len, reverse=True)
 
@@ -127,7 +127,7 @@ def _votes(cables: Iterable[_Cable]) -> dict[str, Counter[str]]:
 
 
 def _strays(cables: Mapping[str, _Cable]) -> dict[str, Neighbour]:
-    """Returns the leaf of its rail's peers for each of a block's NICs that is on another."""
+    """Returns the right leaf for each NIC that is not on its rail's usual leaf in this block."""
     votes = _votes(cables.values())
     switches = {end.id: end for _, end in cables.values()}
     found = {}
@@ -203,10 +203,10 @@ def _fabrics(
 
 
 def _ties(nic: Nic, miscabled: Collection[str]) -> Iterable[str]:
-    """A space keeps the name of a switch or a subnet apart from any node's."""
+    """Yields what the NIC connects its node to. The prefixes cannot clash with a node's name."""
     if nic.neighbour:
         yield from (f"switch {each}" for each in (nic.neighbour.id, *nic.neighbour.uplinks))
-    if nic.network and not nic.network.startswith(peers.INFINIBAND):  # Most have the default one.
+    if nic.network and not nic.network.startswith(peers.INFINIBAND):  # IB names often repeat.
         yield f"subnet {nic.network}"
     for peer, state in nic.paths.items():
         if state in HAS_WORKED and peer not in miscabled:

@@ -17,7 +17,7 @@ _BRIDGE_OR_ROUTER = 0x04 | 0x10
 
 
 class Announcement(NamedTuple):
-    """Announcement holds for `seconds`. With 0, the switch takes back what it said."""
+    """Announcement is valid for `seconds`. With 0, the switch withdraws its earlier one."""
 
     neighbour: Neighbour
     seconds: int
@@ -40,7 +40,7 @@ def parse(frame: bytes) -> Announcement | None:
     enabled = int.from_bytes(values.get(_CAPABILITIES, b"")[2:4])
     if enabled and not enabled & _BRIDGE_OR_ROUTER:
         return None
-    if values[_PORT][:1] == bytes([_MAC_SUBTYPE[_PORT]]):  # Nobody finds a port by its MAC.
+    if values[_PORT][:1] == bytes([_MAC_SUBTYPE[_PORT]]):  # A MAC does not help to find a port.
         port = plain(values.get(_PORT_DESCRIPTION, b"")) or port
     neighbour = Neighbour(chassis, switch_name(values.get(_NAME, b"")), port)
     return Announcement(neighbour, int.from_bytes(values[_TTL][:2]))

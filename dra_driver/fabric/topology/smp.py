@@ -14,15 +14,15 @@ MANAGEMENT_CLASS, PACKET_BYTES, PERMISSIVE_LID = 0x81, 256, 0xFFFF
 NODE_DESCRIPTION, NODE_INFO, PORT_INFO = 0x10, 0x11, 0x15
 
 _GET, _GET_RESPONSE = 0x01, 0x81
-# These are the base version, class, class version, method, status, hop pointer, hop count,
+# The fields are the base version, class, class version, method, status, hop pointer, hop count,
 # transaction, attribute, modifier, M_Key, and the source and destination LIDs.
 _HEADER = struct.Struct(">BBBBHBBQH2xIQHH")
 _DATA, _PATH = slice(64, 128), 128
-_RETURNING = 0x8000  # This is the direction bit, and the rest of the status is 0 on success.
+_RETURNING = 0x8000  # The direction bit. The rest of the status is 0 on success.
 _SWITCH, _PORT_DOWN = 2, 1
 _UPLINKS = 4
 
-# It sends one packet and returns the reply, or returns b"" if none comes.
+# Sends one packet and returns the reply, or b"" if none comes.
 Transport = Callable[[bytes], bytes]
 
 
@@ -67,7 +67,7 @@ class Walk:
         self._transactions = itertools.count(1)
 
     def neighbour(self, known: Neighbour | None = None) -> Neighbour | None:
-        """Returns None if no switch answers. A `known` switch is spared the walk of its ports."""
+        """Returns None if no switch answers. The ports of a `known` switch are not read again."""
         leaf = self._node([self._port])
         if not leaf or not leaf.switch:
             return None

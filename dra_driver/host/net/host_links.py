@@ -9,7 +9,7 @@ from typing import Any
 from dra_driver.host.net import netns, rtnetlink, vlans
 from dra_driver.model import HostRoute, Netdev
 
-ADVERTISED = 9  # This is the protocol of a route that a router advertised.
+ADVERTISED = 9  # The protocol number of a route that a router advertised.
 _IFA_F_PERMANENT = 0x80
 _UNICAST = 1
 _KERNEL_PROTOCOLS = (2, ADVERTISED)  # Routes from addresses and routers come back by themselves.
@@ -57,7 +57,7 @@ def snapshot(handle: rtnetlink.Socket, interface: rtnetlink.Interface, routes: l
 
 
 def _addresses(handle: rtnetlink.Socket) -> Iterator[tuple[int, str, bool]]:
-    """Yields each with its netdev's index, and whether IPv6 will configure it again by itself."""
+    """Yields each address, its netdev's index, and whether IPv6 will restore it by itself."""
     for message in handle.ask("addr", "dump"):
         if message["family"] in _ANYWHERE:
             address = ipaddress.ip_address(message.get("local") or message.get("address"))

@@ -1,4 +1,4 @@
-"""Hears the kernel announce a change at a netdev, such as the loss of its carrier."""
+"""Receives the kernel's netlink events for netdevs, such as the loss of a carrier."""
 
 import logging
 import socket
@@ -18,7 +18,7 @@ _IFLA_IFNAME = 3
 def listen(host_root: Path, on_event: Callable[[str], None]) -> None:
     """Calls `on_event` with each netdev's name, or with "" if events were lost.
 
-    Returns only if they are not to be had. It does without pyroute2, which most nodes never load.
+    Returns only if events are unavailable. It avoids pyroute2, which most nodes never load.
     """
     try:
         with netns.host(host_root):

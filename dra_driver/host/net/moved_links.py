@@ -47,7 +47,7 @@ def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
         for route in saved.routes:
             try:
                 handle.add_route(index, route)
-            except OSError as error:  # the host has changed since, and that must not pin the pod
+            except OSError as error:  # the host has changed, which must not block the pod's removal
                 log.warning(
                     "cannot restore %s's route to %s: %s", saved.name, route.destination, error
                 )

@@ -34,7 +34,7 @@ def host_if_allowed(host_root: Path) -> Iterator[None]:
 @contextmanager
 def entered(path: str) -> Iterator[None]:
     """Puts the calling thread in the namespace at `path`."""
-    if os.path.samefile(path, _CURRENT):  # then it takes no privilege
+    if os.path.samefile(path, _CURRENT):  # already there, so no privilege is needed
         yield
         return
     with opened(_CURRENT) as home:
@@ -67,7 +67,7 @@ def opened_host(host_root: Path) -> AbstractContextManager[int]:
 def is_host(host_root: Path, path: str) -> bool:
     try:
         return os.path.samefile(path, _host_path(host_root) or _CURRENT)
-    except OSError:  # it has just died, which the host's never does
+    except OSError:  # the namespace has just ended, so it is not the host's
         return False
 
 

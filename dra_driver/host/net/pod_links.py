@@ -50,7 +50,7 @@ class PodLink:
             return self._find(handle) is not None
 
     def add(self, kind: str, parent: str, *, vlan: int = 0, pkey: int = 0) -> None:
-        """Makes the interface directly in the pod, so that none can be left on the host."""
+        """Creates the interface directly in the pod, so that a failure leaves none on the host."""
         with self._on_host() as (handle, pod):
             index = vlans.ensure(handle, parent, vlan) if vlan else handle.interface(parent).index
             fields = {"ifname": self.tag, "kind": kind, "link": index, "net_ns_fd": pod}
@@ -88,7 +88,7 @@ class PodLink:
         routes: Sequence[HostRoute],
         leased: Sequence[str] = (),
     ) -> rtnetlink.Interface:
-        """Names it and brings it up. If the pod has that name already, it gets a numbered one.
+        """Names the interface and brings it up. If the name is taken, it gets a numbered one.
 
         A router is expected to give it addresses in the subnets of `leased`.
         """

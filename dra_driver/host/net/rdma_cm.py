@@ -7,7 +7,7 @@ from dra_driver.model import Device, Error
 
 
 def set_traffic_class(host_root: Path, device: Device, traffic_class: int) -> None:
-    """Sets it for the whole port. A driver reload or a move of the device resets it to 0."""
+    """Sets the class for the whole port. A driver reload or a move of the device resets it to 0."""
     directory = host_root / "sys/kernel/config/rdma_cm" / device.kernel_name
     port = directory / f"ports/{device.port}"
     try:

@@ -1,4 +1,4 @@
-"""The host's VLAN netdevs, which pods' interfaces share, as a NIC can have only one an ID."""
+"""The host's VLAN netdevs. Pods share them, as a NIC can have only one for each VLAN ID."""
 
 import contextlib
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from dra_driver.host.net import netns, rtnetlink
 from dra_driver.model import Error
 
-_PREFIX = "rdmav"  # This marks those that we made, and so may delete.
+_PREFIX = "rdmav"  # Marks the VLAN netdevs that the agent made, and so may delete.
 
 
 def find(handle: rtnetlink.Socket, parent: str, vlan: int) -> rtnetlink.Interface | None:
@@ -36,7 +36,7 @@ def ensure(handle: rtnetlink.Socket, parent: str, vlan: int) -> int:
 
 
 def remove(host_root: Path, parent: str, vlan: int) -> None:
-    """Deletes it if we made it. That takes along every interface on it, so none may be left."""
+    """Deletes the VLAN if the agent made it. Call it only when no pod's interface is on it."""
     with netns.host(host_root), rtnetlink.connect() as handle:
         found = handle.find(parent) and find(handle, parent, vlan)
         if found and found.name.startswith(_PREFIX):

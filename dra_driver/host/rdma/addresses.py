@@ -65,7 +65,7 @@ def _ip(port: str, slot: int) -> IPv4Address | IPv6Address | None:
 
 
 def _addresses(netdev: str) -> Iterator[IPv4Interface | IPv6Interface]:
-    """Yields its first IPv4 address and its IPv6 ones. pyroute2 would double the prober's size."""
+    """Yields a netdev's first IPv4 and all IPv6 addresses. pyroute2 would double our memory."""
     request = struct.pack("40s", netdev.encode())
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as handle:
         ip, mask = (fcntl.ioctl(handle, n, request)[20:24] for n in (_SIOCGIFADDR, _SIOCGIFNETMASK))

@@ -48,7 +48,7 @@ class _Route:
 
 
 class Endpoint:
-    """Endpoint raises OSError once it is of no more use. Opening and closing one can block."""
+    """Endpoint raises OSError once it can no longer be used. Opening and closing can block."""
 
     def __init__(self, port: Port) -> None:
         self.port = port
@@ -78,7 +78,7 @@ class Endpoint:
         self.pair.close()
 
     def check_present(self) -> None:
-        """A driver that cannot take a context away removes the uverbs device, and waits for us."""
+        """Raises if the uverbs node is gone: some drivers remove it, then wait for our close."""
         if self._uverbs_identity() != self._identity:
             raise OSError(errno.ENODEV, "the device has been removed")
 
@@ -113,7 +113,7 @@ class Endpoint:
                 host = str(lid)
             elif ":" in self.source.ip:
                 host = str(ipaddress.IPv6Address(start[8:24]))
-            else:  # An IPv4 header fills the second half of the room.
+            else:  # An IPv4 header fills the second half of the routing header.
                 host = socket.inet_ntoa(start[32:36])
             if (route := self._routes.get(host)) and route.handle:
                 route.due = time.monotonic() + _SILENT_SECONDS

@@ -7,7 +7,7 @@ from ctypes import Structure, c_int, c_size_t, c_uint8, c_uint16, c_uint32, c_ui
 
 
 class ibv_context(Structure):
-    """Its four calls are inline functions in C, so the library exports no symbol for them."""
+    """ibv_context points to four verbs that are inline in C, and so have no exported symbol."""
 
     _fields_ = (
         ("_before", c_void_p * 12),

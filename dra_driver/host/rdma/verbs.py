@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dra_driver.fabric.probe.packets import HEADER_BYTES, MAX_BYTES
 from dra_driver.host.rdma import structures as c
 
-ROUTING_BYTES = 40  # Each datagram arrives behind this much room for its routing header.
+ROUTING_BYTES = 40  # The space for the routing header, before each received datagram.
 RECEIVE_DEPTH, _SEND_DEPTH = 64, 128
 _SLOT_BYTES = ROUTING_BYTES + MAX_BYTES
 _BATCH = 16
@@ -78,7 +78,7 @@ class QueuePair:
         self._sending = 0
         self._slots = itertools.cycle(range(_SEND_DEPTH))
         self._completions = (c.ibv_wc * _BATCH)()
-        self._scratch = (c_void_p * 2)()  # The library writes here what we never read.
+        self._scratch = (c_void_p * 2)()  # For output arguments that we never read.
         with ExitStack() as self._resources:
             self._open(device)
             self._make_queues()

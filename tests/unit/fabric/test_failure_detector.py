@@ -95,7 +95,7 @@ def test_a_nic_whose_own_prober_says_nothing_is_not_even_tried(cluster):
     assert not cluster.confirmation_tests()
 
 
-def test_nics_that_it_is_not_known_to_belong_with_do_not_testify(cluster):
+def test_nics_that_it_is_not_known_to_belong_with_are_not_witnesses(cluster):
     fabrics.change(cluster.statuses, SUSPECT, neighbour=None)
     for peer in ("n1/nic0", "n2/nic0"):
         fabrics.set_path(cluster.statuses, SUSPECT, peer, State.NEVER)

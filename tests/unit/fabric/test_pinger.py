@@ -1,4 +1,4 @@
-"""One NIC's prober, and the node's acceptance of a verdict."""
+"""One NIC's prober, and the node's acceptance of an Unreachable finding."""
 
 import pytest
 from hypothesis import given
@@ -14,7 +14,7 @@ OWN, PEER = Address("1", 2, 0xA, 4096), Address("2", 3, 0xB, 1024)
 
 
 class Bench:
-    """A station whose one peer echoes every probe of up to `mtu` bytes."""
+    """A pinger whose one peer echoes every probe of up to `mtu` bytes."""
 
     def __init__(self):
         self.now, self.mtu, self.sent, self.routed = 0, 4096, [], True
