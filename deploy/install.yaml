@@ -9,7 +9,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: rdma-dra/templates/node-rbac.yaml
 apiVersion: v1
@@ -20,7 +20,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: rdma-dra/templates/configmap.yaml
 apiVersion: v1
@@ -31,7 +31,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
     apiVersion: rdma.dra.internal/v1alpha1
@@ -285,7 +285,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # patch is for the fabric and block labels.
   - apiGroups: [""]
@@ -330,7 +330,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # To see the holder of an extended resource end.
   - apiGroups: [""]
@@ -392,7 +392,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rdma-dra-controller}
 subjects:
   - {kind: ServiceAccount, name: rdma-dra-controller, namespace: kube-system}
@@ -405,7 +405,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: rdma-dra-node}
 subjects:
   - {kind: ServiceAccount, name: rdma-dra-node, namespace: kube-system}
@@ -419,7 +419,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -438,7 +438,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rdma-dra-controller}
 subjects:
   - {kind: ServiceAccount, name: rdma-dra-controller, namespace: kube-system}
@@ -452,7 +452,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -469,7 +469,7 @@ spec:
       labels:
         app.kubernetes.io/name: rdma-dra
         app.kubernetes.io/instance: rdma-dra
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
         app.kubernetes.io/component: node
     spec:
       serviceAccountName: rdma-dra-node
@@ -480,7 +480,7 @@ spec:
       - operator: Exists
       containers:
         - name: agent
-          image: "rdma-dra:0.1.0"
+          image: "rdma-dra:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - node
@@ -574,7 +574,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 1
   selector:
@@ -587,7 +587,7 @@ spec:
       labels:
         app.kubernetes.io/name: rdma-dra
         app.kubernetes.io/instance: rdma-dra
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
         app.kubernetes.io/component: controller
     spec:
       serviceAccountName: rdma-dra-controller
@@ -614,7 +614,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: controller
-          image: "rdma-dra:0.1.0"
+          image: "rdma-dra:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - controller
@@ -666,7 +666,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selectors:
     - cel:
@@ -680,7 +680,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selectors:
     - cel:
@@ -694,7 +694,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selectors:
     - cel:
@@ -708,7 +708,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selectors:
     - cel:
@@ -722,7 +722,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selectors:
     - cel:
@@ -737,7 +737,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -777,7 +777,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -817,7 +817,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -867,7 +867,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: rdma-dra-addresses
   validationActions: [Deny]
@@ -880,7 +880,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: rdma-dra-controller
   validationActions: [Deny]
@@ -893,7 +893,7 @@ metadata:
   labels:
     app.kubernetes.io/name: rdma-dra
     app.kubernetes.io/instance: rdma-dra
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: rdma-dra-node
   validationActions: [Deny]

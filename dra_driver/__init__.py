@@ -1,3 +1,3 @@
 """A Kubernetes driver that gives pods RDMA NICs."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

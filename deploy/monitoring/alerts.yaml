@@ -23,8 +23,16 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.device }} on {{ $labels.node }} is {{ $labels.reason }}"
-            description: Unless its group tolerates that, no new pod gets it. Run `rdma-dra doctor` on the node.
+            description: Unless that is tolerated or only reported, no new pod gets it. Run `rdma-dra doctor` on the node.
             runbook_url: docs/troubleshooting.md#rdmadeviceunhealthy
+        - alert: RdmaDevicesWithheld
+          expr: count by (node, reason) (rdma_dra_device_condition{reason=~"NriUnavailable|Misconfigured"})
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "Healthy NICs on {{ $labels.node }} are withheld: {{ $labels.reason }}"
+            description: No new pod gets them. Run `rdma-dra doctor` on the node.
+            runbook_url: docs/troubleshooting.md#rdmadeviceswithheld
         - alert: RdmaDriverNotReady
           expr: count by (node) (rdma_dra_device_fault{reason="DriverNotReady"})
           for: 30m

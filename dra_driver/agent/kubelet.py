@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import grpc
 
-from dra_driver.model import DRIVER, Ref
+from dra_driver.agent import state_files
+from dra_driver.model import Ref
 from dra_driver.rpc import pod_resources_pb2, sockets
 
 _POD_RESOURCES = pod_resources_pb2.DESCRIPTOR.services_by_name["PodResourcesLister"]
@@ -35,7 +36,7 @@ class Kubelet:
 
     @property
     def plugin_directory(self) -> Path:
-        return self.root / "plugins" / DRIVER
+        return state_files.plugin_directory(self.root)
 
     @property
     def device_plugins(self) -> Path:
@@ -128,7 +129,7 @@ class Kubelet:
 
 
 def _units(by_numa_node: dict[str, list[str]] | list[str]) -> list[str]:
-    if isinstance(by_numa_node, list):  # the form before Kubernetes 1.20
+    if isinstance(by_numa_node, list):  # The form before Kubernetes 1.20.
         return by_numa_node
     return [unit for units in by_numa_node.values() for unit in units]
 

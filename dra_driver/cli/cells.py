@@ -20,11 +20,12 @@ def label(device: Object) -> str:
 
 
 def health(device: Object) -> Cell:
-    text, colour = (
-        ("healthy", "green")
-        if device["healthy"]
-        else (device["reason"], "red" if has_failed(device) else "dim")
-    )
+    if device["healthy"]:
+        text, colour = "healthy", "green"
+    elif device["withheld"]:
+        text, colour = device["reason"], "red" if has_failed(device) else "dim"
+    else:
+        text, colour = f"{device['reason']}, on offer", "yellow"
     return Cell(f"{text} (simulated)" if device["simulated"] else text, colour)
 
 

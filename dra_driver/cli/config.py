@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 def _proposal(host: Host, *, helm: bool) -> str:
     states = scan_once(host, native.DEFAULT)
     if not any(state.group and not state.device.unusable for state in states):
-        cause = states[0].refusal if states else host.why_empty()
+        cause = states[0].unavailable_reason if states else host.why_empty()
         raise Error(f"this host has no RDMA device to write a config for: {cause}")
     from dra_driver.host.net import host_links  # Only this action needs pyroute2.
 

@@ -7,7 +7,7 @@ from dra_driver.cli import flags
 from dra_driver.controller.leader import Options
 from dra_driver.controller.replica import Replica
 from dra_driver.fabric.probe.failure_detector import DEFAULT_PERCENT
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.runtime.runner import Runner
 
 _SECONDS, _PERCENT = flags.whole_number(1, 86400, "seconds"), flags.whole_number(0, 100)
 
@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    supervisor = Supervisor()
-    supervisor.stop_on_signals()
-    Replica(flags.collect(options, Options), supervisor).run()
+    runner = Runner()
+    runner.stop_on_signals()
+    Replica(flags.collect(options, Options), runner).run()
     return 0

@@ -6,10 +6,11 @@ import sys
 from typing import Any
 
 from dra_driver.agent.monitor.scan_once import scan_once
+from dra_driver.agent.state_files import plugin_directory
 from dra_driver.cli import flags, terminal, topology
 from dra_driver.cli.terminal import Cell
 from dra_driver.config import cautions, loader
-from dra_driver.host import nic_history, pci
+from dra_driver.host import pci
 from dra_driver.host.discovery import Host
 from dra_driver.model import NUMA_NODE, PCIE_ROOT, DeviceState, UsageError
 
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
             "device's numaNode, pcieRoot, pcieSwitch and nearestGPU"
         )
     host, config = Host(options.host_root), loader.load(options.config)
-    states = scan_once(host, config, nic_history.path_in(options.kubelet_dir))
+    states = scan_once(host, config, plugin_directory(options.kubelet_dir))
     for warning in config.warnings:
         print(terminal.paint(f"warning: {options.config}: {warning}"), file=sys.stderr)
     if options.output == "json":
@@ -45,10 +46,10 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _reason(state: DeviceState) -> str:
-    fault = None if state.device.unusable else state.fault or state.tolerated
-    notes = [caution.message for caution in cautions.of(state)]
-    return "; ".join(filter(None, [state.refusal, fault.message if fault else "", *notes]))
+def _reasons(state: DeviceState) -> list[str]:
+    conditions = () if state.device.unusable else state.conditions
+    found = [state.unavailable_reason, *(each.message for each in conditions), *cautions.of(state)]
+    return list(filter(None, found))
 
 
 def _json(state: DeviceState) -> dict[str, Any]:
@@ -58,8 +59,10 @@ def _json(state: DeviceState) -> dict[str, Any]:
         "name": device.name,
         "attributes": device.attributes,
         "offered": state.offered,
-        "healthy": not state.fault,
-        "reason": _reason(state),
+        "healthy": not state.conditions,
+        "withheld": bool(state.conditions.blocking),
+        "conditions": [each.as_json() for each in state.conditions],
+        "reason": "; ".join(_reasons(state)),
         "deviceNodes": [node.path for node in (device.pool_nodes if state.pools else nodes)],
     }
 
@@ -101,7 +104,7 @@ def _table(states: list[DeviceState]) -> str:
 def _notes(states: list[DeviceState]) -> list[str]:
     names: dict[str, list[str]] = {}
     for state in states:
-        if reason := _reason(state):
+        for reason in _reasons(state):
             names.setdefault(reason, []).append(state.device.kernel_name)
     notes = [terminal.paint(f"{', '.join(each)}: {reason}") for reason, each in names.items()]
     return ["", *notes] if notes else []
@@ -110,10 +113,10 @@ def _notes(states: list[DeviceState]) -> list[str]:
 def _status(state: DeviceState) -> Cell:
     if not state.offered:
         status = Cell("not offered", "yellow")
-    elif state.fault:
-        status = Cell(state.fault.reason, "red" if state.fault.alarming else "dim")
-    elif state.tolerated:
-        status = Cell(f"offered, {state.tolerated.reason}", "yellow")
+    elif blocking := state.conditions.blocking:
+        status = Cell(blocking.reason, "red" if blocking.rule.alerts else "dim")
+    elif state.conditions:
+        status = Cell(f"offered, {state.conditions[0].reason}", "yellow")
     else:
         status = Cell("offered", "green")
     return Cell(f"{status.text} (simulated)", status.colour) if state.device.simulated else status

@@ -3,10 +3,9 @@
 import argparse
 
 from dra_driver import phrases
+from dra_driver.agent.state_files import StateFiles, plugin_directory
 from dra_driver.cli import flags, terminal
-from dra_driver.host import nic_history
-from dra_driver.model import Error, UsageError
-from dra_driver.runtime import files
+from dra_driver.model import UsageError
 
 _NAMED = 16
 
@@ -17,11 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    path = nic_history.path_in(options.kubelet_dir)
-    known = nic_history.load(path)
-    if not known.records:
+    file = StateFiles(plugin_directory(options.kubelet_dir)).nics
+    if not ((known := file.value) and known.records):
         raise UsageError(
-            f"{path} lists no NIC: run this in the agent's pod, or as root with the agent's "
+            f"{file.path} lists no NIC: run this in the agent's pod, or as root with the agent's "
             "--kubelet-dir"
         )
     found = [
@@ -33,9 +31,9 @@ def run(options: argparse.Namespace) -> int:
         names = phrases.name_some(found or sorted(known.records), _NAMED)
         raise UsageError(f"this node remembers {trouble} as {options.device}: give one of {names}")
     label = known.records.pop(found[0]).device(found[0]).label
-    try:
-        files.replace(str(path), known.encode(), durable=True)
-    except OSError as error:
-        raise Error(f"cannot write {path} ({error.strerror}): run this as root") from error
+    file.set(known)
+    file.sync()
+    if file.value is not known:  # The agent wrote the file meanwhile, and its version has won.
+        return run(options)
     print(terminal.paint(f"Forgot {label}. If it is present, the agent learns it anew."))
     return 0

@@ -2,10 +2,11 @@
 
 import argparse
 
-from dra_driver.agent.main import Agent, Options
+from dra_driver.agent.main import Agent
+from dra_driver.agent.parts import Options
 from dra_driver.cli import flags
 from dra_driver.fabric.api import ENFORCE, OFF, REPORT
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.runtime.runner import Runner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    supervisor = Supervisor()
-    supervisor.stop_on_signals()
-    Agent(flags.collect(options, Options), supervisor).run()
+    runner = Runner()
+    runner.stop_on_signals()
+    Agent(flags.collect(options, Options), runner).run()
     return 0

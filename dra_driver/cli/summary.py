@@ -20,7 +20,7 @@ def table(nodes: Iterable[Object]) -> str:
     rows: list[list[str | Cell]] = []
     for (sound, health, nics), members in sorted(alike.items(), key=lambda e: (e[0][0], len(e[1]))):
         devices = [device for node in members for device in node["devices"]]
-        free = sum(d["healthy"] and cells.held(d) < d["shares"] for d in devices)
+        free = sum(not d["withheld"] and cells.held(d) < d["shares"] for d in devices)
         held = sum(bool(cells.held(device)) for device in devices)
         names = phrases.name_some([node["name"] for node in members], _NAMED_NODES)
         state = Cell(health, "green" if sound else "red")

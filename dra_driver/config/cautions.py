@@ -1,18 +1,10 @@
 """What a group's config asks of a device that the device cannot give."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Device, DeviceState, Network
 
 _ON_ETHERNET = ("macvlan", "ipvlan")
-
-
-class Caution(NamedTuple):
-    """Caution is a "cause: cure" message. If it is `fatal`, no pod gets the network."""
-
-    message: str
-    fatal: bool
 
 
 def unfit(device: Device, network: Network, *, shared: bool) -> str:
@@ -35,39 +27,37 @@ def unfit(device: Device, network: Network, *, shared: bool) -> str:
     return ""
 
 
-def of(state: DeviceState) -> Iterator[Caution]:
+def of(state: DeviceState) -> Iterator[str]:
+    """Yields a "cause: cure" message for each risk that does not withhold the device."""
     if not (state.offered and state.group):
         return
     if state.group.limits:
         # The kernel keeps an ended container's limits on the device's list, in freed memory.
-        yield Caution(
+        yield (
             "its group has `limits`, after which Linux can crash when the device is removed: "
-            "reboot this node in place of reloading the NIC's driver",
-            fatal=False,
+            "reboot this node in place of reloading the NIC's driver"
         )
     if network := state.group.network:
         yield from _of_network(state, network)
 
 
-def _of_network(state: DeviceState, network: Network) -> Iterator[Caution]:
+def _of_network(state: DeviceState, network: Network) -> Iterator[str]:
     device = state.device
-    if reason := unfit(device, network, shared=state.shares > 1):
-        yield Caution(f"it {reason}", fatal=True)
-    elif network.pkey and _lacks_partition(device, network.pkey):
-        yield Caution(
+    if unfit(device, network, shared=state.shares > 1):
+        return  # The health checks report it as Misconfigured.
+    if network.pkey and _lacks_partition(device, network.pkey):
+        yield (
             f"it is not in partition {network.pkey:#06x}, so a pod's interface gets no link: have "
-            "the subnet manager add it",
-            fatal=False,
+            "the subnet manager add it"
         )
     elif network.type in _ON_ETHERNET and device.attributes["transport"] == "roce":
         # Each netdev, the host's too, has a link-local and one other address. NVIDIA's NICs
         # enter each for both versions of RoCE. The kernel only logs a warning when it runs out.
         each = 4 if device.attributes["vendorID"] == "15b3" else 2
         if device.pci_path and state.shares > (room := max(0, device.gid_slots // each - 1)):
-            yield Caution(
+            yield (
                 f"its {device.gid_slots} GID slots hold about {room} pods, and its group has "
-                f"{state.shares} shares, so later pods get no GID: lower `shares`",
-                fatal=False,
+                f"{state.shares} shares, so later pods get no GID: lower `shares`"
             )
 
 

@@ -26,10 +26,10 @@ Selector = Mapping[str, tuple[str, ...]]
 _OF_THE_PORT = ("rateGbps", "pkeys", "subnetPrefix")
 
 
-def state(
+def classify(
     config: Config, device: Device, link: Link, marks: Mapping[str, Value] | None = None
 ) -> DeviceState:
-    """Places a device by the config. Its health is for the caller to add.
+    """Finds the group or the pools of a device. Its health is for the caller to add.
 
     `marks` has the attributes that depend on the node's other NICs, such as the role.
     """
@@ -38,28 +38,30 @@ def state(
     group = next((group for group in here if _joins(marked, group)), None)
     pools = tuple(pool for pool in config.pools if not pool_mismatch(device, pool))
     if not group and not pools:
-        refusal = device.unusable or _why_unmatched(config, marked)
+        reason = device.unusable or _why_unmatched(config, marked)
     elif group and node_selector.is_undecided(config, group):
         # A later group could give it the subnet of another rack.
-        refusal = (
+        reason = (
             f"group {group.name} has a nodeSelector, and this node's labels are not known: they "
             "come from the API server, through the agent"
         )
     elif not device.uverbs:
-        refusal = (
+        reason = (
             "it has no uverbs node in /dev/infiniband: load the ib_uverbs module, and mount "
             "the host's /dev if this is a container"
         )
     else:
-        refusal = device.unusable
-    placed = DeviceState(device=device, link=link, group=group, pools=pools, refusal=refusal)
+        reason = device.unusable
+    placed = DeviceState(
+        device=device, link=link, group=group, pools=pools, unavailable_reason=reason
+    )
     return with_group(placed, device, marks)
 
 
 def with_group(
     placed: DeviceState, device: Device, marks: Mapping[str, Value] | None
 ) -> DeviceState:
-    """Gives the offer the device's attributes, its group's, and as many of `marks` as fit."""
+    """Gives the state the device's attributes, its group's, and as many of `marks` as fit."""
     group, marks = placed.group, dict(marks or {})
     attributes = {**device.attributes, **{k: v for k, v in marks.items() if k in ATTRIBUTES}}
     if group:

@@ -30,17 +30,18 @@ from dra_driver.model import (
     Config,
     Group,
     Limits,
+    Reason,
     Value,
 )
 
 MAX_SHARES = 1024
 _MANY_REPLICAS = 128
-_MAX_OWN_ATTRIBUTES = 6  # With the first release's, these fill the API's limit.
+_MAX_OWN_ATTRIBUTES = 6  # With the attributes that every device has, these fill the API's limit.
 _RESERVED = {*ATTRIBUTES, "simulated", "replica", "shares"}
 _GLOB = re.compile(r"[*?\[]")
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,%d}[a-z0-9])?"
 _ROLE = Choice((COMPUTE, FRONTEND))
-_TOLERABLE = ("Degraded", "ErrorRate", "SlowLink", "Flapping", "NoSubnetManager", "DriverNotReady")
+_TOLERABLE = tuple(reason.value for reason in Reason if reason.rule.tolerable)
 
 DEFAULT = Config(
     groups=(

@@ -1,5 +1,7 @@
 """A group's `nodeSelector`: the labels that a node must have."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from dra_driver.config.schema import JsonSchema, Place, Text, Type
@@ -42,3 +44,11 @@ def mismatch(config: Config, group: Group) -> str:
 
 def is_undecided(config: Config, group: Group) -> bool:
     return bool(group.node_selector) and config.labels is None
+
+
+def with_labels(config: Config, labels: Mapping[str, str] | None) -> Config:
+    """Keeps only the labels that a group selects by, so that a change of another wakes nothing."""
+    keys = {key for group in config.groups for key in group.node_selector}
+    if labels is None or not keys:
+        return config
+    return dataclasses.replace(config, labels={key: labels[key] for key in keys & labels.keys()})

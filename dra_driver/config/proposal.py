@@ -44,7 +44,11 @@ def _compute(name: str, members: Sequence[DeviceState]) -> Iterator[str]:
     yield f"  match: {{role: {COMPUTE}, linkLayer: {layer}}}"
     if first.group and first.group.resource_name:
         yield f"  resourceName: {first.group.resource_name}"
-    rates = [state.link.rate_gbps for state in members if state.link.active and not state.fault]
+    rates = [
+        state.link.rate_gbps
+        for state in members
+        if state.link.active and not state.conditions.blocking
+    ]
     if slowest := min(rates, default=0):
         yield "  # A slower link is withheld, even on a node where all are slow."
         yield f"  minRateGbps: {slowest:g}"

@@ -107,23 +107,23 @@ def _held(client: Client, view: View, pod: Pod) -> Iterator[Object]:
                 network = own[0].get("networkData", {}) if own else {}
                 yield {
                     **{key: value for key, value in device.items() if key != "holders"},
-                    **(_trouble(own) if claim else _own_fault(view, pod, device["name"])),
+                    **(_claim_failure(own) if claim else _own_failure(view, pod, device["name"])),
                     "through": f"claim {claim}" if claim else holder["resourceName"],
                     "interface": network.get("interfaceName", ""),
                     "addresses": network.get("ips", []),
                 }
 
 
-def _own_fault(view: View, pod: Pod, device: str) -> Object:
+def _own_failure(view: View, pod: Pod, device: str) -> Object:
     """An extended resource has no claim, so the slice tells what is wrong for its holder."""
     nic, name = view.nics[pod["spec"]["nodeName"]][device], str(fields.ref(pod))
     for holder in nic.holders:
-        if (fault := holder.fault) and name in map(str, holder.pods):
-            return {"healthy": False, "reason": str(fault.reason), "message": fault.message}
+        if (failure := holder.failure) and name in map(str, holder.pods):
+            return {"healthy": False, "reason": str(failure.reason), "message": failure.message}
     return {}
 
 
-def _trouble(entries: list[DeviceStatus]) -> Object:
+def _claim_failure(entries: list[DeviceStatus]) -> Object:
     """A claim's status also tells of a fault that a cordon hides, or that only its holder has."""
     for entry in entries:
         ready = device_status.find_condition(entry, device_status.READY)

@@ -18,11 +18,10 @@ from dra_driver.controller.reconcilers.failed_devices import FailedDevices
 from dra_driver.controller.reconcilers.outages import Outages
 from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
 from dra_driver.controller.reconcilers.split_jobs import SplitJobs
-from dra_driver.fabric.probe.failure_detector import DEFAULT_PERCENT
 from dra_driver.kube.client import Client, retry_forever
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.runtime.logs import LastError
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +39,19 @@ class Options:
     grace_seconds: float
     pending_seconds: float
     quarantine_seconds: float
-    max_withheld_percent: int = DEFAULT_PERCENT
+    max_withheld_percent: int
 
 
 class Leader:
     """Leader runs the cache and the reconcilers for one term, and stops them when it ends."""
 
     def __init__(
-        self, client: Client, options: Options, supervisor: Supervisor, ended: threading.Event
+        self, client: Client, options: Options, runner: Runner, ended: threading.Event
     ) -> None:
         self.ended = ended
         self.cache = Cache(client)
         self.events = EventWriter(client)
-        self._supervisor = supervisor
+        self._runner = runner
         self._starting = LastError(log, initially="the first lists have not come yet")
         self._synced = False
         invalid_configs.report(self.cache, self.events)
@@ -86,14 +85,14 @@ class Leader:
         self._loop("rdmanodes", self.cache.rdma_nodes.run)
         if not self._wait_for(self.cache.rdma_nodes.settled):
             return
-        self._loop("judge", self._probes.detect)
+        self._loop("failure-detector", self._probes.detect)
         self._loop("map", self.fabric.draw)
         self._synced = True
         log.info("synced in %.1f s", time.monotonic() - started)
 
     def problems(self) -> list[str]:
-        conditions = [self._starting, *(kind.condition for kind in self.cache.kinds)]
-        problems = [condition.problem for condition in conditions if condition.problem]
+        errors = [self._starting, *(kind.last_error for kind in self.cache.kinds)]
+        problems = [last_error.problem for last_error in errors if last_error.problem]
         current = self._synced and self.cache.current
         return problems or ([] if current else ["the copy of the cluster is not current yet"])
 
@@ -105,4 +104,4 @@ class Leader:
         return True
 
     def _loop(self, name: str, run: Callable[[threading.Event], None]) -> None:
-        self._supervisor.spawn(name, lambda: run(self.ended))
+        self._runner.spawn(name, lambda: run(self.ended))

@@ -16,14 +16,16 @@ from dra_driver.controller.explain.view import View
 from dra_driver.controller.reader import Cordons, Reader
 from dra_driver.kube.client import Client, Object
 from dra_driver.kube.objects import Cordon
-from dra_driver.model import DRIVER, Fault, Reason, device_of
+from dra_driver.model import DRIVER, Condition, Conditions, Reason, device_of
 
 TAINTED = "Tainted"
-# These withhold a device, but nobody has to mend it.
-OUT_OF_SERVICE = (Reason.SPARE, Reason.CORDONED, TAINTED)
+# Reasons that withhold a device although nobody has to repair it.
+OUT_OF_SERVICE = (*(reason for reason in Reason if not reason.rule.alerts), TAINTED)
 
 _Holds = Sequence[tuple[Claim, Result]]
-_UNLISTED = Fault(Reason.GONE, "a claim holds it, but the node no longer publishes it")
+_UNLISTED = Conditions(
+    [Condition(Reason.GONE, "a claim holds it, but the node no longer publishes it")]
+)
 _SETTLE_SECONDS = 0.5
 
 
@@ -67,7 +69,7 @@ def _node(view: View, name: str, holds: _Holds, cordons: Mapping[str, Cordon]) -
     for claim, result in holds:
         device = device_of(result.unit)
         by_device[device].append((claim, result))
-        nics.setdefault(device, Nic(device, fault=_UNLISTED))
+        nics.setdefault(device, Nic(device, conditions=_UNLISTED))
     marks = _Marks(absence, _taints(view, name, nics))
     devices = [_device(nics[each], by_device[each], marks) for each in sorted(nics)]
     return {"name": name, **_health(absence), "devices": devices, "cordons": cordons}
@@ -90,8 +92,9 @@ def _taints(view: View, node: str, names: Iterable[str]) -> dict[str, Taint]:
 
 
 def _device(nic: Nic, holds: _Holds, marks: _Marks) -> Object:
-    fault = (str(nic.fault.reason), nic.fault.message) if nic.fault else None
-    taint = marks.taints.get(nic.name)
+    conditions, taint = _conditions(nic, holds), marks.taints.get(nic.name)
+    withheld_for = marks.absence or _summary(conditions.blocking)
+    withheld_for = withheld_for or (taint and (TAINTED, f"tainted {taint}"))
     return {
         "name": nic.name,
         "rdmaDevice": nic.rdma_device,
@@ -104,10 +107,27 @@ def _device(nic: Nic, holds: _Holds, marks: _Marks) -> Object:
         "leafSwitch": nic.leaf_switch,
         "pfAddress": nic.pf_address,
         "simulated": nic.simulated,
-        **_health(marks.absence or fault or ((TAINTED, f"tainted {taint}") if taint else None)),
-        "shares": nic.shares if nic.fault is not _UNLISTED else None,
+        **_health(withheld_for or _summary(next(iter(conditions), None))),
+        "withheld": bool(withheld_for),
+        "conditions": [each.as_json() for each in conditions],
+        "shares": nic.shares if nic.conditions is not _UNLISTED else None,
         "holders": list(_holders(nic, holds)),
     }
+
+
+def _conditions(nic: Nic, holds: _Holds) -> Conditions:
+    """Adds Replaced, which the node reports for a holder and not for the device."""
+    of_units = (holder.failure for holder in nic.holders if holder.failure)
+    of_claims = (
+        Condition(Reason.REPLACED, result.ready.message.removeprefix(f"{nic.label}: "))
+        for _, result in holds
+        if result.ready and result.ready.reason == Reason.REPLACED
+    )
+    return Conditions.of([*nic.conditions, *of_units, *of_claims])
+
+
+def _summary(condition: Condition | None) -> tuple[str, str] | None:
+    return (str(condition.reason), condition.description) if condition else None
 
 
 def _health(problem: tuple[str, str] | None) -> Object:

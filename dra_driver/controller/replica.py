@@ -16,7 +16,7 @@ from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.leases import Elector
 from dra_driver.runtime.http import ProbeServer
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ _RELEASE_SECONDS = 3.0
 class Replica:
     """Replica is one controller process. It does no work but its probes unless it leads."""
 
-    def __init__(self, options: Options, supervisor: Supervisor) -> None:
+    def __init__(self, options: Options, runner: Runner) -> None:
         loader.load(options.config)  # so that a wrong --config stops the start
         self._options = options
-        self._supervisor = supervisor
+        self._runner = runner
         self._client = Client(credentials.load(options.kubeconfig))
         self._term: Leader | None = None
         self._elector = Elector(
@@ -41,14 +41,14 @@ class Replica:
         )
 
     def run(self) -> None:
-        """Returns once the supervisor is told to stop."""
-        supervisor, stop = self._supervisor, self._supervisor.stopping
+        """Returns once the runner is told to stop."""
+        runner, stop = self._runner, self._runner.stopping
         log.info("rdma-dra %s controller", __version__)
         if address := self._options.http_address:
-            server = ProbeServer(address, health=supervisor.deaths, readiness=self.readiness)
+            server = ProbeServer(address, health=runner.hung, readiness=self.readiness)
             prometheus_client.REGISTRY.register(metrics.ControllerCollector(self.term))
-            supervisor.spawn("http", server.run)
-        election = supervisor.spawn("election", self._stand)
+            runner.spawn("http", server.run)
+        election = runner.spawn("election", self._stand)
         stop.wait()
         log.info("stopping")
         election.join(_RELEASE_SECONDS)
@@ -62,13 +62,13 @@ class Replica:
         """A standby is ready, or a rolling update would never go on."""
         if term := self.term():
             return term.problems()
-        return list(filter(None, [self._elector.condition.problem]))
+        return list(filter(None, [self._elector.last_error.problem]))
 
     def _stand(self) -> None:
         if self._options.leader_elect:
-            self._elector.run(self._supervisor.stopping, self._lead)
+            self._elector.run(self._runner.stopping, self._lead)
         else:
-            self._lead(self._supervisor.stopping)
+            self._lead(self._runner.stopping)
 
     def _lead(self, ended: threading.Event) -> None:
         def serve() -> None:
@@ -77,5 +77,5 @@ class Replica:
             if self._term is term:
                 self._term = None  # a standby has no use for that memory
 
-        term = self._term = Leader(self._client, self._options, self._supervisor, ended)
-        self._supervisor.spawn("term", serve)
+        term = self._term = Leader(self._client, self._options, self._runner, ended)
+        self._runner.spawn("term", serve)

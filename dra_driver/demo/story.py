@@ -119,7 +119,10 @@ class Stage:
 
         def find() -> Object | None:
             entries = device_status.entries(self._client.get(CLAIMS, claim, "default"))
-            ready = (device_status.condition(e, device_status.READY) for e in entries.values())
+            ready = (
+                dict(device_status.find_condition(e, device_status.READY) or {})
+                for e in entries.values()
+            )
             return next((each for each in ready if each.get("status") == status), None)
 
         return self._until(f"Ready={status} on {claim}", find)

@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-from dra_driver.agent.monitor import fabric_cache
-from dra_driver.agent.monitor.fabric_cache import FabricCache, NeighbourEntry
 from dra_driver.agent.monitor.scan_once import scan_once
+from dra_driver.agent.state_files import FabricCache, NeighbourEntry, StateFiles
 from dra_driver.config import native
-from dra_driver.fabric.api import Neighbour
 from dra_driver.host.discovery import Host
 
 
@@ -17,9 +15,9 @@ def connect(host_root: Path, directory: Path, block: str, port: int, swapped: bo
         if isinstance(rail := state.device.attributes.get("rail"), int):
             leaf = f"leaf-{block}{1 - rail if swapped and rail < 2 else rail}"
             neighbours[state.device.function_name] = NeighbourEntry(
-                Neighbour(leaf, leaf, str(port), ("spine",))
+                leaf, leaf, str(port), ("spine",)
             )
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / fabric_cache.FILE_NAME).write_bytes(
-        fabric_cache.encode(FabricCache(neighbours), "")
-    )
+    file = StateFiles(directory).fabric
+    file.set(FabricCache(neighbours=neighbours))
+    file.sync()

@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver import __version__
-from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.monitor import fabric_cache
+from dra_driver.agent.state_files import FabricCache, StateFiles, plugin_directory
 from dra_driver.doctor.aliases import Aliases
 from dra_driver.doctor.capture import Capture
-from dra_driver.host import nic_history
 from dra_driver.host.discovery import Host
 
 _TOP = "rdma-dra-bundle"
@@ -33,7 +31,8 @@ class Bundle(NamedTuple):
 
 def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
     host, aliases = Host(root), Aliases()
-    known = nic_history.load(nic_history.path_in(kubelet_dir), host.identity())
+    files = StateFiles(plugin_directory(kubelet_dir))
+    known = files.history_of(host)
     readings = host.discover(known.used_ports())
     capture = Capture(host, aliases)
     stuck = capture.take(readings)
@@ -41,12 +40,13 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
         kernel_name = str(record.attributes.get("rdmaDevice", ""))
         for each in (*record.netdevs, kernel_name, "" if record.pci_path else name):
             aliases.name(each)
-    _hide_fabric(aliases, fabric_cache.load(Kubelet(kubelet_dir).plugin_directory, host.boot_id()))
+    _hide_fabric(aliases, files.fabric_cache(host.boot_id()))
     known.host = known.host.replace("real", "tree")
+    history = files.nics.encode(known).decode()
     notes = {
         "doctor.json": aliases.prose(findings),
         "versions": f"rdma-dra {__version__}\nLinux {os.uname().release} {os.uname().machine}",
-        str(nic_history.path_in(Path("kubelet"))): aliases.prose(known.encode().decode()),
+        str(plugin_directory(Path("kubelet")) / files.nics.path.name): aliases.prose(history),
     }
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
@@ -65,12 +65,12 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
     return Bundle(buffer.getvalue(), len(readings), stuck)
 
 
-def _hide_fabric(aliases: Aliases, facts: fabric_cache.FabricCache | None) -> None:
+def _hide_fabric(aliases: Aliases, cache: FabricCache) -> None:
     """The findings are JSON, so each name is hidden as JSON spells it."""
-    for heard in facts.neighbours.values() if facts else ():
-        aliases.hide(json.dumps(str(heard.neighbour))[1:-1], "switchport")
-    for verdict in facts.verdicts.values() if facts else ():
-        for witness in verdict.witnesses:
+    for entry in cache.neighbours.values():
+        aliases.hide(json.dumps(str(entry.neighbour))[1:-1], "switchport")
+    for found in cache.unreachable.values():
+        for witness in found.witnesses:
             aliases.hide(json.dumps(witness)[1:-1], "peer")
 
 

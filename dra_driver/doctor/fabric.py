@@ -1,9 +1,8 @@
 """What the agent has recorded of the fabric: which NICs it probes, and what is off."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from dra_driver.agent.monitor import fabric_cache
+from dra_driver.agent.state_files import FabricCache, StateFiles
 from dra_driver.doctor import findings
 from dra_driver.doctor.findings import Finding, Status
 from dra_driver.fabric.findings import why_unreachable
@@ -15,26 +14,24 @@ _NO_SWITCH = (
 )
 
 
-def neighbours(host: Host, directory: Path) -> Iterator[Finding]:
+def neighbours(files: StateFiles) -> Iterator[Finding]:
     """Has nothing to say on a node where no agent has run with an API server."""
-    facts = fabric_cache.load(directory, host.boot_id())
-    for name in facts.unprobed if facts else ():
-        if facts and (heard := facts.neighbours.get(name)):
-            yield findings.ok(f"its cable leads to {heard.neighbour}").about(name)
+    cache = files.fabric.value or FabricCache()
+    for name in cache.unprobed:
+        if neighbour := cache.neighbour(name):
+            yield findings.ok(f"its cable leads to {neighbour}").about(name)
         else:
             yield findings.unknown("its switch has not made itself known", _NO_SWITCH).about(name)
 
 
-def probes(host: Host, directory: Path) -> Iterator[Finding]:
-    if not (facts := fabric_cache.load(directory, host.boot_id())):
+def probes(host: Host, files: StateFiles) -> Iterator[Finding]:
+    cache = files.fabric_cache(host.boot_id())
+    if cache.off:
+        yield findings.from_message(Status.UNKNOWN, f"nothing is probed, as {cache.off}")
         return
-    if facts.off:
-        yield findings.from_message(Status.UNKNOWN, f"nothing is probed, as {facts.off}")
-        return
-    for name, why in facts.unprobed.items():
-        if verdict := facts.verdicts.get(name):
-            heard = facts.neighbours.get(name)
-            message = why_unreachable(verdict, heard.neighbour if heard else None)
+    for name, why in cache.unprobed.items():
+        if found := cache.unreachable.get(name):
+            message = why_unreachable(found, cache.neighbour(name))
             yield findings.from_message(Status.PROBLEM, message).about(name)
         elif why:
             yield findings.from_message(Status.UNKNOWN, f"not probed, as {why}").about(name)

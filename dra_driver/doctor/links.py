@@ -11,36 +11,61 @@ from dra_driver.doctor.findings import Finding, Status, from_message, ok, proble
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import netns
-from dra_driver.model import COMPUTE, FRONTEND, HOST_SUBNET, DeviceState, Error, Reason
+from dra_driver.model import (
+    COMPUTE,
+    FRONTEND,
+    HOST_SUBNET,
+    Condition,
+    DeviceState,
+    Error,
+    Reason,
+    Scope,
+)
+
+# The agent's messages for these reasons name people and pods, and a bundle is made for sharing.
+_WITHOUT_NAMES = {
+    Reason.CORDONED: "it is cordoned: `kubectl rdma` shows by whom and why",
+    Reason.EXPOSED: "after a driver reload, another NIC's holder can open it: restart or delete "
+    "the pod that `kubectl rdma` names",
+}
 
 
-def check(states: Sequence[DeviceState]) -> Iterator[Finding]:
+def conditions(states: Sequence[DeviceState]) -> Iterator[Finding]:
+    """Reports each condition of the NIC itself. `agent` and `networks` report the others."""
     for state in states:
-        fault = state.fault or state.tolerated
+        own = [each for each in state.conditions if each.rule.scope is not Scope.AGENT]
         if state.device.unusable:
-            finding = from_message(Status.OK, f"not offered, as {state.device.unusable}")
-        elif fault and not fault.alarming:
-            finding = from_message(Status.OK, fault.message)
-        elif fault:
-            # A device that does not answer has no attributes to join a group by.
-            matters = state.fault and (_in_use(state) or fault.reason is Reason.UNRESPONSIVE)
-            finding = from_message(Status.PROBLEM if matters else Status.WARNING, fault.message)
+            findings = [from_message(Status.OK, f"not offered, as {state.device.unusable}")]
         else:
-            finding = ok(f"active at {state.link.rate_gbps:g} Gb/s")
-        yield finding.about(state.device.kernel_name)
+            findings = [_finding(state, each) for each in own]
+        for finding in findings or [ok(f"active at {state.link.rate_gbps:g} Gb/s")]:
+            yield finding.about(state.device.kernel_name)
 
 
-def networks(states: Sequence[DeviceState], exclusive: bool | None) -> Iterator[Finding]:
+def agent(states: Sequence[DeviceState]) -> Iterator[Finding]:
+    """Reports what keeps the running agent from giving out a healthy NIC."""
+    for state in states:
+        for each in state.conditions:
+            if each.rule.scope is Scope.AGENT and each.reason is not Reason.MISCONFIGURED:
+                yield _finding(state, each).about(state.device.kernel_name)
+
+
+def networks(states: Sequence[DeviceState]) -> Iterator[Finding]:
     """Says beforehand what would keep a pod from getting its interface or its GID."""
     for state in states:
-        for message, fatal in cautions.of(state):
-            status = Status.PROBLEM if fatal else Status.WARNING
-            yield from_message(status, message).about(state.device.kernel_name)
-        if exclusive and state.offered and state.device.attributes["transport"] == "efa":
-            cause = "EFA cannot enter a pod's namespace, and the RDMA netns mode is exclusive"
-            yield problem(cause, "run `rdma system set netns shared`").about(
-                state.device.kernel_name
-            )
+        findings = [
+            _finding(state, c) for c in state.conditions if c.reason is Reason.MISCONFIGURED
+        ]
+        findings += [from_message(Status.WARNING, message) for message in cautions.of(state)]
+        yield from (finding.about(state.device.kernel_name) for finding in findings)
+
+
+def _finding(state: DeviceState, condition: Condition) -> Finding:
+    # A device that does not answer has no attributes by which to join a group.
+    matters = _in_use(state) or condition.reason is Reason.UNRESPONSIVE
+    status = Status.PROBLEM if matters and not condition.tolerated else Status.WARNING
+    message = _WITHOUT_NAMES.get(condition.reason, condition.message)
+    return from_message(status if condition in state.conditions.alerting else Status.OK, message)
 
 
 def pod_addresses(host_root: Path, states: Sequence[DeviceState]) -> Iterator[Finding]:
@@ -71,21 +96,11 @@ def rates(states: Sequence[DeviceState]) -> Iterator[Finding]:
     active = [state for state in states if state.link.active]
     mute = _names(state for state in active if not state.link.rate_gbps)
     findings = [unknown("its rate cannot be read").about(*mute)] if mute else []
-    # Uplinks and storage ports of one model are often meant to differ.
-    for peers in _peers(o for o in active if o.link.rate_gbps and o.role == COMPUTE):
-        fastest = max(peers, key=lambda state: state.link.rate_gbps)
-        findings += [
-            (warning if state.group and Reason.SLOW_LINK in state.group.tolerate else problem)(
-                f"the link runs at {state.link.rate_gbps:g} Gb/s, and its peer "
-                f"{fastest.device.kernel_name} at {fastest.link.rate_gbps:g}",
-                "check the cable and the switch port's speed. If it is meant to be slower, give "
-                "its group a minRateGbps",
-            ).about(state.device.kernel_name)
-            for state in peers
-            if state.link.rate_gbps < fastest.link.rate_gbps and not state.min_rate_gbps
-        ]
+    for state in active:
+        if slow := state.conditions.find(Reason.SLOW_LINK):
+            findings.append(_finding(state, slow).about(state.device.kernel_name))
     if active:
-        yield from findings or [ok("no link is slower than its peers")]
+        yield from findings or [ok("no link is too slow")]
 
 
 def firmware(states: Sequence[DeviceState]) -> Iterator[Finding]:

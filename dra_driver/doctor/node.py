@@ -6,10 +6,11 @@ from pathlib import Path
 
 from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.monitor.scan_once import scan_once
+from dra_driver.agent.state_files import StateFiles
 from dra_driver.doctor import drivers, fabric, findings, kubelet, links, rivals, selectors
 from dra_driver.doctor.machine import Machine
 from dra_driver.doctor.runtime import RuntimeChecks
-from dra_driver.host import labels, nic_history, sysfs
+from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import rdma_netlink
 from dra_driver.model import Config
@@ -31,8 +32,9 @@ class Settings:
 def examine(settings: Settings, config: Config) -> findings.Report:
     host, machine = Host(settings.host_root), Machine(settings.host_root)
     paths = Kubelet(settings.kubelet_dir)
-    config = labels.applied(config, labels.load(paths.plugin_directory))
-    states = scan_once(host, config, nic_history.path_in(settings.kubelet_dir))
+    files = StateFiles(paths.plugin_directory)
+    config = files.with_labels(config)
+    states = scan_once(host, config, paths.plugin_directory)
     states.sort(key=lambda state: sysfs.natural(state.device.kernel_name))
     exclusive = rdma_netlink.exclusive(settings.host_root)
     runtime = RuntimeChecks(machine, config, settings.nri_socket)
@@ -43,13 +45,14 @@ def examine(settings: Settings, config: Config) -> findings.Report:
             "pci-driver": partial(drivers.pci_drivers, host, states),
             "ib_uverbs": partial(drivers.ib_uverbs, host, states),
             "rdma_ucm": partial(drivers.rdma_ucm, host),
-            "link": partial(links.check, states),
+            "link": partial(links.conditions, states),
+            "agent": partial(links.agent, states),
             "link-rate": partial(links.rates, states),
             "firmware": partial(links.firmware, states),
             "roce-address": partial(links.roce_addresses, host, states),
-            "neighbour": partial(fabric.neighbours, host, paths.plugin_directory),
-            "probes": partial(fabric.probes, host, paths.plugin_directory),
-            "network": partial(links.networks, states, exclusive),
+            "neighbour": partial(fabric.neighbours, files),
+            "probes": partial(fabric.probes, host, files),
+            "network": partial(links.networks, states),
             "pod-address": partial(links.pod_addresses, settings.host_root, states),
             "selector": partial(selectors.check, config, states),
             "kubelet-dir": partial(kubelet.check, machine, paths, settings.mode),

@@ -113,7 +113,7 @@ def _rdma_cm(host: Host) -> Iterator[Finding]:
 
 def _links(own: Sequence[Reading]) -> Iterator[Finding]:
     for device, link in own:
-        if fault := checks.judge(link, device=device):
+        if fault := checks.why_inactive(link, device):
             yield from_message(Status.PROBLEM, fault.message).about(device.kernel_name)
         else:
             yield ok(f"active at {link.rate_gbps:g} Gb/s").about(device.kernel_name)

@@ -60,7 +60,7 @@ class RuntimeChecks:
         return ok(f"on in {name}, which reads {directory}")
 
     def nri(self) -> Iterator[Finding]:
-        networked = [group.name for group in self._config.groups if group.needs_nri]
+        networked = [group.name for group in self._config.groups if group.nri_need()]
         if self._nri_answers:
             yield ok(f"the runtime listens at {self._nri_socket}")
         elif self._nri_answers is None:
@@ -69,8 +69,7 @@ class RuntimeChecks:
             cause, cure = self._why_no_nri()
             groups = ", ".join(networked)
             yield problem(
-                f"{cause}, so no pod can get a device of a group that needs it ({groups})",
-                cure,
+                f"{cause}, so no pod can get a device of a group that needs it ({groups})", cure
             )
         elif isinstance(self._runtime, Finding):
             cause = f"nothing listens at {self._nri_socket}, and {self._runtime.message}"

@@ -1,112 +1,206 @@
-"""Whether a link is fit for work, now and given its recent past."""
+"""The health checks. Each is a pure function from one observation to the conditions that it finds.
 
-import dataclasses
-from collections import deque
-from collections.abc import Iterable
+`model/conditions.py` has each reason's precedence and effect, so the order here does not matter.
+"""
 
-from dra_driver.host.classification import Baseline
-from dra_driver.model import Device, DeviceState, Fault, Link, PortState, Reason
+from collections.abc import Callable, Iterator
 
-RECOVERY_SECONDS = 5.0
-FLAP_DROPS = 3
-FLAP_WINDOW_SECONDS = 60.0
-FLAP_RECOVERY_SECONDS = 30.0
-UNRESPONSIVE_SECONDS = 5.0
+from dra_driver.config import cautions
+from dra_driver.health import error_history, holder_health
+from dra_driver.health.observation import Observation, Presence
+from dra_driver.model import Condition, Device, Link, PortState, Reason
 
-GONE = Fault(
-    Reason.GONE,
-    "the device is gone from /sys/class/infiniband: check dmesg for a driver or PCI error",
-)
-UNRESPONSIVE = Fault(
+Check = Callable[[Observation], Iterator[Condition]]
+CHECKS: list[Check] = []
+
+DRIVER_LABEL = "network.nvidia.com/operator.mofed.wait"
+_UNRESPONSIVE = Condition(
     Reason.UNRESPONSIVE,
     "the port's state cannot be read from sysfs: check dmesg for a firmware fault",
 )
-_FLAPPING = Fault(
-    Reason.FLAPPING,
-    f"the link is flapping, with {FLAP_DROPS} or more drops in {FLAP_WINDOW_SECONDS:g} s: reseat "
-    f"or replace the cable. It returns after {FLAP_RECOVERY_SECONDS:g} steady seconds",
-)
-_BOUNCED = Fault(
-    Reason.RECOVERING,
-    f"the link dropped and came back. It returns after {RECOVERY_SECONDS:g} steady seconds",
-)
 
 
-def judge(link: Link, min_rate_gbps: float = 0, device: Device | None = None) -> Fault | None:
-    """Returns what one reading of a link shows. With `device`, the cure fits its kind."""
+def check(function: Check) -> Check:
+    CHECKS.append(function)
+    return function
+
+
+def run(seen: Observation) -> list[Condition]:
+    return [condition for each in CHECKS for condition in each(seen)]
+
+
+@check
+def presence(seen: Observation) -> Iterator[Condition]:
+    if seen.presence is Presence.GONE:
+        yield holder_health.GONE
+    elif seen.presence is Presence.MISSING:
+        yield Condition(
+            Reason.MISSING,
+            "this node had it before, and it is not in /sys/class/infiniband: check dmesg and "
+            f"lspci. If it was removed on purpose, run `rdma-dra forget {seen.state.device.name}` "
+            "in the agent's pod",
+        )
+    elif seen.presence is Presence.BLOCKED:
+        yield _UNRESPONSIVE
+
+
+@check
+def link_state(seen: Observation) -> Iterator[Condition]:
+    device, link = seen.state.device, seen.state.link
+    if seen.presence is Presence.PRESENT and (down := why_inactive(link, device)):
+        idle_vf = device.virtual and (link.switched_off or _lacks_guid(device))
+        unused = (idle_vf or seen.baseline.never_used) and not seen.held
+        if not unused or down.reason is not Reason.LINK_DOWN:
+            yield down
+        elif idle_vf:
+            yield Condition(Reason.SPARE, f"it is an idle VF: {_cure(link, device)}")
+        else:
+            message = "it is a spare port, which has never been up: connect it to use it"
+            yield Condition(Reason.SPARE, message)
+
+
+@check
+def link_rate(seen: Observation) -> Iterator[Condition]:
+    link, least, baseline = seen.state.link, seen.state.min_rate_gbps, seen.baseline
+    runs, cure = f"the link runs at {link.rate_gbps:g} Gb/s", "the switch port's speed"
+    if link.active and link.rate_gbps < least:
+        message = f"{runs}, below minRateGbps {least:g}: check the cable and {cure}"
+        yield Condition(Reason.SLOW_LINK, message)
+    elif link.active and 0 < link.rate_gbps < baseline.rate_gbps and not (least or link.lost):
+        yield Condition(
+            Reason.SLOW_LINK,
+            f"{runs}, and {baseline.rate_source}: check the cable and {cure}. If it is meant, "
+            "give its group a minRateGbps",
+        )
+
+
+@check
+def degraded(seen: Observation) -> Iterator[Condition]:
+    link = seen.state.link
+    if link.active and link.lost:
+        cure = "check that cable and its switch port"
+        yield Condition(Reason.DEGRADED, f"it has lost {' and '.join(link.lost)}: {cure}")
+    if link.active and seen.baseline.pcie_fault:
+        cure = "reseat the card, and compare LnkSta with LnkCap in `lspci -vv`"
+        yield Condition(Reason.DEGRADED, f"{seen.baseline.pcie_fault}: {cure}")
+
+
+@check
+def link_errors(seen: Observation) -> Iterator[Condition]:
+    limits, name = error_history.limits_of(seen.state), seen.state.device.function_name
+    for counter in error_history.over_limit(seen.history, limits, seen.now):
+        yield Condition(
+            Reason.ERROR_RATE,
+            f"{counter} rose by more than {limits[counter]} in an hour: clean or replace the "
+            f"cable and its transceivers. It returns after a quiet hour, or after {_forget(name)}",
+        )
+
+
+@check
+def slow_flapping(seen: Observation) -> Iterator[Condition]:
+    """A link that is down is reported as LinkDown, whatever its past."""
+    if seen.state.link.active and error_history.drops_often(seen.history, seen.now):
+        yield Condition(
+            Reason.FLAPPING,
+            f"the link dropped {error_history.FLAP_DROPS} times within "
+            f"{error_history.FLAP_WINDOW_HOURS} hours: replace the cable. It returns after "
+            f"{error_history.FLAP_RECOVERY_HOURS} steady hours, or after "
+            f"{_forget(seen.state.device.function_name)}",
+        )
+
+
+@check
+def exposure(seen: Observation) -> Iterator[Condition]:
+    present = seen.presence in (Presence.PRESENT, Presence.BLOCKED)
+    if present and (leak := holder_health.exposure(seen.state.device, seen.openers)):
+        yield leak
+
+
+@check
+def cordon(seen: Observation) -> Iterator[Condition]:
+    """A VF is cordoned with its PF, since they have one cable."""
+    device, cordons = seen.state.device, seen.node.cordons
+    if message := cordons.get(device.name) or cordons.get(device.function_name):
+        yield Condition(Reason.CORDONED, message)
+
+
+@check
+def driver(seen: Observation) -> Iterator[Condition]:
+    """The Network Operator reloads ib_core, which takes every NIC with it."""
+    if seen.node.driver_loading:
+        yield Condition(
+            Reason.DRIVER_NOT_READY,
+            "the Network Operator's driver is not ready, as this Node has the label "
+            f"{DRIVER_LABEL}=true: look at the operator's driver pod on this node",
+        )
+
+
+@check
+def reachability(seen: Observation) -> Iterator[Condition]:
+    """A VF is cut off with its PF. Probes say nothing new about a link that is down."""
+    found = seen.node.unreachable.get(seen.state.device.function_name)
+    if found and seen.state.link.active:
+        yield found
+
+
+@check
+def ledger(seen: Observation) -> Iterator[Condition]:
+    """Shared-plugin pools have no group and write no grants, so the ledger cannot fail them."""
+    if not (seen.state.offered and seen.state.group):
+        return
+    if problem := seen.node.agent.ledger_problem:
+        yield Condition(Reason.LEDGER_UNWRITABLE, problem)
+    for grant_id, devices in seen.node.agent.damaged.items():
+        if devices is None or seen.state.device.name in devices:
+            yield Condition(
+                Reason.LEDGER_DAMAGED,
+                f"it may be held by {grant_id}, whose ledger file is damaged: it is handed out "
+                "again once the agent has found that holder or seen it end",
+            )
+            return
+
+
+@check
+def pod_network(seen: Observation) -> Iterator[Condition]:
+    """Finds what would leave a new pod without the interface or the limits that its group gives."""
+    device, group, agent = seen.state.device, seen.state.group, seen.node.agent
+    if not (seen.state.offered and group) or seen.presence is not Presence.PRESENT:
+        return
+    if group.network and (why := cautions.unfit(device, group.network, shared=group.shares > 1)):
+        yield Condition(Reason.MISCONFIGURED, f"it {why}")
+    if agent.exclusive_netns and device.attributes["transport"] == "efa":
+        yield Condition(
+            Reason.MISCONFIGURED,
+            "EFA cannot enter a pod's namespace, and the RDMA netns mode is exclusive: run "
+            "`rdma system set netns shared` on the node",
+        )
+    if agent.nri_problem and (need := group.nri_need(exclusive_netns=agent.exclusive_netns)):
+        yield Condition(Reason.NRI_UNAVAILABLE, f"it needs NRI for {need}, and {agent.nri_problem}")
+
+
+def why_inactive(link: Link, device: Device | None = None) -> Condition | None:
+    """Returns None for an active port. With `device`, the cure fits that kind of device."""
     if link.state is None:
-        return UNRESPONSIVE
+        return _UNRESPONSIVE
     if link.state in (PortState.INIT, PortState.ARMED):
         state = f"port {link.port} is in {PortState(link.state).name}"
         if device and device.attributes["transport"] == "iwarp":
             message = f"{state}, as its netdev has no IPv4 address: give {device.netdev} one"
-            return Fault(Reason.LINK_DOWN, message)
-        return Fault(
+            return Condition(Reason.LINK_DOWN, message)
+        return Condition(
             Reason.NO_SUBNET_MANAGER,
             f"{state}, so no subnet manager has configured it: start one (opensm) or check the "
             "fabric's",
         )
-    if not link.active:
-        detail = f", physical state {link.physical_state}" if link.physical_state else ""
-        return Fault(
-            Reason.LINK_DOWN, f"link down on port {link.port}{detail}: {_cure(link, device)}"
-        )
-    if link.rate_gbps < min_rate_gbps:
-        return Fault(
-            Reason.SLOW_LINK,
-            f"the link runs at {link.rate_gbps:g} Gb/s, below minRateGbps {min_rate_gbps:g}: "
-            "check the cable and the switch port's speed",
-        )
-    return None
+    if link.active:
+        return None
+    detail = f", physical state {link.physical_state}" if link.physical_state else ""
+    message = f"link down on port {link.port}{detail}: {_cure(link, device)}"
+    return Condition(Reason.LINK_DOWN, message)
 
 
-def faults(state: DeviceState, baseline: Baseline, *, held: bool = False) -> list[Fault]:
-    """Returns all that one reading of a placed device shows, with the root cause first."""
-    device, link = state.device, state.link
-    fault = judge(link, state.min_rate_gbps, device)
-    if fault and not link.active:
-        idle = baseline.never_used or (
-            device.virtual and (link.switched_off or _lacks_guid(device))
-        )
-        if idle and not held and fault.reason is Reason.LINK_DOWN:
-            return [_spare(link, device)]
-        return [fault]
-    found = []
-    if link.lost:
-        cure = "check that cable and its switch port"
-        found.append(Fault(Reason.DEGRADED, f"it has lost {' and '.join(link.lost)}: {cure}"))
-    if baseline.pcie_fault:
-        cure = "reseat the card, and compare LnkSta with LnkCap in `lspci -vv`"
-        found.append(Fault(Reason.DEGRADED, f"{baseline.pcie_fault}: {cure}"))
-    if 0 < link.rate_gbps < baseline.rate_gbps and not state.min_rate_gbps and not link.lost:
-        fault = Fault(
-            Reason.SLOW_LINK,
-            f"the link runs at {link.rate_gbps:g} Gb/s, and {baseline.rate_source}: check the "
-            "cable and the switch port's speed. If it is meant, give its group a minRateGbps",
-        )
-    return [*found, fault] if fault else found
-
-
-def missing(device: Device) -> Fault:
-    return Fault(
-        Reason.MISSING,
-        "this node had it before, and it is not in /sys/class/infiniband: check dmesg and lspci. "
-        f"If it was removed on purpose, run `rdma-dra forget {device.name}` in the agent's pod",
-    )
-
-
-def with_faults(state: DeviceState, found: Iterable[Fault]) -> DeviceState:
-    """Withholds the offer for the first fault that its group does not tolerate."""
-    tolerate = state.group.tolerate if state.group else frozenset()
-    ranked = sorted(found, key=lambda f: (f.reason is not Reason.CORDONED, f.reason in tolerate))
-    if not ranked:
-        return state
-    if ranked[0].reason is Reason.CORDONED:
-        masked = with_faults(state, ranked[1:]).fault
-        return dataclasses.replace(state, fault=ranked[0], masked=masked)
-    if ranked[0].reason in tolerate:
-        return dataclasses.replace(state, tolerated=ranked[0])
-    return dataclasses.replace(state, fault=ranked[0])
+def _forget(name: str) -> str:
+    return f"`rdma-dra forget {name}` in the agent's pod"
 
 
 def _cure(link: Link, device: Device | None) -> str:
@@ -126,65 +220,3 @@ def _cure(link: Link, device: Device | None) -> str:
 def _lacks_guid(device: Device) -> bool:
     guid = str(device.attributes["nodeGUID"])
     return device.attributes["linkLayer"] == "InfiniBand" and bool(guid) and not guid.strip("0:")
-
-
-def _spare(link: Link, device: Device) -> Fault:
-    if device.virtual and (link.switched_off or _lacks_guid(device)):
-        return Fault(Reason.SPARE, f"it is an idle VF: {_cure(link, device)}")
-    return Fault(Reason.SPARE, "it is a spare port, which has never been up: connect it to use it")
-
-
-class History:
-    """History gives one device's verdicts.
-
-    A fault counts at once, and recovery after a steady spell.
-    """
-
-    def __init__(self) -> None:
-        self._link: Link | None = None
-        # A poll misses short drops and the counter saturates, so both are kept. They are not
-        # added up, because most drops show in both.
-        self._seen: deque[float] = deque(maxlen=FLAP_DROPS)
-        self._counted: deque[float] = deque(maxlen=FLAP_DROPS)
-        self._fault: Fault | None = None
-        self._steady_since: float | None = None
-        self._flapping = False
-        self.dropped = False  # The last reading showed a drop.
-
-    def observe(self, link: Link, fault: Fault | None, now: float) -> Fault | None:
-        """`fault` is what is wrong at this moment, if anything."""
-        self.dropped = dropped = self._count_drops(link, now)
-        if dropped:
-            self._flapping |= any(
-                len(drops) == FLAP_DROPS and now - drops[0] <= FLAP_WINDOW_SECONDS
-                for drops in (self._seen, self._counted)
-            )
-        if fault or dropped:
-            self._steady_since = None if fault else now
-            # Between two drops the reason stays as it was, so that a bad cable is one transition.
-            flapping = self._flapping and fault is not GONE
-            self._fault = _FLAPPING if flapping else fault or self._fault or _BOUNCED
-            if fault and not dropped and self._down_for_good(now):
-                self._fault = fault
-        elif self._steady_since is None:
-            self._steady_since = now
-        elif now - self._steady_since >= (
-            FLAP_RECOVERY_SECONDS if self._flapping else RECOVERY_SECONDS
-        ):
-            self._fault, self._flapping = None, False
-        return self._fault
-
-    def _down_for_good(self, now: float) -> bool:
-        return now - max([*self._seen, *self._counted], default=now) > FLAP_WINDOW_SECONDS
-
-    def _count_drops(self, link: Link, now: float) -> bool:
-        before, self._link = self._link, link
-        if before is None:  # an old total is no flap
-            return False
-        seen = before.active and not link.active and link.state is not None
-        pairs = zip(before.downs, link.downs, strict=False) if before.port == link.port else ()
-        rises = [new - old for old, new in pairs if old is not None and new is not None]
-        counted = max([0, *rises])  # a lower total is a reset
-        self._seen.extend([now] * seen)
-        self._counted.extend([now] * min(counted, FLAP_DROPS))
-        return seen or counted > 0

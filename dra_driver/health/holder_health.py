@@ -5,36 +5,47 @@ is what they were, so comparing it with the present device needs no record of th
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from dra_driver.health import checks
-from dra_driver.model import Device, DeviceState, Fault, Grant, GrantedDevice, Reason
+from dra_driver.model import Condition, Device, DeviceState, Grant, GrantedDevice, Reason
+
+GONE = Condition(
+    Reason.GONE,
+    "the device is gone from /sys/class/infiniband: check dmesg for a driver or PCI error",
+)
+
+# For each device node, the grants whose containers can open it, and the device that it was then.
+Openers = Mapping[str, Sequence[tuple[str, Grant]]]
 
 
-def fault(
+def failure(
     grant: Grant, granted: GrantedDevice, state: DeviceState | None, boot: str
-) -> Fault | None:
-    """Returns why this holder cannot work, which can be so although its device can."""
-    if not state or state.gone:
-        return state.trouble if state else checks.GONE
+) -> Condition | None:
+    """Returns why this holder cannot work. A holder can fail although its device is healthy."""
+    if not state:
+        return GONE
+    failed = state.conditions.affecting_pods
+    if state.gone:
+        return failed
     if is_replaced(grant, granted, state.device, boot):
         cure = "restart its containers or delete the pod" if grant.claim else "delete the pod"
         cause = "the device was reloaded, renamed or renumbered after this pod's container got it"
-        return Fault(Reason.REPLACED, f"{cause}: {cure}")
-    if granted.attachment and granted.attachment.lost and not state.trouble:
+        return Condition(Reason.REPLACED, f"{cause}: {cure}")
+    if granted.attachment and granted.attachment.lost and not failed:
         cause = "a driver reload took its interface or device from the pod"
-        return Fault(Reason.REPLACED, f"{cause}: it is put back if it can be, or delete the pod")
-    if granted.device.uverbs and not (state.device.uverbs or state.trouble or granted.device_moved):
-        return Fault(Reason.GONE, "its uverbs node left /dev/infiniband: load the ib_uverbs module")
-    return state.trouble
+        cure = "it is put back if it can be, or delete the pod"
+        return Condition(Reason.REPLACED, f"{cause}: {cure}")
+    if granted.device.uverbs and not (state.device.uverbs or failed or granted.device_moved):
+        message = "its uverbs node left /dev/infiniband: load the ib_uverbs module"
+        return Condition(Reason.GONE, message)
+    return failed
 
 
 def is_replaced(grant: Grant, granted: GrantedDevice, now: Device, boot: str) -> bool:
     return _may_run(grant, boot) and (bool(granted.stale_nodes) or _has_changed(granted, now))
 
 
-def openers(grants: Iterable[Grant], boot: str) -> dict[str, list[tuple[str, Grant]]]:
-    """Maps each device node to the grants whose containers have it, and the device that it was."""
+def openers(grants: Iterable[Grant], boot: str) -> Openers:
     found: dict[str, list[tuple[str, Grant]]] = {}
     for grant in (each for each in grants if _may_run(each, boot)):
         for granted in (each for each in grant.holdings if not each.admin):
@@ -43,12 +54,12 @@ def openers(grants: Iterable[Grant], boot: str) -> dict[str, list[tuple[str, Gra
     return found
 
 
-def exposure(device: Device, found: dict[str, list[tuple[str, Grant]]]) -> Fault | None:
-    """Returns a fault if a container that holds another device can open this one."""
+def exposure(device: Device, found: Openers) -> Condition | None:
+    """Returns Exposed if a container that holds another device can open this one."""
     for path in _nodes(device, management=True):
         for name, grant in found.get(path, ()):
             if name != device.name:
-                return Fault(
+                return Condition(
                     Reason.EXPOSED,
                     f"after a driver reload, {grant.holder} can open it through {path}, which was "
                     f"{name}'s: restart or delete that pod",
@@ -57,7 +68,7 @@ def exposure(device: Device, found: dict[str, list[tuple[str, Grant]]]) -> Fault
 
 
 def brought_up_to_date(granted: GrantedDevice, now: Device) -> GrantedDevice:
-    """Gives the holding the present device, and remembers the nodes that it had as stale."""
+    """Records the present device in the grant, and remembers its earlier nodes as stale."""
     if not _has_changed(granted, now):
         return granted
     stale = sorted({*granted.stale_nodes, *_nodes(granted.device, granted.management)})

@@ -1,4 +1,4 @@
-"""Places every device of a node: its role, its rail, its GPU, its group, and who its peers are."""
+"""Classifies every device of a node: its role, its rail, its GPU, its group, and its peers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,19 +17,19 @@ class Baseline(NamedTuple):
     """Baseline is what its past and its peers lead us to expect of a device."""
 
     rate_gbps: float = 0
-    rate_source: str = ""  # This finishes the sentence "the link runs at 200 Gb/s, and ...".
+    rate_source: str = ""  # The end of the sentence "the link runs at 200 Gb/s, and ...".
     pcie_fault: str = ""
     never_used: bool = False  # It is a front-end port that has never been up.
 
 
 class Classified(NamedTuple):
-    """Classified is an offer with no verdict on its health yet, and the norm to judge that by."""
+    """Classified is a device before its health checks, and the baseline that they compare with."""
 
     state: DeviceState
     baseline: Baseline
 
 
-def place(
+def classify(
     config: Config,
     readings: Sequence[Reading],
     known: NodeHistory,
@@ -42,7 +42,9 @@ def place(
     nics = {key: _nic(each, cards, known, gpus) for key, each in functions.items()}
     inferred = roles.frontend(list(nics.values()), known.gpus)
     marks = _marks(functions, inferred, gpus, leaves)
-    states = [matching.state(config, *each, marks.get(each.device.function)) for each in readings]
+    states = [
+        matching.classify(config, *each, marks.get(each.device.function)) for each in readings
+    ]
     # The inferred values choose the group. A group's own role then moves the rails and the GPUs.
     chosen = {o.device.function: o.group.role for o in states if o.group and o.group.role}
     frontend = {

@@ -1,23 +1,15 @@
 """What a node remembers of its NICs across restarts and reboots. docs/ledger.md has the format.
 
-It holds facts and no verdicts, so a better rule in a later release applies to old memories too.
+It holds facts and no conclusions, so a better rule in a later release applies to old files too.
 """
 
-import json
-import logging
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from dra_driver.host import pci
 from dra_driver.host.discovery import Reading
-from dra_driver.model import ATTRIBUTES, DRIVER, Device, DeviceNode, Value
-from dra_driver.runtime.exhaustion import raise_if_ours
+from dra_driver.model import ATTRIBUTES, Device, DeviceNode, Value
 
-log = logging.getLogger(__name__)
-
-FILE_NAME = "nics.json"
-VERSION = 1
 SAME_SWITCH = 3  # Two paths then share the root, a root port and a switch's upstream port.
 
 
@@ -39,7 +31,7 @@ class NicHistory:
 
     @property
     def is_expected(self) -> bool:
-        """Returns whether its absence is news. A software device is removed only on purpose."""
+        """Returns whether its absence is a fault. A software device is removed only on purpose."""
         return self.usable and bool(self.pci_path)
 
     def device(self, name: str) -> Device:
@@ -61,7 +53,7 @@ class NodeHistory:
 
     host: str = ""
     records: dict[str, NicHistory] = field(default_factory=dict)
-    gpus: int = 0  # This is the most that the node has had.
+    gpus: int = 0  # The most GPUs that the node has had.
 
     def used_ports(self) -> dict[str, Collection[int]]:
         return {name: record.used_ports for name, record in self.records.items()}
@@ -91,9 +83,6 @@ class NodeHistory:
                 record.uplink = bool(device.attributes["defaultRoute"])
             record.beside_gpu |= is_beside_gpu(device, gpus)
 
-    def encode(self) -> bytes:
-        return json.dumps({"version": VERSION, **vars(self)}, default=vars, sort_keys=True).encode()
-
     def _drop_predecessor(self, new: Device, present: Collection[str]) -> None:
         """A card that moves, or a VM that lands on other hardware, gets a new address."""
         absent = [name for name in self.records if name not in present]
@@ -105,40 +94,5 @@ class NodeHistory:
                     return
 
 
-def path_in(kubelet_dir: Path) -> Path:
-    return kubelet_dir / "plugins" / DRIVER / FILE_NAME
-
-
 def is_beside_gpu(device: Device, gpus: Iterable[pci.Gpu]) -> bool:
     return any(pci.shared_hops(device.pci_path, gpu.function.path) >= SAME_SWITCH for gpu in gpus)
-
-
-def load(path: Path, host: str | None = None) -> NodeHistory:
-    """Starts afresh if the file is absent or damaged, or is another host's."""
-    try:
-        document = json.loads(path.read_bytes())
-        if document["version"] != VERSION:
-            raise ValueError(f"it has format version {document['version']}, not {VERSION}")
-        records = {name: _record(fields) for name, fields in document["records"].items()}
-        memory = NodeHistory(str(document["host"]), records, int(document["gpus"]))
-    except (FileNotFoundError, PermissionError):
-        return NodeHistory(host or "")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise_if_ours(error)
-        log.warning("cannot read %s (%s), so the node's NICs are learned anew", path, error)
-        return NodeHistory(host or "")
-    return memory if host in (None, memory.host) else NodeHistory(host or "")
-
-
-def _record(fields: dict[str, object]) -> NicHistory:
-    record = NicHistory()
-    for name, default in asdict(record).items():
-        value = fields.get(name, default)
-        if not isinstance(value, int | float if name == "best_rate_gbps" else type(default)):
-            raise TypeError(f"{name} has the wrong type")
-        setattr(record, name, value)
-    record.drops = [float(at) for at in record.drops]
-    record.used_ports = [int(port) for port in record.used_ports]
-    for counter, rises in record.errors.items():
-        record.errors[counter] = [[float(at), float(rise)] for at, rise in rises]
-    return record

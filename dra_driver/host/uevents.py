@@ -15,11 +15,10 @@ _SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "misc", "net"
 
 def follow(host_root: Path, on_event: Callable[[], None], stop: threading.Event) -> None:
     """Listens, and tries ever less often if it cannot. pyudev hides whether a failure will pass."""
-    seconds = 1.0
-    listen(host_root, on_event)
+    seconds = 0.0
     while not stop.wait(seconds):
         listen(host_root, on_event)
-        seconds *= 4
+        seconds = 4 * seconds or 1
 
 
 def listen(host_root: Path, on_event: Callable[[], None]) -> None:

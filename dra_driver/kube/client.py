@@ -262,15 +262,17 @@ def backoff(ceiling: float) -> Callable[[tenacity.RetryCallState], float]:
     return wait
 
 
-def retry_forever(action: Callable[[], T], stop: threading.Event, condition: LastError) -> T | None:
-    """Repeats `action` until it raises no ApiError, which `condition` holds meanwhile.
+def retry_forever(
+    action: Callable[[], T], stop: threading.Event, last_error: LastError
+) -> T | None:
+    """Repeats `action` until it raises no ApiError, which `last_error` holds meanwhile.
 
     Returns None if `stop` came first.
     """
 
     def report(state: tenacity.RetryCallState) -> None:
         assert state.outcome
-        condition.set(str(state.outcome.exception()))
+        last_error.set(str(state.outcome.exception()))
 
     def sleep(seconds: float) -> None:
         stop.wait(seconds)
@@ -285,5 +287,5 @@ def retry_forever(action: Callable[[], T], stop: threading.Event, condition: Las
     )
     result = retrying(action)
     if not stop.is_set():
-        condition.clear()
+        last_error.clear()
     return result

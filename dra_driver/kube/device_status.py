@@ -1,12 +1,12 @@
 """A claim's `status.devices`, and the terms on which the node and the controller share it.
 
-The node writes its verdict twice, as `Ready` and as `Healthy`. While the node cannot speak for
+The node writes its status twice, as `Ready` and as `Healthy`. While the node cannot speak for
 itself the controller replaces `Ready` alone, and afterwards copies it back from `Healthy`.
 """
 
 from typing import NamedTuple
 
-from dra_driver.kube.client import CLAIMS, Client, Object
+from dra_driver.kube.client import CLAIMS, Client
 from dra_driver.kube.dra_objects import DeviceKey, DeviceStatus, ResourceClaim
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.objects import Condition
@@ -61,11 +61,6 @@ def entries(claim: ResourceClaim) -> Entries:
 def find_condition(entry: DeviceStatus | None, kind: str) -> Condition | None:
     conditions = entry.get("conditions") if entry else None
     return next((each for each in conditions or () if each["type"] == kind), None)
-
-
-def condition(entry: DeviceStatus, kind: str) -> Object:
-    """Returns the condition as plain JSON, which is empty if the entry has none of that type."""
-    return dict(find_condition(entry, kind) or {})
 
 
 def apply(

@@ -6,16 +6,15 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Mapping
 
-import tenacity
-
-from dra_driver.kube.client import EVENTS, ApiError, Client, Object, backoff
+from dra_driver.kube.client import EVENTS, ApiError, Client, Object
 from dra_driver.runtime.logs import one_line
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 2000
 _KEPT_OF_A_TOPIC = 4
-_PER_SECOND = 20
+_PAUSE_SECONDS = 0.05
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -49,7 +48,8 @@ class Recorder:
     def __init__(self, client: Client, component: str, host: str = "") -> None:
         self._client = client
         self._source = {"component": component, "host": host}
-        self._added = threading.Condition()
+        self._lock = threading.Lock()
+        self.changed = Signal()
         self._waiting: OrderedDict[Hashable, deque[Object]] = OrderedDict()
 
     def record(
@@ -64,35 +64,33 @@ class Recorder:
         """`subject` is an ObjectReference: apiVersion, kind, name, uid and any namespace.
 
         When Events come faster than they can be written, the oldest of a `topic` gives way, so
-        that the last word on it is always true.
+        that the latest Event on it is always written.
         """
         event = manifest(subject, reason, message, warning, self._source)
-        with self._added:
+        with self._lock:
             key = subject.get("uid"), reason if topic is None else topic
             self._waiting.setdefault(key, deque(maxlen=_KEPT_OF_A_TOPIC)).append(event)
             if len(self._waiting) > _BACKLOG:
                 self._waiting.popitem(last=False)
-            self._added.notify()
+        self.changed.send()
 
-    def _take(self) -> Object:
-        with self._added:
-            self._added.wait_for(lambda: self._waiting)
-            key, events = self._waiting.popitem(last=False)
-            event = events.popleft()
+    def write_next(self) -> float | None:
+        """Writes one Event, and returns the pause before the next. Raises if a retry may help."""
+        with self._lock:
+            if not self._waiting:
+                return None
+            key, events = next(iter(self._waiting.items()))
+            event = events[0]
+        try:
+            self._client.create(EVENTS, event)
+        except ApiError as error:
+            if error.transient:
+                raise
+            log.warning("dropped the Event %r: %s", event["message"], error)
+        with self._lock:
+            if events[0] is event:  # Otherwise newer Events have already pushed it out.
+                events.popleft()
+            self._waiting.pop(key, None)
             if events:
                 self._waiting[key] = events
-            return event
-
-    def run(self, stop: threading.Event) -> None:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda e: isinstance(e, ApiError) and e.transient),
-            wait=backoff(15),
-            stop=tenacity.stop_after_delay(600),
-            reraise=True,
-        )
-        while not stop.wait(1 / _PER_SECOND):
-            event = self._take()
-            try:
-                retrying(self._client.create, EVENTS, event)
-            except ApiError as error:
-                log.warning("dropped the Event %r: %s", event["message"], error)
+        return _PAUSE_SECONDS

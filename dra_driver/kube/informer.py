@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 S = TypeVar("S", bound=Stored)
 Key = tuple[str, str]  # namespace and name
+Listener = Callable[[Key, T | None, T | None], None]
 
 _WATCH_SECONDS = (300, 600)  # spread, so that a cluster's watches do not renew together
 _STEADY_SECONDS = 1.0
@@ -27,7 +28,8 @@ _STEADY_SECONDS = 1.0
 class Informer(Generic[T]):
     """Informer keeps `digest(object)` for each object, and nothing for one whose digest is None.
 
-    `on_change(key, old, new)` runs on the informer's thread whenever a digest changes.
+    Whenever a digest changes, `on_change(key, old, new)` and then each later listener runs on the
+    informer's thread.
     """
 
     def __init__(
@@ -35,23 +37,27 @@ class Informer(Generic[T]):
         client: Client,
         resource: Resource[S],
         digest: Callable[[S], T | None],
-        on_change: Callable[[Key, T | None, T | None], None] = lambda *_: None,
+        on_change: Listener[T] = lambda *_: None,
         *,
         namespace: str = "",
         **selectors: str,
     ) -> None:
+        self.name = resource.plural
         self.synced = threading.Event()  # set after the first list
         self.current = False  # false while the copy may be behind
-        self.condition = LastError(log, f"watching {resource.plural} again")
+        self.last_error = LastError(log, f"watching {resource.plural} again")
         self.on_list: Callable[[], None] = lambda: None
         self._client = client
         self._resource: Resource[Any] = resource
         self._digest: Callable[[Any], T | None] = digest
-        self._on_change = on_change
+        self._listeners = [on_change]
         self._namespace = namespace
         self._selectors = selectors
         self._items: dict[Key, T] = {}
         self._version = ""
+
+    def listen(self, listener: Listener[T]) -> None:
+        self._listeners.append(listener)
 
     def get(self, key: Key) -> T | None:
         return self._items.get(key)
@@ -61,7 +67,7 @@ class Informer(Generic[T]):
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            retry_forever(lambda: self._follow(stop), stop, self.condition)
+            retry_forever(lambda: self._follow(stop), stop, self.last_error)
 
     def _follow(self, stop: threading.Event) -> None:
         """Returns if the watch held for a while, which resets the back-off."""
@@ -94,7 +100,7 @@ class Informer(Generic[T]):
         self._version = page["metadata"]["resourceVersion"]
         self.current = True
         self.synced.set()
-        self.condition.clear()
+        self.last_error.clear()
         self.on_list()
 
     def _watch(self, stop: threading.Event) -> None:
@@ -126,7 +132,8 @@ class Informer(Generic[T]):
             del self._items[key]
         else:
             self._items[key] = new
-        self._on_change(key, old, new)
+        for listener in self._listeners:
+            listener(key, old, new)
 
 
 def _key(item: Stored) -> Key:
@@ -147,7 +154,7 @@ class OptionalInformer(Generic[T]):
         **selectors: str,
     ) -> None:
         self.settled = threading.Event()  # It has listed the kind, or has found it absent.
-        self.listeners: list[Callable[[Key, T | None, T | None], None]] = []
+        self.listeners: list[Listener[T]] = []
         self._client = client
         self._versions: Sequence[Resource[Any]] = versions
         self._digest: Callable[[Any], T | None] = digest

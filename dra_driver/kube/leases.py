@@ -23,7 +23,7 @@ class Elector:
     def __init__(
         self, client: Client, *, namespace: str, name: str, identity: str, seconds: int
     ) -> None:
-        self.condition = LastError(
+        self.last_error = LastError(
             log, "the Lease can be reached again", initially="the Lease has not been read yet"
         )
         self._client = client
@@ -64,12 +64,12 @@ class Elector:
         started = time.monotonic()
         try:
             held = self._take()
-            self.condition.clear()
+            self.last_error.clear()
         except ApiError as error:
             held = False
             if error.status != HTTPStatus.CONFLICT:  # which only means that a rival was quicker
                 cure = "" if error.transient else ". Check --namespace and the controller's Role"
-                self.condition.set(f"cannot use the Lease: {error}{cure}")
+                self.last_error.set(f"cannot use the Lease: {error}{cure}")
         return max(0, started + self._seconds * _GIVE_UP_AFTER - time.monotonic()) if held else 0
 
     def _take(self) -> bool:

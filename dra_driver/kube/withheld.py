@@ -1,36 +1,35 @@
-"""The annotation in which a slice lists the devices that cannot be claimed now, and why.
+"""The annotation in which a slice gives its devices' conditions and extended-resource holders.
 
-The agent writes it, and the controller and `status` read it. They may be of different releases, so
-`reason` only ever has a value that the first release knows: that release drops the whole annotation
-when it meets another. A later reason goes in `exactReason`.
+The agent writes it, and the controller and `status` read it. They may be of different releases.
 """
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
-from typing import NotRequired, TypedDict
+from collections.abc import Iterable
+from typing import Annotated, NotRequired
+
+from pydantic import AliasChoices, Field, TypeAdapter
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs this TypedDict.
 
 from dra_driver.kube.objects import Metadata
-from dra_driver.model import WITHHELD_ANNOTATION, Reason, Value
+from dra_driver.model import WITHHELD_ANNOTATION, Condition, Conditions, Reason, Value
+from dra_driver.runtime.logs import one_line
 
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 200 * 1024  # The API server refuses an object with 256 KiB of annotations.
-_MAX_UNITS = 1024
+# The reasons of an entry whose device has no condition.
+HELD, EXTENDED_RESOURCE_ONLY = "Held", "ExtendedResourceOnly"
 
-# Each later reason maps to the nearest one that the first release knows.
-_FIRST_RELEASE_REASON: Mapping[Reason, Reason] = {
-    Reason.DEGRADED: Reason.SLOW_LINK,
-    Reason.ERROR_RATE: Reason.FLAPPING,
-    Reason.MISSING: Reason.GONE,
-    Reason.UNREACHABLE: Reason.LINK_DOWN,
-    Reason.DRIVER_NOT_READY: Reason.RECOVERING,
-    Reason.SPARE: Reason.LINK_DOWN,
-    Reason.CORDONED: Reason.HELD,
-    Reason.EXPOSED: Reason.RECOVERING,
-    Reason.REPLACED: Reason.GONE,
-    Reason.UNAVAILABLE: Reason.UNRESPONSIVE,
-}
+
+class WrittenCondition(TypedDict):
+    """WrittenCondition is a Condition as JSON."""
+
+    # A slice that version 0.1.0 wrote can have the true reason in `exactReason`.
+    reason: Annotated[str, Field(validation_alias=AliasChoices("exactReason", "reason"))]
+    message: str
+    tolerated: NotRequired[bool]
+    reportOnly: NotRequired[bool]
 
 
 class Holder(TypedDict):
@@ -39,28 +38,43 @@ class Holder(TypedDict):
     unit: str
     resourceName: str
     pods: list[str]
-    reason: NotRequired[str]  # With `message`, this is a fault that the entry's own does not show.
+    reason: NotRequired[str]  # With `message`, a failure that only this holder has.
     message: NotRequired[str]
-    units: NotRequired[int]  # It has this many, of which only the first is named.
+    units: NotRequired[Annotated[int, Field(le=1024)]]  # How many it has. Only the first is named.
 
 
-class Entry(TypedDict):
-    """Entry describes a device that is withdrawn, tainted, or partly held outside claims."""
+class Entry(WrittenCondition):
+    """Entry describes a device that has a condition, or that claims cannot have all of."""
 
     name: str
-    reason: str
-    exactReason: NotRequired[str]
-    message: str
+    also: NotRequired[list[WrittenCondition]]  # Its conditions after the first.
     shares: int
     forClaims: bool
     attributes: dict[str, Value]
     holders: list[Holder]
 
 
-def with_reason(entry: Entry) -> Entry:
-    """Returns the entry as it is written, with a later reason moved to `exactReason`."""
-    known = _FIRST_RELEASE_REASON.get(Reason(entry["reason"]))
-    return {**entry, "reason": str(known), "exactReason": entry["reason"]} if known else entry
+_ENTRY = TypeAdapter(Entry)
+
+
+def write_condition(condition: Condition) -> WrittenCondition:
+    written = WrittenCondition(reason=str(condition.reason), message=one_line(condition.message))
+    if condition.tolerated:
+        written["tolerated"] = True
+    if not condition.tolerated and not condition.withholds:
+        written["reportOnly"] = True
+    return written
+
+
+def conditions(entry: Entry) -> Conditions:
+    if entry["reason"] in (HELD, EXTENDED_RESOURCE_ONLY):
+        return Conditions()
+    return Conditions(
+        Condition(
+            reason(c["reason"]), c["message"], c.get("tolerated", False), c.get("reportOnly", False)
+        )
+        for c in (entry, *entry.get("also", ()))
+    )
 
 
 def fit(entries: list[Entry]) -> list[Entry]:
@@ -107,30 +121,9 @@ def reason(text: str) -> Reason:
         return Reason.UNAVAILABLE
 
 
-def _entry(item: Entry) -> Entry | None:
-    """Checks the type of each field, since anyone who may write a slice may write anything here."""
+def _entry(item: object) -> Entry | None:
+    """Anyone who may write a slice may write anything here, so each entry is checked by itself."""
     try:
-        entry = Entry(
-            name=str(item["name"]),
-            reason=str(item["reason"]),
-            message=str(item.get("message", "")),
-            shares=int(item.get("shares", 1)),
-            forClaims=bool(item.get("forClaims", item["reason"] != Reason.EXTENDED_RESOURCE_ONLY)),
-            attributes=dict(item.get("attributes", {})),
-            holders=[holder for each in item.get("holders", ()) for holder in _holders(each)],
-        )
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        return _ENTRY.validate_python(item)
+    except ValueError:
         return None
-    if "exactReason" in item:
-        entry["exactReason"] = str(item["exactReason"])
-    return entry
-
-
-def _holders(item: Holder) -> list[Holder]:
-    pods = [str(pod) for pod in item["pods"]]
-    holder = Holder(
-        unit=str(item.get("unit", "")), resourceName=str(item["resourceName"]), pods=pods
-    )
-    if "reason" in item:
-        holder["reason"], holder["message"] = str(item["reason"]), str(item.get("message", ""))
-    return [holder] * min(int(item.get("units", 1)), _MAX_UNITS)

@@ -31,7 +31,7 @@ class WorkQueue(Generic[K]):
         self._lane = lane
         self.name = name
         self.retries = 0
-        self._condition = LastError(log, f"the {name} queue is moving again")
+        self._last_error = LastError(log, f"the {name} queue is moving again")
         self._changed = threading.Condition()
         self._ready: dict[K, Lane] = {}
         self._lanes: dict[int, OrderedDict[str, OrderedDict[K, None]]] = {}
@@ -66,7 +66,7 @@ class WorkQueue(Generic[K]):
             try:
                 reconcile(key)
             except ApiError as error:
-                self._condition.set(str(error))
+                self._last_error.set(str(error))
                 self._retry(key)
                 stop.wait(max(error.retry_after, 1 / _RETRIES_PER_SECOND))
             except BaseException:
@@ -74,7 +74,7 @@ class WorkQueue(Generic[K]):
                 raise
             else:
                 if self._delays.pop(key, None) and not self._delays:
-                    self._condition.clear()
+                    self._last_error.clear()
 
     def _enqueue(self, key: K) -> OrderedDict[K, None]:
         rank, tenant = lane = self._lane(key)

@@ -16,17 +16,9 @@ from dra_driver.model.attributes import (
     WITHHELD_ANNOTATION,
     Value,
 )
+from dra_driver.model.conditions import Condition, Conditions, Effect, Reason, Scope
 from dra_driver.model.config import ERRORS_PER_HOUR, Config, Group, Limits, Parameters, Pool
-from dra_driver.model.devices import (
-    Device,
-    DeviceNode,
-    DeviceState,
-    Fault,
-    Link,
-    PortState,
-    Reason,
-    device_of,
-)
+from dra_driver.model.devices import Device, DeviceNode, DeviceState, Link, PortState, device_of
 from dra_driver.model.errors import Error, UsageError
 from dra_driver.model.grants import (
     Attachment,
@@ -38,48 +30,3 @@ from dra_driver.model.grants import (
     unit_grant_id,
 )
 from dra_driver.model.network import HOST_SUBNET, HostRoute, Netdev, Network, Route
-
-__all__ = [
-    "ATTRIBUTES",
-    "COMPUTE",
-    "DRIVER",
-    "ERRORS_PER_HOUR",
-    "FRONTEND",
-    "HOST_SUBNET",
-    "LATER_ATTRIBUTES",
-    "MAX_ATTRIBUTES",
-    "MAX_ATTRIBUTE_LENGTH",
-    "NUMA_NODE",
-    "PCIE_ROOT",
-    "PCI_BUS_ID",
-    "STANDARD_ATTRIBUTES",
-    "UNHEALTHY_TAINT",
-    "WITHHELD_ANNOTATION",
-    "Attachment",
-    "Config",
-    "Device",
-    "DeviceNode",
-    "DeviceState",
-    "Error",
-    "Fault",
-    "Grant",
-    "GrantedDevice",
-    "Group",
-    "HostRoute",
-    "Limits",
-    "Link",
-    "Netdev",
-    "Network",
-    "Parameters",
-    "Pool",
-    "PortState",
-    "Reason",
-    "Ref",
-    "Route",
-    "Sandbox",
-    "UsageError",
-    "Value",
-    "claim_grant_id",
-    "device_of",
-    "unit_grant_id",
-]

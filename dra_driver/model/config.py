@@ -39,16 +39,22 @@ class Group:
     management: bool = False
     attributes: Mapping[str, Value] = field(default_factory=dict)
     network: Network | None = None
-    role: str = ""  # An empty one leaves the role to be inferred.
+    role: str = ""  # If empty, the role is inferred.
     tolerate: frozenset[str] = frozenset()
     errors_per_hour: Mapping[str, int] = field(default_factory=lambda: ERRORS_PER_HOUR)
     node_selector: Mapping[str, str] = field(default_factory=dict)
     traffic_class: int | None = None
     limits: Limits | None = None
 
-    @property
-    def needs_nri(self) -> bool:
-        return bool(self.network or self.limits or self.traffic_class is not None)
+    def nri_need(self, *, exclusive_netns: bool = False) -> str:
+        """Returns the setting for which this group's pods need NRI, or "" if there is none."""
+        needs = {
+            "its group's `network`": self.network,
+            "its group's `limits`": self.limits,
+            "its group's `trafficClass`": self.traffic_class is not None,
+            "exclusive RDMA netns mode": exclusive_netns,
+        }
+        return next(filter(needs.get, needs), "")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -67,7 +73,7 @@ class Config:
     groups: tuple[Group, ...] = ()
     pools: tuple[Pool, ...] = ()
     warnings: tuple[str, ...] = ()
-    labels: Mapping[str, str] | None = None  # These are the node's, or None if they are not known.
+    labels: Mapping[str, str] | None = None  # The node's labels, or None if they are unknown.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

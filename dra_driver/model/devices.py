@@ -1,11 +1,12 @@
-"""Devices, their links and faults, and the terms on which they are offered."""
+"""Devices, their links, and the terms on which they are offered."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from enum import IntEnum, StrEnum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 from dra_driver.model.attributes import COMPUTE, Value
+from dra_driver.model.conditions import Condition, Conditions, Reason
 from dra_driver.model.config import Group, Pool
 from dra_driver.model.stored import Stored
 
@@ -28,11 +29,11 @@ class Link:
     """Link is one reading of the port that describes a device, and of its other parts."""
 
     port: int = 1
-    state: int | None = None  # This is a PortState, or None if the file cannot be read.
-    physical_state: str = ""  # It is read only while the port is not active, as in "Polling".
+    state: int | None = None  # A PortState, or None if the file cannot be read.
+    physical_state: str = ""  # Read only while the port is not active, as in "Polling".
     rate_gbps: float = 0
-    downs: tuple[int | None, ...] = ()  # These totals of drops saturate, and can be reset.
-    lost: tuple[str, ...] = ()  # These other ports, bond members or planes are down.
+    downs: tuple[int | None, ...] = ()  # Totals of link drops. They saturate, and can be reset.
+    lost: tuple[str, ...] = ()  # Other ports, bond members or planes that are down.
     switched_off: bool = False  # Its Ethernet netdev is administratively down.
 
     @property
@@ -63,13 +64,13 @@ class Device(Stored):
     netdevs: tuple[str, ...] = ()  # of every port, bond members included
     bonded: bool = False  # `ifName` is a bond or a member of one
     pci_path: tuple[str, ...] = ()  # The root complex comes first, and the function last.
-    board: str = ""  # This tells apart the cards that are built on one chip.
-    used_ports: tuple[int, ...] = ()  # These are active, or are known to have been.
-    planes: str = ""  # This management-only sub-device has a port for each plane.
+    board: str = ""  # Tells apart the cards that are built on one chip.
+    used_ports: tuple[int, ...] = ()  # Ports that are active, or are known to have been.
+    planes: str = ""  # A management-only sub-device that has a port for each plane.
     gid_slots: int = 0
-    pcie_shortfall: str = ""  # This says how its PCIe link is narrower or slower than it can be.
+    pcie_shortfall: str = ""  # How its PCIe link is narrower or slower than it can be.
     pcie_certain: bool = False  # No slot could explain that shortfall.
-    unusable: str = ""  # This says why it can never carry RDMA between nodes.
+    unusable: str = ""  # Why it can never carry RDMA between nodes.
 
     @property
     def kernel_name(self) -> str:
@@ -131,48 +132,6 @@ class Device(Stored):
         return (*self.nodes(management=True), *self.legacy_nodes)
 
 
-class Reason(StrEnum):
-    """Reason says why a device cannot be had, in taints, Events, conditions and metrics."""
-
-    LINK_DOWN = "LinkDown"
-    NO_SUBNET_MANAGER = "NoSubnetManager"
-    SLOW_LINK = "SlowLink"
-    FLAPPING = "Flapping"
-    RECOVERING = "Recovering"
-    UNRESPONSIVE = "Unresponsive"
-    GONE = "DeviceGone"
-    DEGRADED = "Degraded"
-    ERROR_RATE = "ErrorRate"
-    MISSING = "Missing"
-    UNREACHABLE = "Unreachable"
-    DRIVER_NOT_READY = "DriverNotReady"
-    SPARE = "Spare"
-    CORDONED = "Cordoned"
-    EXPOSED = "Exposed"
-    REPLACED = "Replaced"  # Only a holder has this: its container predates a driver reload.
-    UNAVAILABLE = "Unavailable"  # A reader says this of a reason from a later release.
-    # The rest are no fault of the link.
-    HELD = "Held"
-    EXTENDED_RESOURCE_ONLY = "ExtendedResourceOnly"
-
-
-@dataclass(frozen=True, slots=True)
-class Fault:
-    """Fault is what is wrong with a device. Its message reads "cause: cure"."""
-
-    reason: Reason
-    message: str
-
-    @property
-    def adjective(self) -> str:
-        return "unhealthy" if self.alarming else "out of service"
-
-    @property
-    def alarming(self) -> bool:
-        """Returns False for a state that withholds a device, but that nobody has to mend."""
-        return self.reason not in (Reason.SPARE, Reason.CORDONED)
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
 class DeviceState:
     """DeviceState is a device together with its group and its health."""
@@ -181,33 +140,21 @@ class DeviceState:
     link: Link = Link()
     group: Group | None = None
     pools: tuple[Pool, ...] = ()
-    fault: Fault | None = None
-    refusal: str = ""  # This says why it is not offered.
-    tolerated: Fault | None = None  # This is reported, but its group does not withhold for it.
-    masked: Fault | None = None  # A cordon hides this from the operator, but not from holders.
-    role: str = COMPUTE  # Unlike the attribute, this is never left out or replaced.
+    conditions: Conditions = Conditions()
+    unavailable_reason: str = ""  # Why the config or the hardware keeps it from ever being offered.
+    role: str = COMPUTE  # Unlike the attribute, this field is never left out or replaced.
 
     @property
     def offered(self) -> bool:
-        return not self.refusal
+        return not self.unavailable_reason
 
     @property
     def gone(self) -> bool:
-        return self.trouble is not None and self.trouble.reason in (Reason.GONE, Reason.MISSING)
+        return self.conditions.find(Reason.GONE, Reason.MISSING) is not None
 
-    @property
-    def exposed(self) -> bool:
-        return self.trouble is not None and self.trouble.reason is Reason.EXPOSED
-
-    @property
-    def trouble(self) -> Fault | None:
-        """Returns what is wrong with the device for a pod that has it, which a cordon is not."""
-        return self.masked if self.fault and self.fault.reason is Reason.CORDONED else self.fault
-
-    @property
-    def alarm(self) -> Fault | None:
-        """Returns the fault that an operator should hear of, whether or not it withholds."""
-        return self.fault if self.fault and self.fault.alarming else self.tolerated
+    def with_conditions(self, found: Iterable[Condition]) -> "DeviceState":
+        conditions = Conditions.of(found, self.group.tolerate if self.group else ())
+        return self if conditions == self.conditions else replace(self, conditions=conditions)
 
     @property
     def shares(self) -> int:
@@ -216,6 +163,9 @@ class DeviceState:
     @property
     def for_claims(self) -> bool:
         return self.offered and self.group is not None and self.group.dra
+
+    def is_offered_as(self, resource_name: str) -> bool:
+        return self.offered and self.group is not None and self.group.resource_name == resource_name
 
     @property
     def management(self) -> bool:

@@ -33,7 +33,7 @@ class Sandbox(Stored):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Attachment(Stored):
-    """Attachment is a holding's presence in a sandbox.
+    """Attachment is a granted device's presence in a sandbox.
 
     It is recorded before the kernel is asked.
     """
@@ -58,7 +58,7 @@ class GrantedDevice(Stored):
     management: bool = False
     request: str = ""
     share_id: str = ""
-    admin: bool = False  # adminAccess: takes no hold, netdev or address
+    admin: bool = False  # adminAccess: takes no share, netdev or address
     parameters: Parameters = Parameters()
     network: Network | None = None
     traffic_class: int | None = None
@@ -72,6 +72,11 @@ class GrantedDevice(Stored):
     stale_nodes: tuple[str, ...] = ()
     restarted: tuple[str, ...] = ()
 
+    def lacks_address(self, owner: Ref) -> bool:
+        """Returns whether it still needs an address that is reserved for this claim or pod."""
+        owned = self.address_holder is not None and self.address_holder.uid == owner.uid
+        return bool(self.network and self.network.subnet) and not (owned or self.attachment)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Grant(Stored):
@@ -81,7 +86,7 @@ class Grant(Stored):
     claim: Ref | None = None
     resource_name: str = ""
     pods: tuple[Ref, ...] = ()
-    granted_at: float = 0  # This is a Unix time.
+    granted_at: float = 0  # A Unix time.
     boot: str = ""  # Its containers were started during this boot of the node, if that is known.
 
     @property

@@ -3,8 +3,9 @@
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from dra_driver.model import Error
+from dra_driver.runtime.signals import Signal
 from dra_driver.runtime.workers import Workers
 
 MAX_PATH_BYTES = 107
@@ -86,8 +88,10 @@ class Server:
             ) from error
 
 
-def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threading.Event]:
-    """Returns an event to wake a streaming call with, and one that says that the call has ended."""
+def wakeups(
+    context: grpc.ServicerContext, *triggers: Signal, resync: float, debounce: float = 0
+) -> Iterator[None]:
+    """Paces a streaming call as the runner paces a loop, and returns when the call has ended."""
     wake, ended = threading.Event(), threading.Event()
 
     def end() -> None:
@@ -95,8 +99,17 @@ def stream_events(context: grpc.ServicerContext) -> tuple[threading.Event, threa
         wake.set()
 
     if not context.add_callback(end):
-        end()
-    return wake, ended
+        return
+    with ExitStack() as connections:
+        for trigger in triggers:
+            connections.enter_context(trigger.connected(wake))
+        while True:
+            wake.clear()
+            if ended.is_set():
+                return
+            yield
+            if wake.wait(resync):
+                ended.wait(debounce)
 
 
 def listening(path: Path) -> bool | None:

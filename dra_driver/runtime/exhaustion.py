@@ -24,20 +24,20 @@ def is_ours(error: BaseException) -> bool:
 
 
 def raise_if_ours(error: BaseException) -> None:
-    """Keeps an `except` clause from taking our own trouble for an absent file or a dead NIC."""
+    """Keeps an `except` clause from mistaking a resource limit for an absent file or dead NIC."""
     if is_ours(error):
         raise error
 
 
 def refusal(error: BaseException) -> Error:
-    """Returns what to tell a caller of an error that is ours."""
+    """Returns what to tell a caller when the agent has hit a resource limit."""
     cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
-    return Error(f"the agent has run short ({cause}): try again, and raise its limits if it lasts")
+    return Error(f"the agent hit a resource limit ({cause}): try again, or raise its limits")
 
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """Turns our own trouble into an Error, since it is no bug and needs no traceback."""
+    """Turns a resource limit into an Error, since it is no bug and needs no traceback."""
     try:
         yield
     except Exception as error:

@@ -9,9 +9,10 @@ STAGED_SUFFIX = ".tmp"
 
 def replace(path: str, data: bytes, *, durable: bool, mode: int = 0o600) -> None:
     """With `durable`, the data is on disk before it has its name. Sync the directory after."""
-    staged = path + STAGED_SUFFIX
+    # Two agents overlap in a rolling update, and their process IDs can be the same.
+    staged = f"{path}.{os.urandom(4).hex()}{STAGED_SUFFIX}"
     try:
-        descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
             while data:
                 data = data[os.write(descriptor, data) :]

@@ -1,11 +1,11 @@
-"""Log formats, and a way to report a lasting condition once."""
+"""Log formats, and a way to log a lasting problem once."""
 
 import json
 import logging
 import re
 import time
 
-# These are the controls, line separators, marks that reorder text, and halves of UTF-16 pairs.
+# Control characters, line separators, marks that reorder text, and halves of UTF-16 pairs.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 MAX_MESSAGE = 1024
 
@@ -62,7 +62,7 @@ def configure(level: str, style: str) -> None:
 
 
 class LastError:
-    """LastError is a problem that may last. It is logged when it changes, and not at each retry."""
+    """LastError holds a problem that may last, and logs it when it changes, not at each retry."""
 
     def __init__(self, log: logging.Logger, recovery: str = "", *, initially: str = "") -> None:
         self.problem = initially
@@ -75,11 +75,15 @@ class LastError:
         """Returns the problem if there has been one for that long, and otherwise ""."""
         return self.problem if time.monotonic() - self._since >= seconds else ""
 
-    def set(self, problem: str) -> None:
+    def set(self, problem: str, *, traceback: bool = False) -> None:
+        """An empty `problem` clears the last one."""
+        if not problem:
+            self.clear()
+            return
         if not self.problem:
             self._since = time.monotonic()
         if problem != self.problem or not self._logged:
-            self._log.warning("%s", problem)
+            self._log.warning("%s", problem, exc_info=traceback)
         self.problem, self._logged = problem, True
 
     def clear(self) -> None:

@@ -16,8 +16,8 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dra_driver.agent.monitor.monitor import Snapshot
 from dra_driver.agent.monitor.scan_once import scan_once
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.publish import slices
 from dra_driver.cli import terminal
 from dra_driver.config import native

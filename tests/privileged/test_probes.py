@@ -35,7 +35,7 @@ def withheld(nodes):
         (n, name)
         for n, node in enumerate(nodes)
         for name, entry in node.withheld().items()
-        if entry.get("exactReason") == "Unreachable"
+        if entry.get("reason") == "Unreachable" and not entry.get("reportOnly")
     }
 
 
@@ -88,6 +88,10 @@ def test_report_mode_tells_and_withholds_nothing_and_each_panel_has_data(
     assert controller.metric("rdma_dra_controller_fabric_faults") == 2
     assert node.agent.metric("rdma_dra_probe_unreachable", device=RAIL0) == 1
     assert not withheld(nodes)
+    assert "Unreachable, on offer" in plugin("--unhealthy")
+    assert node.agent.metric("rdma_dra_device_healthy", device=RAIL0) == 0
+    node.container(claim := node.claim(RAIL0))
+    becomes(lambda: node.ready(claim), [("False", "Unreachable")])
     plugin("check", exits=1)
 
     queries = [query for query in panel_queries(node.name).values() if PROBES in query]
@@ -106,10 +110,10 @@ def test_a_steady_cluster_writes_nothing_and_dead_probers_blame_nobody(wire, nod
 
     def is_quiet():
         before = writes()
-        time.sleep(11)  # This outlasts every period of the loops that write.
+        time.sleep(36)  # The RdmaNode's writer looks again after 30 s, on a 5 s period.
         return writes() == before
 
-    eventually(is_quiet, "a spell with no writes")
+    eventually(is_quiet, "a spell with no writes", timeout=120)
 
     # All that the last node then knows is that nobody answers it.
     nodes[0].agent.kill()

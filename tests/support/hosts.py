@@ -22,7 +22,11 @@ def look(tree, *groups):
 
 
 def reasons(states):
-    return {name: state.fault.reason for name, state in states.items() if state.fault}
+    return {
+        name: state.conditions.blocking.reason
+        for name, state in states.items()
+        if state.conditions.blocking
+    }
 
 
 def frontend(states):

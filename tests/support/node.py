@@ -40,6 +40,18 @@ def three_nics(host):
     return host
 
 
+def http_get(address, path):
+    """The status and body, or 0 if nothing answers."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"http://{address}{path}", timeout=30) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return 0, ""
+
+
 class Service(Process):
     """An rdma-dra command that serves HTTP."""
 
@@ -61,15 +73,7 @@ class Service(Process):
         return super().kill()
 
     def http(self, path):
-        """The status and body, or 0 if nothing answers."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with opener.open(f"http://{self.address}{path}", timeout=30) as response:
-                return response.status, response.read().decode()
-        except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
-        except OSError:
-            return 0, ""
+        return http_get(self.address, path)
 
     def wait_ready(self):
         self.wait_until(lambda: self.http("/readyz")[0] == 200)

@@ -2,7 +2,7 @@
 
 import random
 
-from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.publish import slices
 from dra_driver.demo import objects
 from dra_driver.kube import withheld
@@ -12,9 +12,10 @@ from dra_driver.model import (
     NUMA_NODE,
     PCIE_ROOT,
     WITHHELD_ANNOTATION,
+    Condition,
+    Conditions,
     Device,
     DeviceState,
-    Fault,
     Group,
     Reason,
 )
@@ -72,7 +73,11 @@ def offer(number, *, group="ib", shares=1, fault=None, **attributes):
     own = {"rdmaDevice": f"mlx5_{number}", "ifName": f"{prefix}{number}", "linkLayer": layer}
     facts = {**ATTRIBUTES, **own, "group": group, "rateGbps": 400, **attributes}
     device = Device(name=f"nic{number}", attributes=facts)
-    return DeviceState(device=device, group=Group(name=group, shares=shares), fault=fault)
+    return DeviceState(
+        device=device,
+        group=Group(name=group, shares=shares),
+        conditions=Conditions([fault] if fault else []),
+    )
 
 
 def gpu(number, root, model="h100", memory="80Gi", version="550.54.15"):
@@ -144,7 +149,7 @@ class Scenario:
             **({"role": "frontend"} if self._one_in(6) else {"role": "compute", "rail": number}),
         }
         reason = self._one_in(8) and choose([Reason.LINK_DOWN, Reason.CORDONED])
-        fault = Fault(reason, "seeded") if reason else None
+        fault = Condition(reason, "seeded") if reason else None
         return offer(
             number, group=choose(["ib", "ib", "roce"]), shares=shares, fault=fault, **attributes
         )

@@ -2,6 +2,7 @@ import hypothesis
 import pytest
 
 from dra_driver.demo.hosts import HostTree
+from tests.support.agent import Rig
 
 # The same examples on every run, and no deadline: a busy machine must not fail a test.
 hypothesis.settings.register_profile(
@@ -13,3 +14,10 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture
 def tree(tmp_path):
     return HostTree(tmp_path / "host")
+
+
+@pytest.fixture
+def rig(tmp_path, tree):
+    with Rig(tmp_path) as rig:
+        rig.tree = tree
+        yield rig

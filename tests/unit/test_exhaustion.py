@@ -10,22 +10,26 @@ import sys
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import pyudev
 
 from dra_driver.agent.fabric.lldp_listener import LldpListener
-from dra_driver.agent.fabric.reconciler import FabricReconciler
-from dra_driver.agent.monitor import cordons, fabric_cache, shared_pools
+from dra_driver.agent.fabric.prober import Prober
+from dra_driver.agent.monitor import shared_pools
 from dra_driver.agent.network.interfaces import Interfaces
+from dra_driver.agent.state_files import FabricCache, StateFiles
 from dra_driver.demo.hosts import write
-from dra_driver.host import labels, lldp_socket, uevents
+from dra_driver.host import lldp_socket, uevents
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import links
 from dra_driver.kube.client import RDMA_NODES
 from dra_driver.kube.informer import OptionalInformer
 from dra_driver.model import Pool
-from dra_driver.runtime.threads import Signal, Supervisor
+from dra_driver.runtime import files
+from dra_driver.runtime.clock import Clock
+from dra_driver.runtime.runner import Runner
 
 LACK = OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
@@ -35,7 +39,7 @@ STARVED_IMPORT = """
 import json, resource, sys
 import dra_driver.agent.main
 from dra_driver.agent.network import interfaces
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.runtime.runner import Runner
 
 limits, starved = resource.getrlimit(resource.RLIMIT_NOFILE), []
 
@@ -49,9 +53,9 @@ def load():
     interfaces.preload()
 
 sys.addaudithook(starve)
-supervisor = Supervisor()
-supervisor.spawn("sandboxes", load).join()
-print(json.dumps([starved, supervisor.deaths()]))
+runner = Runner()
+runner.spawn("sandboxes", load).join()
+print(json.dumps([starved, "dra_driver.host.net.host_links" in sys.modules]))
 """
 
 
@@ -82,12 +86,6 @@ def unopenable(name):
         yield
 
 
-def deaths_after(error):
-    supervisor = Supervisor()
-    supervisor.spawn("inventory", failing_once(error)).join()
-    return supervisor.deaths()
-
-
 @pytest.mark.parametrize(
     "lack",
     [
@@ -100,20 +98,23 @@ def deaths_after(error):
     ],
     ids=repr,
 )
-def test_a_loop_outlasts_a_lack_of_means(lack):
-    assert not deaths_after(lack)
+def test_a_resource_limit_is_named_and_is_no_bug(lack, caplog):
+    Runner().spawn("monitor", failing_once(lack)).join()
+    assert "raise this process's limits" in caplog.text
+    assert "Traceback" not in caplog.text
 
 
-def test_a_library_that_is_missing_is_no_lack_of_means():
+def test_a_library_that_is_missing_is_no_resource_limit(caplog):
     missing = "libsqlite3.so.0: cannot open shared object file: No such file or directory"
-    assert deaths_after(ImportError(missing))
+    Runner().spawn("monitor", failing_once(ImportError(missing))).join()
+    assert "Traceback" in caplog.text
 
 
 def test_a_loop_outlasts_a_late_import_whose_shared_object_cannot_be_opened():
     output = subprocess.check_output([sys.executable, "-c", STARVED_IMPORT])
-    starved, deaths = json.loads(output)
+    starved, loaded = json.loads(output)
     assert starved
-    assert not deaths
+    assert loaded
 
 
 def test_uevents_are_tried_again_since_pyudev_hides_why_it_failed(tmp_path, monkeypatch):
@@ -130,22 +131,22 @@ def test_uevents_are_tried_again_since_pyudev_hides_why_it_failed(tmp_path, monk
 
 def test_a_netdev_is_listened_to_for_lldp_once_there_is_a_descriptor(tmp_path, monkeypatch):
     write(tmp_path, {"sys/class/net/eth1/ifindex": 7})
-    supervisor, opened, passes = Supervisor(), [], iter([False, False, True])
+    runner, opened, passes = Runner(), [], iter([False, False, True])
     monkeypatch.setattr(lldp_socket, "listen", failing_once(LACK, lambda _, n: opened.append(n)))
     nic = SimpleNamespace(netdev="eth1", bonded=False)
-    listener = LldpListener(tmp_path, lambda: {"nic": nic}, None)
+    listener = LldpListener(tmp_path, lambda: {"nic": nic}, None, Clock())
     stop = SimpleNamespace(wait=lambda _: bool(opened) or next(passes))
-    supervisor.spawn("lldp", lambda: listener.run(stop)).join()
+    runner.spawn("lldp", lambda: listener.run(stop)).join()
     assert opened == ["eth1"]
 
 
 def test_a_pools_netdev_is_set_up_once_there_is_a_descriptor(tmp_path, monkeypatch):
-    supervisor, raised = Supervisor(), []
+    runner, raised = Runner(), []
     monkeypatch.setattr(links, "set_up", failing_once(LACK, lambda _, name: raised.append(name)))
     monkeypatch.setattr(shared_pools, "members", lambda *_: [SimpleNamespace(netdevs=["ib0"])])
     snapshot = SimpleNamespace(config=SimpleNamespace(pools=[Pool(resource_name="rdma/a")]))
     host = Host(tmp_path)
-    supervisor.spawn("start", lambda: shared_pools.set_links_up(snapshot, host, tmp_path)).join()
+    runner.spawn("start", lambda: shared_pools.set_links_up(snapshot, host, tmp_path)).join()
     assert raised == ["ib0"]
 
 
@@ -165,28 +166,11 @@ def test_a_nic_in_a_pods_namespace_is_not_taken_for_gone(tmp_path):
         Host(tmp_path).is_away(nic)
 
 
-@pytest.mark.parametrize(
-    ("name", "load"),
-    [
-        (labels.FILE, labels.load),
-        (fabric_cache.FILE_NAME, lambda directory: fabric_cache.load(directory, "boot")),
-        (cordons.FILE_NAME, lambda path: cordons.Cordons(SimpleNamespace(listeners=[]), path)),
-    ],
-)
-def test_a_saved_file_is_not_taken_for_absent(tmp_path, name, load):
+@pytest.mark.parametrize("name", ["labels.json", "fabric.json", "cordons.json", "nics.json"])
+def test_a_saved_file_is_not_taken_for_absent(tmp_path, name):
+    (tmp_path / name).touch()
     with unopenable(name), pytest.raises(OSError, match=LACK.strerror):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize("error", [LACK, OSError(errno.ENOSPC, "No space left on device")])
-def test_a_cordon_that_could_not_be_saved_is_saved_at_the_next_news(tmp_path, monkeypatch, error):
-    watch = SimpleNamespace(listeners=[], item={"spec": {"cordons": {"nic": {"reason": "x"}}}})
-    cordons.Cordons(watch, tmp_path)
-    monkeypatch.setattr(cordons.files, "replace", failing_once(error, cordons.files.replace))
-    for tell in watch.listeners * 2:
-        tell()
-    offer = SimpleNamespace(device=SimpleNamespace(name="nic", function_name="nic"))
-    assert cordons.Cordons(SimpleNamespace(listeners=[]), tmp_path).fault(offer)
+        StateFiles(tmp_path)
 
 
 def test_a_watch_that_starts_again_keeps_its_objects_meanwhile():
@@ -202,20 +186,33 @@ def test_a_watch_that_starts_again_keeps_its_objects_meanwhile():
         watch=failing_once(MemoryError(), lambda *_: stop.set() or ()),
     )
     informer = OptionalInformer(client, [RDMA_NODES], dict, lambda: None, look_every=1)
-    Supervisor().spawn("rdma-node-watch", lambda: informer.run(stop)).join()
+    Runner().spawn("rdma-node-watch", lambda: informer.run(stop)).join()
     assert stop.is_set()
     assert all(seen[1:])
     assert informer.get(("", "n")) == item
 
 
-def test_a_fabric_loop_that_starts_again_does_not_go_back_to_what_is_saved(tmp_path, monkeypatch):
-    facts = fabric_cache.FabricFacts(tmp_path, "boot", enforce=True)
-    other = SimpleNamespace(changed=Signal(), listeners=[], poll_soon=None)
-    parts = dict.fromkeys(("client", "node", "watch", "inventory", "ledger"), other)
-    reconciler = FabricReconciler(root=tmp_path, mode="enforce", facts=facts, **parts)
-    (stop := threading.Event()).set()
-    reconciler.run(stop)
-    monkeypatch.setattr(fabric_cache.files, "replace", failing_once(LACK))
-    facts.update(newer := fabric_cache.FabricCache(off="probes are off"))
-    reconciler.run(stop)
-    assert facts.facts == newer
+def test_the_fabric_loop_does_not_go_back_to_what_is_saved(rig, monkeypatch):
+    rig.start()
+    fabric = rig.parts.files.fabric
+    rig.parts.fabric.reconcile()
+    fabric.sync()
+    fabric.set(newer := FabricCache(off="probes are off"))
+    monkeypatch.setattr(files, "replace", failing_once(LACK))
+    with pytest.raises(OSError, match=LACK.strerror):
+        fabric.sync()
+    assert fabric.load() == newer
+
+
+def test_a_pids_limit_does_not_end_the_prober(tmp_path, monkeypatch):
+    runner, prober = Runner(), Prober(tmp_path, None)
+
+    def second_try(*_, **__):
+        runner.stopping.set()
+        return Mock()
+
+    pids_limit = BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+    monkeypatch.setattr(subprocess, "Popen", failing_once(pids_limit, second_try))
+    prober._needed.set()
+    runner.spawn("prober", lambda: prober.run(runner.stopping)).join()
+    assert runner.stopping.is_set()

@@ -3,19 +3,17 @@
 import json
 import logging
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor import shared_pools
-from dra_driver.agent.monitor.monitor import RESCAN_SECONDS, Monitor
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.model import DRIVER, Device, DeviceNode, Error, Grant, Pool, claim_grant_id
 from dra_driver.runtime import exhaustion, files
 from dra_driver.runtime.logs import LastError
-from dra_driver.runtime.threads import wakeups
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ _CLAIM_DEVICE = re.compile(r"([a-z0-9-]+)_\d+_.+")
 
 
 def device_ids(grant: Grant) -> list[str]:
-    """Returns one for each holding, since containers pick by request. Pod status shows these."""
+    """Returns an ID for each device, since containers pick by request. Pod status shows them."""
     return [f"{_KIND}={name}" for name in _names(grant)]
 
 
@@ -36,22 +34,21 @@ def pool_id(pool: Pool) -> str:
 
 
 class Specs:
-    """Specs keeps this driver's specs in one directory true, and touches no other file there."""
+    """Specs keeps this driver's specs in one directory current, and touches no other file there."""
 
-    def __init__(self, directory: Path, monitor: Monitor, ledger: Ledger) -> None:
+    def __init__(self, directory: Path, *, with_pools: bool) -> None:
         self._directory = directory
-        self._monitor = monitor
-        self._ledger = ledger
+        self._with_pools = with_pools
         self._synced_for: object = None
-        self._condition = LastError(log)
+        self._last_error = LastError(log)
 
-    def write(self, grant: Grant) -> None:
+    def write(self, grant: Grant, snapshot: Snapshot) -> None:
         """Writes from today's hardware: a reboot can renumber uverbs nodes and rename devices."""
         edits = {}
         for name, granted in zip(_names(grant), grant.holdings, strict=True):
-            state = self._monitor.snapshot.states.get(granted.device.name)
+            state = snapshot.states.get(granted.device.name)
             if not state or state.gone or not state.device.uverbs:
-                self.remove(grant.id)  # its old number may now be another NIC's
+                self.remove(grant.id)  # The device's old uverbs number may now be another NIC's.
                 raise Error(
                     f"{granted.device.label} is no longer on this node, or has no uverbs node: "
                     "run `rdma-dra doctor` there, or delete the pod to get another device"
@@ -60,8 +57,8 @@ class Specs:
             edits[name] = _edits([state.device], nodes)
         self._write(grant.id, edits)
 
-    def write_pool(self, pool: Pool) -> None:
-        name, devices = _pool_name(pool), shared_pools.members(self._monitor.snapshot, pool)
+    def write_pool(self, pool: Pool, snapshot: Snapshot) -> None:
+        name, devices = _pool_name(pool), shared_pools.members(snapshot, pool)
         if devices:
             self._write(name, {name: _edits(devices, shared_pools.nodes(devices))})
         else:
@@ -71,7 +68,7 @@ class Specs:
         self._unlink(self._path(spec_id))
 
     def devices_in(self, grant_id: str) -> frozenset[str] | None:
-        """Returns the devices that a claim's spec names, as a witness for a damaged grant."""
+        """Returns the devices that a claim's spec names, which a damaged grant may hold."""
         try:
             spec = json.loads(Path(self._path(grant_id)).read_bytes())
             matches = [_CLAIM_DEVICE.fullmatch(device["name"]) for device in spec["devices"]]
@@ -79,41 +76,32 @@ class Specs:
             return None
         return frozenset(match[1] for match in matches if match) or None
 
-    def sync(self, *, with_pools: bool) -> None:
+    def sync(self, snapshot: Snapshot, ledger: Ledger) -> None:
         """Makes the directory match the ledger. The kubelet does not ask again for a lost spec."""
-        snapshot = self._monitor.snapshot
-        hardware = snapshot.config, [(o.device, o.gone) for o in snapshot.states.values()]
-        problems = []
-        with self._ledger.transaction():
-            served = snapshot.config.pools if with_pools else ()
-            for repair in self._repairs(served, rewrite=hardware != self._synced_for):
-                try:
-                    repair()
-                except Error as error:
-                    problems.append(str(error))
-        self._synced_for = None if problems else hardware
-        if problems:
-            self._condition.set(problems[0])
-        else:
-            self._condition.clear()
+        hardware = snapshot.config, [(each.device, each.gone) for each in snapshot.states.values()]
+        errors = []
+        for repair in self._repairs(snapshot, ledger, rewrite=hardware != self._synced_for):
+            try:
+                repair()
+            except Error as error:
+                errors.append(error)
+        self._synced_for = None if errors else hardware
+        # A held NIC that is gone fails every sync, so a quick retry would not help.
+        self._last_error.set(str(errors[0]) if errors else "")
 
-    def run(self, stop: threading.Event, *, with_pools: bool) -> None:
-        wake = threading.Event()
-        self._monitor.changed.connect(wake)
-        for _ in wakeups(wake, stop, every=RESCAN_SECONDS):
-            self.sync(with_pools=with_pools)
-
-    def _repairs(self, served: Iterable[Pool], *, rewrite: bool) -> Iterator[Callable[[], None]]:
+    def _repairs(
+        self, snapshot: Snapshot, ledger: Ledger, *, rewrite: bool
+    ) -> Iterator[Callable[[], None]]:
         paths = self._directory.glob(f"{_PREFIX}*")
         unwanted = {path.name.removeprefix(_PREFIX) for path in paths}
-        for grant in self._ledger.grants():
+        for grant in ledger.grants():
             if grant.claim and (rewrite or f"{grant.id}.json" not in unwanted):
-                yield partial(self.write, grant)
+                yield partial(self.write, grant, snapshot)
             unwanted.discard(f"{grant.id}.json")
-        for pool in served:
-            yield partial(self.write_pool, pool)
+        for pool in snapshot.config.pools if self._with_pools else ():
+            yield partial(self.write_pool, pool, snapshot)
             unwanted.discard(f"{_pool_name(pool)}.json")
-        for name in unwanted - {f"{grant_id}.json" for grant_id in self._ledger.doubts()}:
+        for name in unwanted - {f"{grant_id}.json" for grant_id in ledger.damaged()}:
             yield partial(self._unlink, f"{self._directory}/{_PREFIX}{name}")
 
     def _unlink(self, path: str) -> None:
@@ -129,7 +117,7 @@ class Specs:
         devices = [{"name": name, "containerEdits": each} for name, each in edits.items()]
         data = json.dumps({"cdiVersion": _VERSION, "kind": _KIND, "devices": devices}).encode()
         try:
-            try:  # not synced: the directory is a tmpfs, and is rebuilt at start
+            try:  # The write is not synced, since the directory is a tmpfs and is rebuilt at start.
                 files.replace(self._path(spec_id), data, durable=False, mode=0o644)
             except FileNotFoundError:
                 self._directory.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ class _Turn(NamedTuple):
     """_Turn is a unit, after the keys by which it waits behind the others of its spot."""
 
     frontend: bool
-    repeats: int  # This many units of its NIC come before it.
+    repeats: int  # How many units of the same NIC come before it.
     load: int
     unit: str
 
@@ -69,7 +69,7 @@ def _extend(
 ) -> tuple[tuple[int, int], list[str]]:
     """Returns the cost of a greedy choice, as its load and its distance, and then the choice."""
     taken = dict.fromkeys(queues, 0)
-    pull = dict.fromkeys(queues, 0)  # This is how close each spot is to the units chosen so far.
+    pull = dict.fromkeys(queues, 0)  # How close each spot is to the units chosen so far.
     chosen, load, distance = [], 0, 0
 
     def add(spot: _Spot, turn: _Turn) -> None:

@@ -5,8 +5,8 @@ import logging
 import select
 import socket
 import threading
-import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from dra_driver.agent.fabric.neighbours import Neighbours
 from dra_driver.fabric.topology import lldp
 from dra_driver.host import lldp_socket
 from dra_driver.model import Device
+from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
@@ -28,23 +29,24 @@ class _Socket(NamedTuple):
     handle: socket.socket | None  # None if the socket cannot be opened on this netdev.
 
 
+@dataclass
 class LldpListener:
     """LldpListener keeps a socket on each netdev, and opens it again when the netdev is new."""
 
-    def __init__(
-        self, root: Path, devices: Callable[[], Mapping[str, Device]], neighbours: Neighbours
-    ) -> None:
-        self._root = root
-        self._devices = devices
-        self._neighbours = neighbours
+    root: Path
+    devices: Callable[[], Mapping[str, Device]]
+    neighbours: Neighbours
+    clock: Clock
+
+    def __post_init__(self) -> None:
         self._sockets: dict[str, _Socket] = {}
 
     def run(self, stop: threading.Event) -> None:
         due = 0.0
         while not stop.wait(_PAUSE_SECONDS):
-            if time.monotonic() >= due:
+            if self.clock.now() >= due:
                 self._follow_netdevs()
-                due = time.monotonic() + _LOOK_SECONDS
+                due = self.clock.now() + _LOOK_SECONDS
             poller = select.poll()
             for _, handle in self._sockets.values():
                 if handle:
@@ -59,19 +61,19 @@ class LldpListener:
             # A socket raises once when its netdev goes down, and receives again when it is up.
             with contextlib.suppress(OSError):
                 if handle and (announcement := lldp.parse(handle.recv(_FRAME_BYTES))):
-                    self._neighbours.announce(name, announcement, time.monotonic())
+                    self.neighbours.announce(name, announcement, self.clock.now())
 
     def _follow_netdevs(self) -> None:
-        wanted = {name: _netdev(device) for name, device in self._devices().items()}
+        wanted = {name: _netdev(device) for name, device in self.devices().items()}
         for name in self._sockets.keys() - wanted.keys():
             self._close(name)
         for name, netdev in wanted.items():
-            identity = lldp_socket.identity(self._root, netdev) if netdev else None
+            identity = lldp_socket.identity(self.root, netdev) if netdev else None
             if name in self._sockets and self._sockets[name].identity == identity:
                 continue
             self._close(name)
             try:
-                handle = lldp_socket.listen(self._root, netdev) if identity else None
+                handle = lldp_socket.listen(self.root, netdev) if identity else None
             except OSError as error:
                 raise_if_ours(error)
                 log.info("%s: cannot listen for LLDP on %s: %s", name, netdev, error.strerror)

@@ -4,10 +4,10 @@ import logging
 import threading
 from collections.abc import Collection, Mapping
 
-from dra_driver.agent.monitor.fabric_cache import NeighbourEntry
+from dra_driver.agent.state_files import NeighbourEntry
 from dra_driver.fabric.api import Neighbour
 from dra_driver.fabric.topology.lldp import Announcement
-from dra_driver.runtime.threads import Signal
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,13 @@ class Neighbours:
             old = self.known.get(name)
             same = old and (old.neighbour.id, old.neighbour.port) == (neighbour.id, neighbour.port)
             if same or (seconds and name not in self._confirmed):
-                self._set(name, NeighbourEntry(neighbour, seconds) if seconds else None, now)
+                self._set(name, NeighbourEntry(*neighbour, seconds) if seconds else None, now)
 
     def answer(self, name: str, neighbour: Neighbour | None, now: float) -> None:
         """Records a query's result. No answer clears the entry only after a link drop."""
         with self._lock:
             if neighbour or name in self._dropped:
-                self._set(name, neighbour and NeighbourEntry(neighbour), now)
+                self._set(name, neighbour and NeighbourEntry(*neighbour), now)
 
     def expire(self, paused: Collection[str], now: float) -> None:
         """Removes old entries, except of `paused` ports, so that a dead switch can be named."""

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dra_driver.agent.ledger.store import Ledger
-from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.ledger.ledger import Ledger
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.fabric.api import CORDONED
 from dra_driver.model import COMPUTE, Device, DeviceState, Reason
 
@@ -27,8 +27,8 @@ class Port(NamedTuple):
 
     @property
     def down(self) -> bool:
-        fault = self.state.fault
-        return bool(fault and fault.alarming and not (self.state.link.active or self.busy))
+        failed = self.state.conditions.affecting_pods and self.state.conditions.alerting
+        return bool(failed and not (self.state.link.active or self.busy))
 
 
 def in_pods(ledger: Ledger, *, exclusive: bool) -> set[str]:
@@ -44,7 +44,7 @@ def in_pods(ledger: Ledger, *, exclusive: bool) -> set[str]:
     }
 
 
-def of(snapshot: Snapshot, away: Collection[str], *, reloading: bool) -> dict[str, Port]:
+def of(snapshot: Snapshot, away: Collection[str]) -> dict[str, Port]:
     functions: dict[str, list[DeviceState]] = defaultdict(list)
     for state in snapshot.states.values():
         functions[state.device.function_name].append(state)
@@ -58,7 +58,9 @@ def of(snapshot: Snapshot, away: Collection[str], *, reloading: bool) -> dict[st
         compute = offered[0].role == COMPUTE
         rail = str(offered[0].device.attributes.get("rail", rails)) if compute else ""
         rails += compute
-        busy = "its driver is being replaced" if reloading else _busy(first, away)
+        busy = (
+            "its driver is being replaced" if snapshot.node.driver_loading else _busy(first, away)
+        )
         found[name] = Port(first, rail, busy)
     return found
 
@@ -71,7 +73,7 @@ def why_unprobed(port: Port, root: Path) -> str:
         return port.busy
     if not port.state.link.active:
         return "its link is down"
-    if port.state.trouble and port.state.trouble.reason is Reason.UNRESPONSIVE:
+    if port.state.conditions.find(Reason.UNRESPONSIVE):
         return "its driver does not answer"
     if device.attributes["transport"] not in _TRANSPORTS:
         return "only InfiniBand and RoCE have the datagrams that probes use"
@@ -90,6 +92,6 @@ def are_real(root: Path, device: Device, paths: Sequence[str]) -> bool:
 
 
 def _busy(state: DeviceState, away: Collection[str]) -> str:
-    if state.fault and state.fault.reason is Reason.CORDONED:
+    if state.conditions.find(Reason.CORDONED):
         return CORDONED
     return "a pod has it in its own network namespace" if state.device.name in away else ""

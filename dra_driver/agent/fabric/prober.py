@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from dra_driver.fabric.api import PathTest
 from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, ProbeResult
 from dra_driver.runtime.logs import LastError
-from dra_driver.runtime.threads import Signal
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Prober:
         self._configs: Mapping[str, NicConfig] = {}
         self._sent: object = None
         self._latest: tuple[float, Mapping[str, ProbeResult]] | None = None
-        self._condition = LastError(log, "the prober runs again")
+        self._last_error = LastError(log, "the prober runs again")
 
     def configure(self, configs: Mapping[str, NicConfig]) -> None:
         """Never blocks. If the socket is full, the configs go after the child's next message."""
@@ -81,7 +81,7 @@ class Prober:
         latest = self._latest
         if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
             return ProbeResult(problem=_STALLED)
-        problem = self._condition.problem or "its prober is starting"
+        problem = self._last_error.problem or "its prober is starting"
         return (latest and latest[1].get(name)) or ProbeResult(problem=problem)
 
     def run(self, stop: threading.Event) -> None:
@@ -92,7 +92,7 @@ class Prober:
             ending = self._run_child(stop)
             if stop.is_set():
                 return
-            self._condition.set(f"the prober {ending}: see the agent's log")
+            self._last_error.set(f"the prober {ending}: see the agent's log")
             self._latest, self.totals = None, {}
             self.changed.send()
             lasted = time.monotonic() - started > _LAST_RETRY_SECONDS
@@ -143,7 +143,7 @@ class Prober:
             with self._lock:
                 self._flush()
             if not same:
-                self._condition.clear()
+                self._last_error.clear()
                 self.changed.send()
         return not patience
 

@@ -1,4 +1,4 @@
-"""Who holds which device, through either API: one synced file for each grant."""
+"""The ledger on disk: one synced file for each grant. Only the allocator may import this module."""
 
 import contextlib
 import fcntl
@@ -6,48 +6,34 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from dra_driver.agent.ledger import format as grant_format
-from dra_driver.model import Error, Grant, GrantedDevice, claim_grant_id, device_of, unit_grant_id
+from dra_driver.agent.ledger.ledger import DamagedGrant, Holder, Ledger
+from dra_driver.model import Error, Grant, claim_grant_id, device_of, unit_grant_id
 from dra_driver.runtime import exhaustion, files
-from dra_driver.runtime.logs import LastError
-from dra_driver.runtime.threads import Signal
+from dra_driver.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
 _STAMP_BYTES = 16
 UNREADABLE_SECONDS = 60.0  # A file that fails to read for this long counts as damaged.
-_FOLLOW_SECONDS = 2.0  # Neither the disk nor the other agent of a rolling update sends a signal.
 
 
-class Holder(NamedTuple):
-    """Holder is a holding together with its grant. It counts against the device's shares."""
+class LedgerStore(Ledger):
+    """LedgerStore adds the writes, each of which runs in a `transaction`.
 
-    grant: Grant
-    granted: GrantedDevice
-
-
-class Ledger:
-    """Ledger keeps every grant on disk. Reads take no lock, and changes go in a `transaction`.
-
-    A file that cannot be read becomes a *doubt*: it is renamed to `<id>.damaged`, and the devices
-    that it may have held are refused to others until `put` or `remove` of that id settles it.
+    A file that cannot be read is renamed to `<id>.damaged`. Its grant counts as damaged until a
+    `put` or `remove` of that ID repairs it.
     """
 
-    def __init__(self, directory: Path) -> None:
-        self.changed = Signal()
-        self.disk = LastError(log, "the ledger can be written again")
-        self.directory = directory
+    def __init__(self, directory: Path, clock: Clock) -> None:
+        super().__init__(clock)
         self._folder = str(directory / "grants")
-        self._grants: dict[str, Grant] = {}
-        self._holders: dict[str, tuple[Holder, ...]] = {}
-        self._doubts: dict[str, frozenset[str] | None] = {}
+        self._archive_folder = directory / "damaged"
         self._unread_since: dict[str, float] = {}
-        self._mutex = threading.RLock()
-        self._depth = 0
+        self._mutex = threading.Lock()
         self._owner = 0
         self._stamp: bytes | None = None
         try:
@@ -65,42 +51,11 @@ class Ledger:
     def close(self) -> None:
         os.close(self._lock)
 
-    def get(self, grant_id: str) -> Grant | None:
-        return self._grants.get(grant_id)
-
-    def grants(self) -> list[Grant]:
-        return list(self._grants.values())
-
-    def holders(self, device: str) -> tuple[Holder, ...]:
-        """Returns what counts against a device's limit, which adminAccess does not."""
-        return self._holders.get(device, ())
-
-    def held(self) -> Mapping[str, tuple[Holder, ...]]:
-        return self._holders.copy()
-
-    def doubts(self) -> Mapping[str, frozenset[str] | None]:
-        """Returns each damaged grant's id, and the devices that it may hold. None means any."""
-        return self._doubts.copy()
-
-    def unread(self) -> set[str]:
-        """Returns the doubts whose file may be whole, and is still being tried. None is settled."""
-        return set(self._unread_since)
-
-    def doubt(self, device: str, *, besides: str = "") -> str:
-        """Returns why it is unsafe to hand out `device`, or ""."""
-        for grant_id, devices in self.doubts().items():
-            if grant_id != besides and (devices is None or device in devices):
-                return (
-                    f"{device} may be held by {grant_id}, whose ledger file is damaged. "
-                    "It is handed out again once the agent has found that holder or seen it end"
-                )
-        return ""
-
-    def narrow(self, grant_id: str, devices: frozenset[str]) -> None:
+    def restrict(self, grant_id: str, devices: frozenset[str]) -> None:
+        """Notes that a damaged grant can hold only these devices."""
         with self.transaction():
-            if self._doubts.get(grant_id, devices) != devices:
-                self._doubts[grant_id] = devices
-                self.changed.send()
+            if damaged := self._damaged.get(grant_id):
+                self._damaged[grant_id] = damaged._replace(devices=devices)
 
     @property
     def in_transaction(self) -> bool:
@@ -110,39 +65,42 @@ class Ledger:
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Shuts out other threads, and the other agent of a rolling update. It can be nested."""
+        if self.in_transaction:
+            yield
+            return
         with self._mutex:
-            self._depth += 1
+            self._owner, self._busy_since = threading.get_ident(), self._clock.now()
+            health = self._disk.problem, self.damaged()
             try:
-                if self._depth == 1:
-                    self._owner = threading.get_ident()
-                    fcntl.flock(self._lock, fcntl.LOCK_EX)
-                    # Every writer changes the stamp first, so one small read shows whether our
-                    # copy is current, however many grants there are.
-                    if (stamp := os.pread(self._lock, _STAMP_BYTES, 0)) != self._stamp:
-                        self._load()
-                        self._stamp = stamp
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                self._busy_since = self._clock.now()
+                # Every writer changes the stamp first, so one small read shows whether our copy
+                # is current, however many grants there are.
+                if (stamp := os.pread(self._lock, _STAMP_BYTES, 0)) != self._stamp:
+                    self._load()
+                    self._stamp = stamp
                 yield
             finally:
-                self._depth -= 1
-                if not self._depth:
-                    self._owner = 0
-                    fcntl.flock(self._lock, fcntl.LOCK_UN)
+                self._owner, self._busy_since = 0, None
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                if health != (self._disk.problem, self._damaged):
+                    self.health_changed.send()
 
     def put(self, grant: Grant) -> None:
-        """Returns once the grant would survive a power cut. It is for callers to check limits."""
+        """Returns once the grant would survive a power cut."""
         with self._writing(grant.id):
             files.replace(self._path(grant.id), grant_format.encode(grant), durable=True)
             files.sync_directory(self._folder)
             self._index(grant.id, grant)
-            self._settle(grant.id)
+            self._repair(grant.id)
 
     def remove(self, grant_id: str) -> None:
         with self.transaction():
-            if grant_id not in self._grants and grant_id not in self._doubts:
+            if grant_id not in self._grants and grant_id not in self._damaged:
                 return
             with self._writing(grant_id):
                 files.remove(self._path(grant_id))
-                self._settle(grant_id)
+                self._repair(grant_id)
                 files.sync_directory(self._folder)
                 self._index(grant_id, None)
 
@@ -151,25 +109,18 @@ class Ledger:
         with self.transaction():
             if self._unread_since:
                 self._load()
-            if self.disk.problem or not _looks_writable(self._folder):
-                self._try_disk()
+            if self._disk.problem or not _looks_writable(self._folder):
+                self._test_disk()
 
-    def follow(self, stop: threading.Event) -> None:
-        while not stop.wait(_FOLLOW_SECONDS):
-            self.refresh()
-
-    def _try_disk(self) -> None:
-        before = self.disk.problem
-        probe = f"{self._folder}/probe{files.STAGED_SUFFIX}"
+    def _test_disk(self) -> None:
+        path = f"{self._folder}/test{files.STAGED_SUFFIX}"
         try:
-            files.replace(probe, bytes(4096), durable=True)
-            files.remove(probe)
-            self.disk.clear()
+            files.replace(path, bytes(4096), durable=True)
+            files.remove(path)
+            self._disk.clear()
         except OSError as error:
             exhaustion.raise_if_ours(error)
-            self.disk.set(self._cannot_write(error))
-        if self.disk.problem != before:
-            self.changed.send()
+            self._disk.set(self._cannot_write(error))
 
     def _cannot_write(self, error: OSError) -> str:
         return (
@@ -189,12 +140,13 @@ class Ledger:
                 os.pwrite(self._lock, self._stamp, 0)
                 yield
             except OSError as error:
-                self._stamp = None  # the change may be half made, so read the truth next time
+                self._stamp = None  # The change may be half made, so the files are read again.
                 if exhaustion.is_ours(error):
                     raise exhaustion.refusal(error) from error
-                self.disk.set(self._cannot_write(error))
-                raise Error(self.disk.problem) from error
+                self._disk.set(self._cannot_write(error))
+                raise Error(self._disk.problem) from error
             finally:
+                self._busy_since = self._clock.now()
                 self.changed.send()
 
     def _path(self, grant_id: str) -> str:
@@ -218,21 +170,23 @@ class Ledger:
 
     def _load(self) -> None:
         grants: dict[str, Grant] = {}
-        doubts: dict[str, frozenset[str] | None] = {}
+        damaged: dict[str, DamagedGrant] = {}
         for path in sorted(Path(self._folder).iterdir()):
-            if path.suffix == files.STAGED_SUFFIX:  # writers hold the lock, so its writer is dead
+            if path.suffix == files.STAGED_SUFFIX:  # Writers hold the lock, so this one's is dead.
                 with contextlib.suppress(OSError):
                     path.unlink()
             elif path.suffix == ".json" and (grant := self._read(path)):
                 grants[grant.id] = grant
             elif path.suffix in (".json", ".damaged"):
-                doubts[path.stem] = self._doubts.get(path.stem, _suspects(path.stem))
+                known = self._damaged.get(path.stem)
+                devices = known.devices if known else _devices_by_name(path.stem)
+                damaged[path.stem] = DamagedGrant(devices, path.stem in self._unread_since)
         holders: dict[str, list[Holder]] = {}
         for grant in grants.values():
             for holder in _holders_of(grant):
                 holders.setdefault(holder.granted.device.name, []).append(holder)
-        self._grants, self._doubts = grants, doubts
-        self._unread_since = {i: at for i, at in self._unread_since.items() if i in doubts}
+        self._grants, self._damaged = grants, damaged
+        self._unread_since = {i: at for i, at in self._unread_since.items() if i in damaged}
         self._holders = {device: tuple(each) for device, each in holders.items()}
         self.changed.send()
 
@@ -247,7 +201,7 @@ class Ledger:
                 return None
             self._unread_since.pop(path.stem, None)
             log.error("the ledger file %s is damaged, and is set aside: %s", path, error)
-            with contextlib.suppress(OSError):  # on a read-only disk it stays, and stays in doubt
+            with contextlib.suppress(OSError):  # On a read-only disk the file keeps its name.
                 self._archive(path.with_suffix(".damaged"))
                 path.rename(path.with_suffix(".damaged"))
             return None
@@ -256,18 +210,14 @@ class Ledger:
     def _may_yet_be_read(self, path: Path, error: OSError) -> bool:
         if path.stem not in self._unread_since:
             log.warning("cannot read %s (%s), so it is tried again", path, error.strerror)
-        since = self._unread_since.setdefault(path.stem, time.monotonic())
-        return time.monotonic() - since < UNREADABLE_SECONDS
+        since = self._unread_since.setdefault(path.stem, self._clock.now())
+        return self._clock.now() - since < UNREADABLE_SECONDS
 
-    def _settle(self, grant_id: str) -> None:
-        if grant_id in self._doubts:
+    def _repair(self, grant_id: str) -> None:
+        if grant_id in self._damaged:
             self._archive(Path(self._folder, f"{grant_id}.damaged"))
-            del self._doubts[grant_id]
-            log.info("%s is settled. Its damaged file is in %s", grant_id, self._archive_folder)
-
-    @property
-    def _archive_folder(self) -> Path:
-        return self.directory / "damaged"
+            del self._damaged[grant_id]
+            log.info("%s is repaired. Its damaged file is in %s", grant_id, self._archive_folder)
 
     def _archive(self, path: Path) -> None:
         if path.exists():
@@ -288,7 +238,8 @@ def _holders_of(grant: Grant | None) -> list[Holder]:
     return [Holder(grant, each) for each in grant.holdings if not each.admin] if grant else []
 
 
-def _suspects(grant_id: str) -> frozenset[str] | None:
+def _devices_by_name(grant_id: str) -> frozenset[str] | None:
+    """Returns the devices that a grant may hold, going by its file's name alone."""
     unit = grant_id.removeprefix(unit_grant_id(""))
     if unit != grant_id:
         return frozenset([device_of(unit)])

@@ -3,42 +3,29 @@
 import logging
 from pathlib import Path
 
-from dra_driver.agent.monitor.node_labels import NodeLabels
 from dra_driver.config import loader
 from dra_driver.config.document import ConfigError
-from dra_driver.host import labels
 from dra_driver.model import Config
 from dra_driver.runtime import files
 from dra_driver.runtime.logs import LastError
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
 
 class ConfigFile:
-    """ConfigFile raises for a bad file at start. Later one leaves the last good config in force."""
+    """ConfigFile raises for a bad file at start. A later bad edit keeps the last good config."""
 
     def __init__(self, path: Path | None, *, allow_pools: bool = True) -> None:
-        self.condition = LastError(log)
+        self.changed = Signal()
+        self.last_error = LastError(log)
         self._path = path
         self._allow_pools = allow_pools
         self._identity = path and files.identity(path)
-        self._labels: NodeLabels | None = None
-        self.config = self._as_written = self._load()
+        self.config = self._load()
         self._warn()
 
-    def follow(self, node_labels: NodeLabels) -> None:
-        """Has each `reload` from now on apply these labels too."""
-        self._labels = node_labels
-
     def reload(self) -> None:
-        self._read_again()
-        config = self._as_written
-        if self._labels and any(group.node_selector for group in config.groups):
-            config = labels.applied(config, self._labels.current())
-        if config != self.config:  # A new object, even an equal one, costs a scan of the host.
-            self.config = config
-
-    def _read_again(self) -> None:
         # The identity is that of the link's target, so it shows a ConfigMap's symlink swap.
         if not self._path or (identity := files.identity(self._path)) == self._identity:
             return
@@ -47,14 +34,15 @@ class ConfigFile:
         except ConfigError as error:
             self._identity = identity
             problems = "; ".join(error.problems)
-            self.condition.set(f"keeping the last good config, as {self._path} is bad: {problems}")
+            self.last_error.set(f"keeping the last good config, as {self._path} is bad: {problems}")
             return
         self._identity = identity
-        if config != self._as_written or self.condition.problem:
+        if config != self.config or self.last_error.problem:
             log.info("applied the new config in %s", self._path)
-            self._as_written = config
+            self.config = config
             self._warn()
-        self.condition.clear()
+            self.changed.send()
+        self.last_error.clear()
 
     def _load(self) -> Config:
         config = loader.load(self._path)
@@ -67,5 +55,5 @@ class ConfigFile:
         return config
 
     def _warn(self) -> None:
-        for warning in self._as_written.warnings:
+        for warning in self.config.warnings:
             log.warning("%s: %s", self._path, warning)

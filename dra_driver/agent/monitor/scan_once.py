@@ -1,35 +1,60 @@
-"""A host's devices as they stand this moment, for commands that look once and exit."""
+"""A host's devices and their conditions at this moment, for commands that look once and exit."""
 
+import dataclasses
 import time
 from pathlib import Path
 
-from dra_driver.health import checks, error_history
-from dra_driver.host import classification, labels, nic_history, pci
+from dra_driver.agent.monitor import conditions_socket
+from dra_driver.agent.state_files import StateFiles
+from dra_driver.health import checks
+from dra_driver.health.observation import AgentStatus, NodeFacts, Observation, Presence
+from dra_driver.host import classification, pci
 from dra_driver.host.discovery import Host, Reading
-from dra_driver.host.nic_history import NodeHistory
-from dra_driver.model import Config, DeviceState, Link
+from dra_driver.host.net import rdma_netlink
+from dra_driver.host.nic_history import NicHistory, NodeHistory
+from dra_driver.model import Config, DeviceState, Link, Scope
 
 
-def scan_once(host: Host, config: Config, memory_file: Path | None = None) -> list[DeviceState]:
-    """Without the agent's `memory_file`, one look cannot show a flap, errors or a missing NIC."""
-    if memory_file:
-        config = labels.applied(config, labels.load(memory_file.parent))
-    known = nic_history.load(memory_file, host.identity()) if memory_file else NodeHistory()
-    readings, gpus = host.discover(known.used_ports()), pci.gpus(host.sys)
-    known.learn(readings, gpus)
-    present = {reading.device.name for reading in readings}
-    absent = {name: record for name, record in known.records.items() if name not in present}
-    readings += [Reading(r.device(name), Link()) for name, r in absent.items() if r.is_expected]
-    states = []
-    for name, (state, baseline) in sorted(
-        classification.place(config, readings, known, gpus).items()
-    ):
-        if name not in absent:
-            found = [
-                *checks.faults(state, baseline),
-                *error_history.worn(state, known, time.time()),
+def scan_once(host: Host, config: Config, directory: Path | None = None) -> list[DeviceState]:
+    """Runs the agent's own checks on one reading.
+
+    With the agent's plugin `directory`, it adds what one reading cannot show: the state files'
+    history and cordons, and every condition that the running agent has.
+    """
+    history, cordons, from_agent = NodeHistory(), None, None
+    if directory:
+        files = StateFiles(directory)
+        config, history = files.with_labels(config), files.history_of(host)
+        from_agent = conditions_socket.ask(directory, host)
+        cordons = files.cordons.value if from_agent is None else None
+    readings, gpus = host.discover(history.used_ports()), pci.gpus(host.sys)
+    history.learn(readings, gpus)
+    absent = history.records.keys() - {reading.device.name for reading in readings}
+    expected = (name for name in sorted(absent) if history.records[name].is_expected)
+    readings += [Reading(history.records[name].device(name), Link()) for name in expected]
+    agent = AgentStatus(exclusive_netns=bool(rdma_netlink.exclusive(Path(host.root or "/"))))
+    facts = NodeFacts(cordons=cordons.cordons if cordons else {}, agent=agent)
+    states, classified = [], classification.classify(config, readings, history, gpus)
+    for name, (state, baseline) in sorted(classified.items()):
+        theirs = (from_agent or {}).get(name)
+        if name in absent and (
+            not state.offered or baseline.never_used or host.is_away(state.device)
+        ):
+            continue
+        seen = Observation(
+            state=state,
+            baseline=baseline,
+            presence=Presence.MISSING if name in absent else Presence.PRESENT,
+            history=history.records.get(state.device.function_name) or NicHistory(),
+            node=facts,
+            now=time.time(),
+        )
+        own = checks.run(seen)
+        if theirs is not None:  # Only the agent knows that an absent netdev is inside a pod.
+            own = [
+                each for each in own if each.rule.scope is not Scope.AGENT or state.device.netdev
             ]
-            states.append(checks.with_faults(state, found))
-        elif state.offered and not baseline.never_used and not host.is_away(state.device):
-            states.append(checks.with_faults(state, [checks.missing(state.device)]))
+        # This command may have been given another config, which decides what is tolerated.
+        found = [dataclasses.replace(each, tolerated=False) for each in theirs or ()]
+        states.append(state.with_conditions([*found, *own]))
     return states

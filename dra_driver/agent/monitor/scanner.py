@@ -5,18 +5,21 @@ second, its rate and drops at each rescan, and all else in turn, once a minute. 
 turn, and whenever its PF or its netdev changes.
 """
 
-import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from queue import SimpleQueue
 
-from dra_driver.health import checks
 from dra_driver.host import discovery, pci
 from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import Host, Reading, Scan
 from dra_driver.model import Link
+from dra_driver.runtime.clock import Clock
+from dra_driver.runtime.signals import Signal
 
 RESCAN_SECONDS = 10.0
+_UNRESPONSIVE_SECONDS = 5.0
 _TURNS = 6
 
 
@@ -26,40 +29,50 @@ class Scanner:
     Devices are known by their kernel names. `readings` is replaced whenever anything in it changes.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, clock: Clock) -> None:
+        self.requested = Signal()  # Sent when another thread has asked for a read.
         self.readings: Mapping[str, Reading] = {}
         self.gpus: list[pci.Gpu] = []
         self.watched: Collection[str] = ()
         self.used_ports: Mapping[str, Collection[int]] = {}
-        self.unread: set[str] = set()  # The first reading of these has not returned.
+        self.unread: set[str] = set()  # Devices whose first reading has not returned.
         self._host = host
+        self._clock = clock
+        # Other threads put a device here to have it read again, or None for a full rescan.
+        self._requests: SimpleQueue[str | None] = SimpleQueue()
         self._scans = BlockingReads[Reading]()
         self._polls = BlockingReads[Link]()
-        self._overdue: set[str] = set()  # The latest scan of these has not returned.
-        self._outdated: set[str] = set()  # A late scan of these began before they changed.
+        self._overdue: set[str] = set()  # Devices whose latest scan has not returned.
+        self._outdated: set[str] = set()  # Devices that changed after their late scan began.
         self._outline_at: dict[str, float] = {}  # An unread device is left out until this time.
         self._fingerprint: object = None
         self._rescan_at = 0.0
         self._turn = 0
-        self._missed: Counter[str] = Counter()  # This counts the polls in a row with no answer.
-        self._suspects: set[str] = set()
-        self._read_in_full: set[str] = set()  # The latest scan has read the links of these.
+        self._missed: Counter[str] = Counter()  # Polls in a row that got no answer.
+        self._read_in_full: set[str] = set()  # Devices whose links the latest scan has read.
         self._families: dict[str, list[str]] = {}  # A PF comes first, and its VFs follow it.
         self._families_of: object = None
 
     def rescan_soon(self) -> None:
-        self._fingerprint = None
+        """Schedules a full rescan. Any thread may call it."""
+        self._requests.put(None)
+        self.requested.send()
 
-    def suspect(self, name: str) -> bool:
-        """Has the next update read the watched device with this name or netdev, or with "" all."""
+    def poll_soon(self, name: str) -> None:
+        """Schedules a read of this device or netdev, or with "" of all. Any thread may call it."""
         readings = self.readings
-        found = [
-            each
-            for each in self.watched
-            if name in ("", each) or (each in readings and name in readings[each].device.netdevs)
-        ]
-        self._suspects.update(found)
-        return bool(found)
+        for each in self.watched:
+            if name in ("", each) or (each in readings and name in readings[each].device.netdevs):
+                self._requests.put(each)
+                self.requested.send()
+
+    def watch(self, kernel_names: set[str]) -> bool:
+        """Sets the devices to poll. Returns whether any is new, and so has just been polled."""
+        new = kernel_names.difference(self.watched, self.unread)
+        self.watched = kernel_names
+        if new:
+            self._poll(new)
+        return bool(new)
 
     def update(
         self, context: object, names: Mapping[str, str], *, everything: bool, linger: float = 0
@@ -68,14 +81,17 @@ class Scanner:
 
         `names` maps kernel names to the device names that they must keep at the first scan.
         """
+        requests = {self._requests.get() for _ in range(self._requests.qsize())}
+        if None in requests:
+            self._fingerprint = None
         fingerprint = self._host.fingerprint(), context
         changed = fingerprint != self._fingerprint
-        due = time.monotonic() >= self._rescan_at
+        due = self._clock.now() >= self._rescan_at
         before = self.readings
         if changed:
             self._outdated |= self._scans.uncollected()
         if changed or due:
-            self._fingerprint, self._rescan_at = fingerprint, time.monotonic() + RESCAN_SECONDS
+            self._fingerprint, self._rescan_at = fingerprint, self._clock.now() + RESCAN_SECONDS
             self._turn += 1
             job = self._thorough if changed else partial(self._routine, everything=everything)
             try:
@@ -83,11 +99,11 @@ class Scanner:
             except BaseException:
                 self._fingerprint = None
                 raise
-        suspects, self._suspects = self._suspects, set()
+        asked = set(filter(None, requests))
         families = self._group_families()
         stuck = {*self._missed, *(name for name in self._overdue if name in self.watched)}
         unseen = {name for name in families if due and name not in self._read_in_full}
-        moved = self.poll({*families, *suspects, *stuck}, fully=unseen | suspects)
+        moved = self._poll({*families, *asked, *stuck}, fully=unseen | asked)
         for head in () if changed else families.keys() & before.keys():
             if head in self.readings and before[head].link != self.readings[head].link:
                 moved.update(families[head])
@@ -98,7 +114,7 @@ class Scanner:
         self._read_again(outdated, names)
         self._outdated -= outdated
 
-    def poll(self, kernel_names: Iterable[str], fully: Collection[str] | None = None) -> set[str]:
+    def _poll(self, kernel_names: Iterable[str], fully: Collection[str] | None = None) -> set[str]:
         """Reads links only, and returns the devices of which more than a counter has changed.
 
         Those outside `fully` cost no more than their state, unless that has changed.
@@ -130,7 +146,7 @@ class Scanner:
         return self._polls.busy
 
     def _is_blocked(self, kernel_name: str) -> bool:
-        blocked = self._polls.blocked_for(kernel_name) > checks.UNRESPONSIVE_SECONDS
+        blocked = self._polls.blocked_for(kernel_name) > _UNRESPONSIVE_SECONDS
         # A read also takes long if this process was frozen, but it then returns by the next poll.
         return blocked and self._missed[kernel_name] > 2
 
@@ -153,7 +169,7 @@ class Scanner:
         return self._families
 
     def _unwatched_pfs(self, changed: Collection[str]) -> set[str]:
-        """A PF that is not offered is not polled, yet it stands for its VFs' cable."""
+        """A PF that is not offered is not polled, but its link state is that of its VFs' cable."""
         if not changed:
             return set()
         devices = {name: reading.device for name, reading in self.readings.items()}
@@ -177,7 +193,7 @@ class Scanner:
     def _routine(self, scan: Scan, name: str, *, everything: bool) -> Callable[[], Reading] | None:
         if name in self.unread or not (last := self.readings.get(name)):
             return self._thorough(scan, name)
-        has_turn = (hash(name) + self._turn) % _TURNS == 0
+        has_turn = (zlib.crc32(name.encode()) + self._turn) % _TURNS == 0
         if has_turn and (name in self.watched or everything):
             return partial(scan.read, name, count=name in self.watched, last=last.device)
         return partial(scan.glance, last) if has_turn or not last.device.virtual else None
@@ -196,7 +212,7 @@ class Scanner:
         }
         self._overdue = (self._overdue | jobs.keys()).intersection(scan.kernel_names) - done.keys()
         self.unread = set(scan.kernel_names) - (done.keys() | before.keys() - self.unread)
-        early = self._too_early_to_judge()
+        early = self._just_arrived()
         readings = [
             done.get(n) or before.get(n) or scan.outline(n)
             for n in scan.kernel_names
@@ -209,13 +225,13 @@ class Scanner:
         if after != before or scan.gpus != self.gpus:
             self.readings, self.gpus = after, scan.gpus
 
-    def _too_early_to_judge(self) -> set[str]:
+    def _just_arrived(self) -> set[str]:
         """Returns the unread devices that have just arrived, as a driver that loads is slow.
 
         The first scan leaves none out: it has waited for them, and a claim may hold them.
         """
-        now = time.monotonic()
-        deadline = now + checks.UNRESPONSIVE_SECONDS if self._turn > 1 else now
+        now = self._clock.now()
+        deadline = now + _UNRESPONSIVE_SECONDS if self._turn > 1 else now
         self._outline_at = {name: self._outline_at.get(name, deadline) for name in self.unread}
         return {name for name, at in self._outline_at.items() if now < at}
 

@@ -1,14 +1,14 @@
-"""Shared-plugin pools. A unit stands for all of a pool's NICs at once, and takes no hold."""
+"""Shared-plugin pools. A unit stands for all of a pool's NICs at once, and writes no grant."""
 
 import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import links
-from dra_driver.model import Device, DeviceNode, Pool, Reason
+from dra_driver.model import Device, DeviceNode, Pool
 from dra_driver.runtime.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,7 @@ def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
 
 def is_ready(snapshot: Snapshot) -> bool:
     """The Network Operator runs the shared plugin only once its driver is in place."""
-    faults = (state.fault for state in snapshot.states.values())
-    return not any(fault and fault.reason is Reason.DRIVER_NOT_READY for fault in faults)
+    return not snapshot.node.driver_loading
 
 
 def nodes(devices: Iterable[Device]) -> list[DeviceNode]:

@@ -1,4 +1,4 @@
-"""What the kernel is asked to do for one holding in one sandbox. It keeps no records.
+"""What the kernel is asked to do for one granted device in one sandbox. It keeps no records.
 
 The imports inside functions keep pyroute2 out of an agent that has no `network` to serve.
 """
@@ -11,7 +11,7 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dra_driver.config import cautions, host_subnet
+from dra_driver.config import host_subnet
 from dra_driver.host.net import netns, rdma_netlink
 from dra_driver.model import (
     HOST_SUBNET,
@@ -32,12 +32,6 @@ _SCOPE_LINK = 253
 _OUTLIVES_NAMESPACE = ("", "ipoib")  # the kernel returns these kinds of netdev, and destroys others
 
 
-def unfit(device: Device, network: Network, *, shared: bool) -> str:
-    """Returns why the device can never have this network, or ""."""
-    reason = cautions.unfit(device, network, shared=shared)
-    return reason and f"{device.label} {reason}"
-
-
 def preload() -> None:
     """Spares the first pod an import that can outlast the runtime's patience."""
     for module in ("pod_links", "moved_links", "host_links"):
@@ -45,7 +39,7 @@ def preload() -> None:
 
 
 class Interfaces:
-    """Interfaces changes the kernel for one holding.
+    """Interfaces changes the kernel for one granted device.
 
     A call that fails or is cut can be repeated.
     """

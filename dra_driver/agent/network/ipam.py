@@ -4,35 +4,27 @@ import ipaddress
 import logging
 import random
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from dra_driver.agent.allocator import gc
 from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.kube import reservations
-from dra_driver.kube.client import (
-    IP_ADDRESSES,
-    SERVICE_CIDRS,
-    ApiError,
-    Client,
-    Object,
-    retry_forever,
-)
+from dra_driver.kube.client import IP_ADDRESSES, SERVICE_CIDRS, ApiError, Client, Object
 from dra_driver.kube.reservations import Reservation
 from dra_driver.model import Error, Grant, Network, Ref, claim_grant_id
-from dra_driver.runtime.logs import LastError
-from dra_driver.runtime.threads import wakeups
+from dra_driver.runtime.clock import Clock
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
-_SERVICE_RANGE_SECONDS = 300  # how long a subnet's check against them stands
+_SERVICE_RANGE_SECONDS = 300  # A subnet is compared with the service ranges this often.
 # A random address is usually free. Only after this many conflicts is the subnet worth listing.
 _GUESSES = 3
-_PASS_SECONDS = 2.0
 _LATE_SECONDS = 70.0  # The API server gives up on a request after a minute.
 
 
@@ -64,39 +56,35 @@ class Range:
                 yield address
 
 
+@dataclass
 class Ipam:
     """Ipam reserves addresses. Dropping one from the ledger releases it, with no API server.
 
-    `run` then deletes the object, as it does one that a crash or a failed prepare left behind.
+    `release_unused` then deletes its object, and any that a crash or a failed prepare left behind.
     """
 
-    def __init__(
-        self,
-        client: Client | None,
-        node: str,
-        ledger: Ledger,
-        kubelet: Kubelet,
-        host_addresses: Callable[[], Iterable[str]] = tuple,
-    ) -> None:
-        self._host_addresses = host_addresses
-        self.wake = threading.Event()
-        self._client = client
-        self._node = node
-        self._ledger = ledger
-        self._kubelet = kubelet
+    client: Client | None
+    node: str
+    ledger: Ledger
+    kubelet: Kubelet
+    clock: Clock
+    host_addresses: Callable[[], Iterable[str]]
+
+    def __post_init__(self) -> None:
+        self.changed = Signal()
         self._lock = threading.Lock()
         self._unrecorded: Counter[str] = Counter()
         self._checked: dict[str, float] = {}
-        self._known: set[str] = set()  # addresses that may have an object
-        self._touched: set[str] = set()  # A reservation has tried these during the present pass.
+        self._known: set[str] = set()  # Addresses that may have an object.
+        self._touched: set[str] = set()  # Addresses that were tried during the present pass.
         self._spared: list[Reservation] = []
         self._audit = False
         self._unanswered: dict[str, float] = {}
 
     def audit(self) -> None:
-        """Has `run` look for objects that an earlier process left."""
+        """Has `release_unused` look for objects that an earlier process left."""
         self._audit = True
-        self.wake.set()
+        self.changed.send()
 
     @contextmanager
     def reserving(self, grant: Grant, holder: Ref) -> Iterator[Callable[[Network], str]]:
@@ -123,28 +111,23 @@ class Ipam:
             yield reserve
         except ApiError:
             with self._lock:  # A request that got no answer can still land, long after.
-                self._unanswered |= dict.fromkeys(tried, time.monotonic() + _LATE_SECONDS)
+                self._unanswered |= dict.fromkeys(tried, self.clock.now() + _LATE_SECONDS)
             raise
         finally:
             with self._lock:
                 self._unrecorded -= Counter(tried)
-                self._known.update(tried)  # even a request that timed out may have made one
-            self.wake.set()
-
-    def run(self, stop: threading.Event) -> None:
-        condition = LastError(log, "releasing addresses again")
-        for _ in wakeups(self.wake, stop, every=_PASS_SECONDS, settle=0.05):
-            retry_forever(self.release_unused, stop, condition)
+                self._known.update(tried)  # Even a request that timed out may have made one.
+            self.changed.send()
 
     def release_unused(self) -> None:
         """Asks nothing of the API server unless an address was released. Raises ApiError."""
         with self._lock:
-            held, now = set(self._held()), time.monotonic()
+            held, now = set(self._held()), self.clock.now()
             late = {address for address, due in self._unanswered.items() if due <= now}
             self._known |= held | late
             self._touched = set(self._unrecorded)
             released, audit = self._known - held, self._audit
-        if self._client and (audit or released or not all(map(self._present, self._spared))):
+        if self.client and (audit or released or not all(map(self._present, self._spared))):
             self._reconcile(released)
         with self._lock:
             self._known -= released - self._touched
@@ -154,8 +137,8 @@ class Ipam:
     def _reconcile(self, released: set[str]) -> None:
         """Deletes the objects that the ledger lacks, and makes again those that it has."""
         before = self._held()
-        listed = self._list(reservations.of_pods_on(self._node))
-        with self._lock:  # together, so that an address in use is in one or the other
+        listed = self._list(reservations.of_pods_on(self.node))
+        with self._lock:  # Both are read together, so an address in use is in one of them.
             held = self._held()
             unused = [
                 listed[each] for each in listed.keys() - self._unrecorded.keys() - held.keys()
@@ -176,23 +159,23 @@ class Ipam:
     def _present(self, item: Reservation) -> bool:
         """Returns whether its holder is still on this node."""
         if not item.by_claim:
-            return bool(item.holder.uid) and not gc.has_ended(self._kubelet, item.holder.uid)
+            return bool(item.holder.uid) and not gc.has_exited(self.kubelet, item.holder.uid)
         grant_id = claim_grant_id(item.holder.uid)
-        return bool(self._ledger.get(grant_id)) or grant_id in self._ledger.doubts()
+        return bool(self.ledger.get(grant_id)) or grant_id in self.ledger.damaged()
 
     @property
     def _api(self) -> Client:
-        if not self._client:
+        if not self.client:
             raise Error(
                 "a `network` with a `subnet` needs the API server, to keep addresses unique: "
                 "give the agent its service account token or --kubeconfig"
             )
-        return self._client
+        return self.client
 
     def _held(self) -> dict[str, tuple[Grant, Ref, str]]:
         return {
             granted.address.partition("/")[0]: (grant, granted.address_holder, granted.address)
-            for grant in self._ledger.grants()
+            for grant in self.ledger.grants()
             for granted in grant.holdings
             if granted.address_holder
         }
@@ -203,7 +186,7 @@ class Ipam:
 
     def _candidates(self, network: Network) -> Iterator[str]:
         # Other nodes' own addresses are objects too. This node's may not be, yet.
-        taken = {text.partition("/")[0] for text in self._host_addresses()}
+        taken = {text.partition("/")[0] for text in self.host_addresses()}
         for conflicts, address in enumerate(a for a in Range(network).walk() if a not in taken):
             yield address
             if conflicts % _GUESSES == _GUESSES - 1:
@@ -212,7 +195,7 @@ class Ipam:
     def _manifest(self, grant: Grant, holder: Ref, text: str) -> Object:
         address = ipaddress.ip_interface(text)
         reservation = Reservation(
-            address=str(address.ip), node=self._node, holder=holder, by_claim=bool(grant.claim)
+            address=str(address.ip), node=self.node, holder=holder, by_claim=bool(grant.claim)
         )
         return reservation.manifest(grant.id, str(address.network))
 
@@ -227,7 +210,7 @@ class Ipam:
 
     def _check_service_range(self, subnet: str) -> None:
         """Services' addresses are IPAddress objects too, and kube-proxy would take the traffic."""
-        if time.monotonic() < self._checked.get(subnet, 0):
+        if self.clock.now() < self._checked.get(subnet, 0):
             return
         for item in self._api.list(SERVICE_CIDRS):
             for cidr in item["spec"].get("cidrs", ()):
@@ -236,7 +219,7 @@ class Ipam:
                         f"subnet {subnet} overlaps the cluster's service range {cidr} (ServiceCIDR "
                         f"{item['metadata']['name']}): give the group's `network` another subnet"
                     )
-        self._checked[subnet] = time.monotonic() + _SERVICE_RANGE_SECONDS
+        self._checked[subnet] = self.clock.now() + _SERVICE_RANGE_SECONDS
 
 
 def _number(address: str, default: int) -> int:

@@ -2,20 +2,21 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dra_driver.agent.ledger.store import Holder, Ledger
+from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.health import holder_health
 from dra_driver.host import ports
 from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import Host
-from dra_driver.model import DeviceState, Reason, Ref
+from dra_driver.model import Conditions, DeviceState, Ref
 from dra_driver.runtime.logs import LastError
 
 PREPARE_SECONDS = Histogram(
@@ -42,7 +43,7 @@ _TRAFFIC_ALIASES = {
     "receive_packets": ("rx_pkts", "rcvd_pkts"),
 }
 _ERROR_WORDS = ("err", "discard", "drop", "downed", "out_of_", "timeout")
-# These tell of the traffic and of its peers, and so never decide a device's health.
+# Congestion and retries depend on the traffic and the peers, so no health check reads them.
 _CONGESTION_WORDS = ("cnp", "ecn", "xmit_wait", "cc_rx_ce", "slow_restart")
 _RETRY_WORDS = ("retr", "duplicate_request", "dup_req", "rnr", "seq_err", "ack_timeout")
 # Intel's driver counts each IP version apart.
@@ -54,36 +55,26 @@ _TRAFFIC_PARTS = {
 }
 
 
+@dataclass(eq=False)
 class NodeCollector(Collector):
-    """NodeCollector works out the node's metrics at each scrape.
+    """NodeCollector works out the node's metrics at each scrape. No stuck device can stall it."""
 
-    A stuck device cannot stall one.
-    """
+    host: Host
+    monitor: Monitor
+    ledger: Ledger
+    config_file: ConfigFile
+    readiness: Callable[[], Sequence[str]]
+    writers: Mapping[str, LastError]
 
-    def __init__(
-        self,
-        *,
-        host: Host,
-        monitor: Monitor,
-        ledger: Ledger,
-        config_file: ConfigFile,
-        readiness: Callable[[], Sequence[str]],
-        writers: Mapping[str, LastError] = {},
-    ) -> None:
-        self._writers = writers
-        self._host = host
-        self._monitor = monitor
-        self._ledger = ledger
-        self._config_file = config_file
-        self._readiness = readiness
+    def __post_init__(self) -> None:
         self._reads = BlockingReads[dict[tuple[int, str], int]]()
         self._scraping = threading.Lock()
 
     def describe(self) -> list[Metric]:
-        return []  # or else registering would read every counter, at start
+        return []  # Otherwise registering would read every counter at start.
 
     def collect(self) -> Iterator[Metric]:
-        states = list(self._monitor.snapshot.states.values())
+        states = list(self.monitor.snapshot.states.values())
         yield from self._agent()
         yield from self._states(states)
         yield from self._counters([state for state in states if self._is_watched(state)])
@@ -91,29 +82,28 @@ class NodeCollector(Collector):
 
     def _is_watched(self, state: DeviceState) -> bool:
         """Each read can ask the firmware, so a device that nobody may use is left alone."""
-        in_use = state.offered or self._ledger.holders(state.device.name)
-        return bool(in_use) and not state.gone and not (state.fault and not state.fault.alarming)
+        in_use = state.offered or self.ledger.holders(state.device.name)
+        resting = state.conditions and not state.conditions.alerting  # Cordoned, or a spare.
+        return bool(in_use) and not state.gone and not resting
 
-    def _is_replaced(self, holder: Holder, state: DeviceState) -> bool:
-        fault = holder_health.fault(*holder, state, self._monitor.snapshot.boot)
-        return bool(fault and fault.reason is Reason.REPLACED)
+    def _conditions(self, state: DeviceState) -> Conditions:
+        """Adds what only a holder of the device has, such as Replaced."""
+        boot, holders = self.monitor.snapshot.boot, self.ledger.holders(state.device.name)
+        failures = (holder_health.failure(*each, state, boot) for each in holders)
+        return Conditions.of([*state.conditions, *filter(None, failures)])
 
     def _agent(self) -> Iterator[Metric]:
         for name, text, value in (
-            ("ready", "1 if /readyz passes", not self._readiness()),
-            ("config_valid", "0 if the last edit was bad", not self._config_file.condition.problem),
-            (
-                "ledger_writable",
-                "0 if its disk is full or read-only",
-                not self._ledger.disk.problem,
-            ),
-            ("ledger_damaged_files", "Damaged grants not yet settled", len(self._ledger.doubts())),
+            ("ready", "1 if /readyz passes", not self.readiness()),
+            ("config_valid", "0 if the last edit was bad", not self.config_file.last_error.problem),
+            ("ledger_writable", "0 if its disk is full or read-only", not self.ledger.problem),
+            ("ledger_damaged_files", "Damaged grants not yet repaired", len(self.ledger.damaged())),
         ):
             yield GaugeMetricFamily(f"rdma_dra_{name}", text, value=value)
         text = "0 while the API server refuses or misses a write that is due"
         current = GaugeMetricFamily("rdma_dra_writes_current", text, labels=["resource"])
-        for resource, condition in self._writers.items():
-            current.add_metric([resource], not condition.problem)
+        for resource, last_error in self.writers.items():
+            current.add_metric([resource], not last_error.problem)
         yield current
 
     def _states(self, states: list[DeviceState]) -> Iterator[Metric]:
@@ -129,8 +119,9 @@ class NodeCollector(Collector):
             "rail",
         )
         offered = _gauge("offered", "1 if it is in a group or pool, and has a uverbs node")
-        healthy = _gauge("healthy", "1 if its link is fit for work")
-        fault = _gauge("fault", "What is wrong with it, even if that is tolerated", "reason")
+        healthy = _gauge("healthy", "1 if it has no condition")
+        condition = _gauge("condition", "1 for each thing that is wrong", "reason", "effect")
+        fault = _gauge("fault", "Its gravest fault, even if that is tolerated", "reason")
         port = _gauge("port_state", "1 DOWN, 2 INIT, 3 ARMED, 4 ACTIVE, 0 unknown")
         rate = _gauge("rate_bits_per_second", "Its link's rate")
         shares = _gauge("shares", "How many holders it can have")
@@ -141,21 +132,24 @@ class NodeCollector(Collector):
             place = [state.role, str(attributes.get("rail", ""))]
             info.add_metric([name, *(str(attributes[key]) for key in keys), *place], 1)
             offered.add_metric([name], state.offered)
-            healthy.add_metric([name], not state.fault)
-            if state.alarm and (state.offered or self._ledger.holders(name)):
-                fault.add_metric([name, state.alarm.reason], 1)
-            elif any(self._is_replaced(holder, state) for holder in self._ledger.holders(name)):
-                fault.add_metric([name, Reason.REPLACED], 1)
+            healthy.add_metric([name], not state.conditions)
+            if state.offered or self.ledger.holders(name):
+                found = self._conditions(state)
+                for reason, effect in {each.reason: each.effect for each in found}.items():
+                    condition.add_metric([name, reason, effect.name.lower()], 1)
+                # Alerts join this metric with the holders, so a device has at most one series.
+                if first := next((each for each in found.alerting if each.rule.affects_pods), None):
+                    fault.add_metric([name, first.reason], 1)
             port.add_metric([name], state.link.state or 0)
             rate.add_metric([name], state.link.rate_gbps * 1e9)
             shares.add_metric([name], state.shares)
-            holders.add_metric([name], len(self._ledger.holders(name)))
-        yield from (info, offered, healthy, fault, port, rate, shares, holders)
+            holders.add_metric([name], len(self.ledger.holders(name)))
+        yield from (info, offered, healthy, condition, fault, port, rate, shares, holders)
 
     def _counters(self, states: list[DeviceState]) -> Iterator[Metric]:
-        directories = {o.device.name: self._host.directory(o.device.kernel_name) for o in states}
+        directories = {o.device.name: self.host.directory(o.device.kernel_name) for o in states}
         jobs = {
-            name: partial(ports.counters, path, self._host.counters.number)
+            name: partial(ports.counters, path, self.host.counters.number)
             for name, path in directories.items()
         }
         with self._scraping:
@@ -188,7 +182,7 @@ class NodeCollector(Collector):
     def _holders(self) -> Metric:
         info = _gauge("holder_info", "Who holds it", "namespace", "pod", "claim", "resource")
         series = set()
-        for device, holders in self._ledger.held().items():
+        for device, holders in self.ledger.held().items():
             for grant, _ in holders:
                 claim = grant.claim or Ref()
                 for pod in grant.pods or [Ref(namespace=claim.namespace)]:

@@ -4,104 +4,103 @@ import dataclasses
 import hashlib
 import logging
 import threading
+from dataclasses import dataclass
 from http import HTTPStatus
 
-from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.publish import slices
 from dra_driver.agent.publish.slices import Content, Features
 from dra_driver.kube import withheld
-from dra_driver.kube.client import NODES, SLICES, ApiError, Client, Object, retry_forever
+from dra_driver.kube.client import NODES, SLICES, ApiError, Client, Object
 from dra_driver.kube.dra_objects import ResourceSlice, SliceDevice
 from dra_driver.kube.informer import Informer
 from dra_driver.model import DRIVER, WITHHELD_ANNOTATION
 from dra_driver.runtime.logs import LastError
-from dra_driver.runtime.threads import wakeups
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 0.05
-_RECHECK_SECONDS = 60.0
 
-
+@dataclass
 class SlicePublisher:
     """SlicePublisher is the one writer of this node's slices.
 
     It writes nothing while they are right.
     """
 
-    def __init__(self, client: Client, node_name: str, monitor: Monitor, ledger: Ledger) -> None:
-        self.condition = LastError(log, "the API server takes our ResourceSlices again")
-        self.published = False  # once, since start
-        self.served = True  # until the cluster is seen to lack resource.k8s.io/v1
-        self._client = client
-        self._node_name = node_name
-        self._monitor = monitor
-        self._ledger = ledger
-        self._selector = f"spec.driver={DRIVER},spec.nodeName={node_name}"
-        self._wake = threading.Event()
+    client: Client
+    node_name: str
+    monitor: Monitor
+    ledger: Ledger
+    registered: Signal
+
+    def __post_init__(self) -> None:
+        self.changed = Signal()
+        self.last_error = LastError(log, "the API server takes our ResourceSlices again")
+        self.published = False  # At least once since the start.
+        self.served = True  # Until the cluster is seen to lack resource.k8s.io/v1.
+        self._selector = f"spec.driver={DRIVER},spec.nodeName={self.node_name}"
         self._watchable = threading.Event()
         self._informer = Informer(
-            client, SLICES, _version, lambda *_: self._wake.set(), fieldSelector=self._selector
+            self.client,
+            SLICES,
+            _version,
+            lambda *_: self.changed.send(),
+            fieldSelector=self._selector,
         )
         self._features: Features | None = None
-        self._probing = LastError(log)
-        self._doubted = threading.Event()
+        self._features_unknown = LastError(log)
+        # A kubelet wipes the slices before it registers us, and the watch may not show that.
+        self._list_again = threading.Event()
+        self.registered.connect(self._list_again)
         self._owner: Object = {}
         self._generation = 0
-        self._stored: dict[str, ResourceSlice] | None = None  # as we last saw or left them
+        self._stored: dict[str, ResourceSlice] | None = None  # As last read or written.
         # What we last sent and what the server made of it. Were the two compared instead, a
         # mutating webhook would draw us into a write loop.
         self._accepted: dict[str, tuple[Content, Content]] = {}
         self._parts: slices.Parts = {}
-        self._matched: dict[str, tuple[ResourceSlice, Content]] = {}  # These compare by identity.
+        self._matched: dict[str, tuple[ResourceSlice, Content]] = {}  # A cache of `_matches`.
 
-    def publish(self, stop: threading.Event) -> None:
-        self._monitor.changed.connect(self._wake)
-        self._ledger.changed.connect(self._wake)
-        for _ in wakeups(self._wake, stop, every=_RECHECK_SECONDS, settle=_SETTLE_SECONDS):
-            if self.has_work() or self.published:
-                retry_forever(self._sync, stop, self.condition)
-                if self.served:
-                    self._watchable.set()
+    def reconcile(self) -> None:
+        if self.has_work() or self.published:
+            self._sync()
+            if self.served:
+                self._watchable.set()
 
     def watch(self, stop: threading.Event) -> None:
-        """Wakes `publish` when someone else changes a slice, as a restarting kubelet does."""
+        """Sends `changed` when someone else changes a slice, as a restarting kubelet does."""
         self._watchable.wait()
         self._informer.run(stop)
 
-    def look_again(self) -> None:
-        """Lists the slices anew. A kubelet wipes them before it registers us, watch or no watch."""
-        self._doubted.set()
-        self._wake.set()
-
     def has_work(self) -> bool:
         """A shared-plugin config offers nothing to claims, but earlier ones may still be held."""
-        only_pools = bool(self._monitor.snapshot.config.pools)
-        return not only_pools or any(grant.claim for grant in self._ledger.grants())
+        only_pools = bool(self.monitor.snapshot.config.pools)
+        return not only_pools or any(grant.claim for grant in self.ledger.grants())
 
-    def check_served(self, stop: threading.Event) -> None:
+    def check_served(self) -> None:
         """Finds out whether the cluster has slices, for a standby agent, which publishes none."""
-        retry_forever(self._existing, stop, self.condition)
+        self._existing()
 
     def _sync(self) -> None:
         existing = self._existing()
         if existing is None:
             return
-        self._stored = None  # a failed write leaves the state unknown
+        self._stored = None  # A failed write leaves the state unknown.
         self._stored = self._write(existing, self._wanted(existing))
         self.published = True
 
     def _existing(self) -> dict[str, ResourceSlice] | None:
-        if self._doubted.is_set():
-            self._doubted.clear()
+        if self._list_again.is_set():
+            self._list_again.clear()
             self._stored = None
         if self._stored is not None and self._informer.current:
             ours = {("", name): _version(item) for name, item in self._stored.items()}
             if ours == self._informer.items():
                 return self._stored
         try:
-            items = list(self._client.list(SLICES, fieldSelector=self._selector))
+            items = list(self.client.list(SLICES, fieldSelector=self._selector))
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
@@ -116,24 +115,26 @@ class SlicePublisher:
         return {item["metadata"]["name"]: item for item in items}
 
     def _wanted(self, existing: dict[str, ResourceSlice]) -> dict[str, Content]:
-        snapshot = self._monitor.snapshot
+        snapshot = self.monitor.snapshot
         if self._features is None and slices.needs_features(snapshot):
             try:
-                self._features = self._probe()
-                self._probing.clear()
+                self._features = self._detect_features()
+                self._features_unknown.clear()
             except ApiError as error:  # Withdrawing a device needs no feature, and must not wait.
-                self._probing.set(f"cannot learn whether this cluster keeps taints: {error}")
+                self._features_unknown.set(
+                    f"cannot learn whether this cluster keeps taints: {error}"
+                )
         devices = (each for item in existing.values() for each in item["spec"].get("devices") or ())
         known = Features(consumable_capacity=any("capacity" in device for device in devices))
         features = self._features or known
-        contents = slices.contents(snapshot, self._ledger.held(), features, self._parts)
+        contents = slices.contents(snapshot, self.ledger.held(), features, self._parts)
         return {self._name(n): content for n, content in enumerate(contents)}
 
-    def _probe(self) -> Features:
+    def _detect_features(self) -> Features:
         """Asks by a dry run, so that a dead link is never published as usable to find out."""
         device = slices.shared({"name": "probe", "taints": [slices.taint("Probe")]}, 2)
         body = self._body(f"{self._name(0)}-probe", Content([device]), count=1)
-        (kept,) = _content(self._client.create(SLICES, body, dryRun="All")).devices
+        (kept,) = _content(self.client.create(SLICES, body, dryRun="All")).devices
         features = Features("taints" in kept, "allowMultipleAllocations" in kept)
         log.info(
             "on this cluster unhealthy devices are %s, and shared ones are published as %s",
@@ -146,7 +147,7 @@ class SlicePublisher:
         self, existing: dict[str, ResourceSlice], wanted: dict[str, Content]
     ) -> dict[str, ResourceSlice]:
         if not self._owner or wanted.keys() - existing.keys():
-            self._owner = self._fetch_owner()  # slices also vanish when their Node is replaced
+            self._owner = self._fetch_owner()  # Slices also vanish when their Node is replaced.
         pools = [item["spec"]["pool"] for item in existing.values()]
         newest = max((pool["generation"] for pool in pools), default=0)
         whole = existing.keys() == wanted.keys() and all(
@@ -161,8 +162,8 @@ class SlicePublisher:
             self._generation, stale = max(newest, self._generation) + 1, list(wanted)
         stored = dict(existing)
         for name, item in existing.items():
-            if name not in wanted or item["spec"]["pool"]["name"] != self._node_name:
-                self._client.delete(SLICES, name, uid=stored.pop(name)["metadata"]["uid"])
+            if name not in wanted or item["spec"]["pool"]["name"] != self.node_name:
+                self.client.delete(SLICES, name, uid=stored.pop(name)["metadata"]["uid"])
         for name in stale:
             stored[name] = self._send(name, wanted[name], len(wanted), stored.get(name))
         if stale:
@@ -191,7 +192,7 @@ class SlicePublisher:
             body["metadata"]["annotations"] |= annotations
             body["metadata"] = {**old["metadata"], **body["metadata"]}
             body["spec"]["devices"] = _with_taint_times(content.devices, old)
-        reply = self._client.replace(SLICES, body) if old else self._client.create(SLICES, body)
+        reply = self.client.replace(SLICES, body) if old else self.client.create(SLICES, body)
         stored = _content(reply)
         if stored != content:
             self._accepted[name] = content, stored
@@ -199,7 +200,7 @@ class SlicePublisher:
         return reply
 
     def _note_dropped(self, sent: Content, stored: Content) -> None:
-        """A gate can be turned off after the probe."""
+        """A gate can be turned off after the dry run."""
         for key, feature in (
             ("taints", "taints"),
             ("allowMultipleAllocations", "consumable_capacity"),
@@ -208,25 +209,25 @@ class SlicePublisher:
             if self._features and uses == [True, False]:
                 log.warning("the API server no longer keeps %s, so it is not used", key)
                 self._features = dataclasses.replace(self._features, **{feature: False})
-                self._wake.set()
+                self.changed.send()
 
     def _fetch_owner(self) -> Object:
-        node = self._client.find(NODES, self._node_name)
+        node = self.client.find(NODES, self.node_name)
         if node is None:
-            message = f"there is no Node {self._node_name}: correct --node-name or NODE_NAME"
+            message = f"there is no Node {self.node_name}: correct --node-name or NODE_NAME"
             raise ApiError(HTTPStatus.NOT_FOUND, message)
-        identity = {"name": self._node_name, "uid": node["metadata"]["uid"]}
+        identity = {"name": self.node_name, "uid": node["metadata"]["uid"]}
         return {"apiVersion": "v1", "kind": "Node", **identity, "controller": True}
 
     def _name(self, index: int) -> str:
         """Returns a fixed name, so that a repeated create conflicts and lists no device twice."""
-        node = self._node_name
+        node = self.node_name
         if len(node) > 200:
             node = f"{node[:190].rstrip('.-')}-{hashlib.sha256(node.encode()).hexdigest()[:8]}"
         return f"{node}-{DRIVER}-{index:03d}"
 
     def _pool(self, generation: int, count: int) -> Object:
-        return {"name": self._node_name, "generation": generation, "resourceSliceCount": count}
+        return {"name": self.node_name, "generation": generation, "resourceSliceCount": count}
 
     def _body(self, name: str, content: Content, count: int) -> Object:
         notes = {WITHHELD_ANNOTATION: withheld.encode(content.withheld)} if content.withheld else {}
@@ -237,7 +238,7 @@ class SlicePublisher:
             "metadata": {"name": name, "annotations": notes, "ownerReferences": owners},
             "spec": {
                 "driver": DRIVER,
-                "nodeName": self._node_name,
+                "nodeName": self.node_name,
                 "pool": self._pool(self._generation, count),
                 "devices": content.devices,
             },

@@ -4,18 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dra_driver.agent.allocator import availability
-from dra_driver.agent.ledger.store import Holder
-from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.allocator.availability import CLAIMS, availability, describe_holders
+from dra_driver.agent.ledger.ledger import Holder
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import holder_health
 from dra_driver.kube import withheld
 from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
-from dra_driver.kube.withheld import Entry, fit, with_reason
-from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, DeviceState, Fault, Reason, Value
+from dra_driver.kube.withheld import Entry, fit
+from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, DeviceState, Value
 from dra_driver.runtime.logs import one_line
 
 DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
-_WITHDRAWN = (Reason.SPARE, Reason.EXPOSED)  # No toleration may get such a device.
 _SUMMARY = ("rdmaDevice", "ifName", "group", "linkLayer", "rateGbps", "role", "rail", "simulated")
 _WHEN_SET = ("pfAddress", "leafSwitch")  # `cordon` finds the VFs of a PF by the first.
 
@@ -48,7 +47,9 @@ Parts = dict[str, _Part]
 
 
 def needs_features(snapshot: Snapshot) -> bool:
-    return any(o.for_claims and (o.fault or o.shares > 1) for o in snapshot.states.values())
+    return any(
+        o.for_claims and (o.conditions.blocking or o.shares > 1) for o in snapshot.states.values()
+    )
 
 
 def contents(
@@ -73,7 +74,7 @@ def contents(
             continue
         inputs = state, holders, features, snapshot.boot
         if name not in parts or parts[name].inputs != inputs:
-            devices = list(_devices(state, holders, features))
+            devices = list(_devices(snapshot, state, holders, features))
             note = _withheld(state, holders, snapshot.boot, complete=all(devices))
             parts[name] = _Part(inputs, devices, note)
         _, devices, note = parts[name]
@@ -91,30 +92,29 @@ def contents(
 
 
 def _devices(
-    state: DeviceState, holders: Sequence[Holder], features: Features
+    snapshot: Snapshot, state: DeviceState, holders: Sequence[Holder], features: Features
 ) -> Iterator[SliceDevice | None]:
     """Returns each place that the device takes in a slice, with None where it is withdrawn."""
     if not state.for_claims:
         yield None
         return
-    fault = state.trouble or state.fault
-    listed = not fault or (features.taints and fault.reason not in _WITHDRAWN and not state.gone)
+    # Where taints are kept, a device is listed if a claim that tolerates its taint would get it.
+    available = availability(snapshot, state, holders, CLAIMS, lambda _: features.taints)
     attributes = {key: _typed(value) for key, value in state.device.attributes.items()}
     name = state.device.name
     whole = SliceDevice(name=name, attributes=attributes)
-    if state.fault:
-        whole["taints"] = [taint(state.fault.reason)]
+    if blocking := state.conditions.blocking:
+        whole["taints"] = [taint(blocking.reason)]
     if state.shares > 1 and features.consumable_capacity:
         # The scheduler subtracts the shares that it knows of. We subtract all others.
         known = sum(1 for holder in holders if holder.grant.claim and holder.granted.unit == name)
-        shares = min(state.shares, known + availability.room(state, holders))
-        yield shared(whole, shares) if listed and shares else None
+        shares = min(state.shares, known + available.room)
+        yield shared(whole, shares) if shares and not available.unavailable_reason else None
         return
-    available = availability.open_units(state, holders, "") if listed else set()
     for n, unit in enumerate(state.units):
         # Replicas with one number are on distinct NICs, which a claim can ask for by matching it.
         own = attributes | {"replica": _typed(n)} if state.shares > 1 else attributes
-        yield {**whole, "name": unit, "attributes": own} if unit in available else None
+        yield {**whole, "name": unit, "attributes": own} if unit in available.units else None
 
 
 def taint(value: str) -> Taint:
@@ -145,31 +145,32 @@ def _withheld(
 ) -> Entry | None:
     """Returns what the slice alone would hide from `rdma-dra status` and from the controller."""
     outside = [holder for holder in holders if not holder.grant.claim]
-    if state.fault:
-        fault = state.fault
+    written = [withheld.write_condition(each) for each in state.conditions]
+    if written:
+        first = written[0]
     elif not (state.offered and state.group):
-        fault = Fault(
-            Reason.HELD, f"{availability.describe(state, holders)}, and is no longer offered"
-        )
+        message = f"{describe_holders(state, holders)}, and is no longer offered"
+        first = {"reason": withheld.HELD, "message": one_line(message)}
     elif not state.for_claims:
-        fault = Fault(Reason.EXTENDED_RESOURCE_ONLY, "its group has dra: false")
+        first = {"reason": withheld.EXTENDED_RESOURCE_ONLY, "message": "its group has dra: false"}
     elif outside or not complete:
-        fault = Fault(Reason.HELD, availability.describe(state, outside or holders))
+        message = describe_holders(state, outside or holders)
+        first = {"reason": withheld.HELD, "message": one_line(message)}
     else:
         return None
     attributes = state.device.attributes
     entry: Entry = {
         "name": state.device.name,
-        "reason": str(fault.reason),
-        "message": one_line(fault.message),
+        **first,  # type: ignore[typeddict-item]  # mypy wants Entry's optional keys in it too.
         "shares": max(state.shares, len(holders)),
-        # The first release reads a cordon as Held, and would count a tainted device as free.
-        "forClaims": state.for_claims and fault.reason is not Reason.CORDONED,
+        "forClaims": state.for_claims,
         "attributes": {key: attributes[key] for key in _SUMMARY if key in attributes}
         | {key: attributes[key] for key in _WHEN_SET if attributes.get(key)},
         "holders": [_holder(each, state, boot) for each in sorted(outside, key=_unit)],
     }
-    return with_reason(entry)
+    if written[1:]:
+        entry["also"] = written[1:]
+    return entry
 
 
 def _unit(holder: Holder) -> str:
@@ -178,9 +179,7 @@ def _unit(holder: Holder) -> str:
 
 def _holder(holder: Holder, state: DeviceState, boot: str) -> withheld.Holder:
     pods = [str(pod) for pod in holder.grant.pods]
-    item = withheld.Holder(
-        unit=holder.granted.unit, resourceName=holder.grant.resource_name, pods=pods
-    )
-    if (fault := holder_health.fault(*holder, state, boot)) and fault != state.fault:
-        item["reason"], item["message"] = str(fault.reason), fault.message
+    item = withheld.Holder(unit=_unit(holder), resourceName=holder.grant.resource_name, pods=pods)
+    if (own := holder_health.failure(*holder, state, boot)) and own not in state.conditions:
+        item["reason"], item["message"] = str(own.reason), own.message
     return item

@@ -1,46 +1,20 @@
 """The controller's copy of the cluster: an informer for each kind, and two indexes by node."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from dra_driver.controller.cache import claims, devices, nodes, pods, rdma_nodes
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.nodes import Nic, Slice
 from dra_driver.kube import client as api
-from dra_driver.kube.client import Client, Resource
+from dra_driver.kube.client import Client
 from dra_driver.kube.informer import Informer, Key, OptionalInformer
-from dra_driver.kube.objects import Stored
 from dra_driver.model import DRIVER
-
-T = TypeVar("T")
-S = TypeVar("S", bound=Stored)
 
 OUR_SLICES = f"spec.driver={DRIVER}"  # a field selector
 OTHER_SLICES = f"spec.driver!={DRIVER}"
 _LOOK_SECONDS = 300.0
 _CRD_SECONDS = 10.0  # At an upgrade, the CRD and our permission can come just after we start.
-
-
-class Kind(Informer[T], Generic[T]):
-    """Kind is an informer with any number of listeners, which it calls in the order of `listen`."""
-
-    def __init__(
-        self,
-        client: Client,
-        resource: Resource[S],
-        digest: Callable[[S], T | None],
-        **selectors: str,
-    ) -> None:
-        super().__init__(client, resource, digest, self._tell, **selectors)
-        self.name = resource.plural
-        self._listeners: list[Callable[[Key, T | None, T | None], None]] = []
-
-    def listen(self, listener: Callable[[Key, T | None, T | None], None]) -> None:
-        self._listeners.append(listener)
-
-    def _tell(self, key: Key, old: T | None, new: T | None) -> None:
-        for listener in self._listeners:
-            listener(key, old, new)
 
 
 class _ByNode:
@@ -61,21 +35,18 @@ class _ByNode:
     def keys(self, node: str) -> list[Key]:
         return list(self._keys.get(node, ()))
 
-    def nodes(self) -> list[str]:
-        return list(self._keys)
-
 
 class Cache:
     """Cache holds every object that the controller follows. It may lag unless it is `current`."""
 
     def __init__(self, client: Client) -> None:
-        self.claims = Kind(client, api.CLAIMS, claims.read_any_claim)
-        self.templates = Kind(client, api.CLAIM_TEMPLATES, claims.read_template)
-        self.classes = Kind(client, api.DEVICE_CLASSES, claims.read_class)
-        self.slices = Kind(client, api.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
-        self.nodes = Kind(client, api.NODES, nodes.read_node)
-        self.pods = Kind(client, api.PODS, pods.read_pod, fieldSelector=pods.UNSCHEDULED)
-        self.others = Kind(client, api.SLICES, devices.read_listing, fieldSelector=OTHER_SLICES)
+        self.claims = Informer(client, api.CLAIMS, claims.read_any_claim)
+        self.templates = Informer(client, api.CLAIM_TEMPLATES, claims.read_template)
+        self.classes = Informer(client, api.DEVICE_CLASSES, claims.read_class)
+        self.slices = Informer(client, api.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
+        self.nodes = Informer(client, api.NODES, nodes.read_node)
+        self.pods = Informer(client, api.PODS, pods.read_pod, fieldSelector=pods.UNSCHEDULED)
+        self.others = Informer(client, api.SLICES, devices.read_listing, fieldSelector=OTHER_SLICES)
         self.others.name = "otherresourceslices"
         self.on_taint_rule: Callable[[], None] = lambda: None
         self.taint_rules = OptionalInformer(
@@ -88,7 +59,7 @@ class Cache:
         self.rdma_nodes = OptionalInformer(
             client, [api.RDMA_NODES], rdma_nodes.read, lambda: None, look_every=_CRD_SECONDS
         )
-        self.kinds: tuple[Kind[Any], ...] = (
+        self.kinds: tuple[Informer[Any], ...] = (
             *(self.claims, self.templates, self.classes),
             *(self.slices, self.nodes, self.pods, self.others),
         )
@@ -103,10 +74,6 @@ class Cache:
 
     def claims_on(self, node: str) -> list[Key]:
         return self._claims.keys(node)
-
-    def publishers(self) -> list[str]:
-        """Returns the nodes that have a slice of ours."""
-        return self._slices.nodes()
 
     def nics(self, node: str) -> dict[str, Nic]:
         return nodes.nics_of(filter(None, map(self.slices.get, self._slices.keys(node))))

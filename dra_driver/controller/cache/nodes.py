@@ -9,12 +9,13 @@ from dra_driver.controller.cache.devices import Listing
 from dra_driver.controller.cache.placement import Taint
 from dra_driver.kube import fields, objects, withheld
 from dra_driver.kube.dra_objects import ResourceSlice, SliceDevice
-from dra_driver.model import UNHEALTHY_TAINT, Fault, Reason, Ref, Value, device_of
+from dra_driver.model import UNHEALTHY_TAINT, Condition, Conditions, Ref, Value, device_of
 
 # Why a node cannot speak for its devices.
 NODE_GONE, AGENT_GONE = "NodeGone", "AgentGone"
 
 _ONLY_TAINTED = "its agent has tainted it: run `rdma-dra doctor` on the node"
+_HEALTHY = Conditions()
 _MULTIPLIERS = {"k": 1000, "Ki": 1024}
 
 
@@ -32,7 +33,7 @@ class Holder(NamedTuple):
 
     resource_name: str
     pods: tuple[Ref, ...]
-    fault: Fault | None = None  # This is the holder's own, beside any of its NIC.
+    failure: Condition | None = None  # A failure that only this holder has, such as Replaced.
 
     def __str__(self) -> str:
         pods = ", ".join(map(str, self.pods))
@@ -52,7 +53,7 @@ class Nic(NamedTuple):
     shares: int = 1
     units: tuple[tuple[str, int], ...] = ()  # each name in the slice, and how many may hold it
     for_claims: bool = True
-    fault: Fault | None = None
+    conditions: Conditions = _HEALTHY
     holders: tuple[Holder, ...] = ()
     role: str = ""
     rail: str = ""
@@ -92,7 +93,7 @@ def read_slice(item: ResourceSlice) -> Slice:
     for device in spec.get("devices") or ():
         units = ((intern(device["name"]), _capacity(device)),)
         nic = _nic(device_of(device["name"]), fields.attributes(device))
-        nics.append(nic._replace(shares=units[0][1], units=units, fault=_tainted(device)))
+        nics.append(nic._replace(shares=units[0][1], units=units, conditions=_tainted(device)))
     nics += map(_from_entry, withheld.decode(item["metadata"]))
     node, generation = intern(spec["pool"]["name"]), spec["pool"]["generation"]
     return Slice(node, generation, _merge(nics), devices.read_listing(item))
@@ -141,33 +142,31 @@ def _capacity(device: SliceDevice) -> int:
     return int(digits) * _MULTIPLIERS.get(quantity[len(digits) :], 1) if digits.isdecimal() else 1
 
 
-def _tainted(device: SliceDevice) -> Fault | None:
+def _tainted(device: SliceDevice) -> Conditions:
     """Keeps a device from looking free when its entry in the annotation cannot be read."""
-    for taint in device.get("taints", ()):
-        if taint["key"] == UNHEALTHY_TAINT:
-            return Fault(withheld.reason(taint.get("value", "")), _ONLY_TAINTED)
-    return None
+    ours = (taint for taint in device.get("taints", ()) if taint["key"] == UNHEALTHY_TAINT)
+    found = [Condition(withheld.reason(each.get("value", "")), _ONLY_TAINTED) for each in ours]
+    return Conditions(found) if found else _HEALTHY
 
 
-def _detail(fault: Fault | None) -> int:
-    return 0 if not fault else 1 if fault.message == _ONLY_TAINTED else 2
+def _detail(conditions: Conditions) -> int:
+    return 0 if not conditions else 1 if conditions[0].message == _ONLY_TAINTED else 2
 
 
 def _from_entry(entry: withheld.Entry) -> Nic:
-    reason = withheld.reason(entry.get("exactReason", entry["reason"]))
-    healthy = reason in (Reason.HELD, Reason.EXTENDED_RESOURCE_ONLY)
-    holders = map(_holder, entry["holders"])
+    holders = (_holder(each) for each in entry["holders"] for _ in range(each.get("units", 1)))
     return _nic(entry["name"], entry["attributes"])._replace(
         shares=entry["shares"],
         for_claims=entry["forClaims"],
-        fault=None if healthy else Fault(reason, entry["message"]),
+        conditions=withheld.conditions(entry),
         holders=tuple(holders),
     )
 
 
 def _holder(item: withheld.Holder) -> Holder:
-    fault = Fault(withheld.reason(item["reason"]), item["message"]) if "reason" in item else None
-    return Holder(item["resourceName"], tuple(map(_pod, item["pods"])), fault)
+    reason = item.get("reason")
+    failure = Condition(withheld.reason(reason), item.get("message", "")) if reason else None
+    return Holder(item["resourceName"], tuple(map(_pod, item["pods"])), failure)
 
 
 def _pod(text: str) -> Ref:
@@ -185,7 +184,7 @@ def _merge(parts: Iterable[Nic]) -> tuple[Nic, ...]:
                 shares=max(other.shares, part.shares, sum(room for _, room in units)),
                 units=units,
                 for_claims=other.for_claims and part.for_claims,
-                fault=max(other.fault, part.fault, key=_detail),
+                conditions=max(other.conditions, part.conditions, key=_detail),
                 holders=other.holders + part.holders,
                 leaf_switch=other.leaf_switch or part.leaf_switch,
                 pf_address=other.pf_address or part.pf_address,

@@ -130,10 +130,10 @@ def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequen
 def _withheld(view: View, nodes: Sequence[str]) -> str:
     """A withdrawn NIC is in no slice, and may be the very one that a selector wants."""
     names = [
-        f"{node} {nic.label} is {nic.fault.reason}"
+        f"{node} {nic.label} is {blocking.reason}"
         for node in nodes
         for nic in view.nics.get(node, {}).values()
-        if nic.fault and not nic.units
+        if (blocking := nic.conditions.blocking) and not nic.units
     ]
     return f". Not on offer: {phrases.name_some(names, _NAMED)}" if names else ""
 

@@ -4,6 +4,7 @@ import difflib
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -38,21 +39,16 @@ class Explanation(NamedTuple):
     message: str
 
 
+@dataclass
 class Explainer:
     """Explainer answers from one view of the cluster. Identical claims share one cached answer."""
 
-    def __init__(
-        self,
-        *,
-        classes: Mapping[str, DeviceClass],
-        nodes: Mapping[str, Node],
-        nics: Mapping[str, Mapping[str, Nic]],  # of each node that runs the driver
-        claims: Iterable[Claim],
-    ) -> None:
-        self._classes = classes
-        self._nodes = nodes
-        self._nics = nics
-        self._claims = claims
+    classes: Mapping[str, DeviceClass]
+    nodes: Mapping[str, Node]
+    nics: Mapping[str, Mapping[str, Nic]]
+    claims: Iterable[Claim]
+
+    def __post_init__(self) -> None:
         self._answers: dict[object, Explanation | None] = {}
         self._selected: dict[Labels, list[Capacity]] = {}
 
@@ -87,7 +83,7 @@ class Explainer:
         asks = [request[0] for request in self._ours(requests) if len(request) == 1]
         if not asks or not (capacities := self._select(selector)):
             return ""
-        wanted = supply.needs(asks)
+        wanted = supply.demands(asks)
         capacity = supply.best(capacities, wanted)
         if any(demand.lack(capacity) for demand in wanted):
             return ""
@@ -97,7 +93,7 @@ class Explainer:
     def blocked(self, claim: Claim) -> Explanation | None:
         """Says why the node refuses an allocated claim that lost a race to an extended resource."""
         for result in claim.results:
-            nic = self._nics.get(result.node, {}).get(device_of(result.unit))
+            nic = self.nics.get(result.node, {}).get(device_of(result.unit))
             if result.healthy or result.admin or not nic or not nic.holders:
                 continue
             if self._taken[result.node][result.unit] > dict(nic.units).get(result.unit, 0):
@@ -112,10 +108,10 @@ class Explainer:
 
     def _missing_class(self, requests: Sequence[Request], configured: bool) -> Explanation | None:
         for ask in (ask for request in requests for ask in request):
-            if (name := ask.class_name) in self._classes:
+            if (name := ask.class_name) in self.classes:
                 continue
-            hint = did_you_mean(name, self._classes)
-            ours = [other for other, found in self._classes.items() if found.scope.ours]
+            hint = did_you_mean(name, self.classes)
+            ours = [other for other, found in self.classes.items() if found.scope.ours]
             named_as_ours = name.partition("-")[0] == _CLASS_PREFIX
             if (hint and hint == did_you_mean(name, ours)) or named_as_ours or configured:
                 known = f". This driver's are {', '.join(sorted(ours))}" if ours else ""
@@ -127,8 +123,8 @@ class Explainer:
         """Returns the requests that only this driver can meet, each narrowed to its class."""
         result = []
         for request in requests:
-            if request and all(ask.class_name in self._classes for ask in request):
-                scopes = [self._classes[ask.class_name].scope.within(ask.scope) for ask in request]
+            if request and all(ask.class_name in self.classes for ask in request):
+                scopes = [self.classes[ask.class_name].scope.within(ask.scope) for ask in request]
                 if all(scope.ours for scope in scopes):
                     pairs = zip(request, scopes, strict=True)
                     result.append(tuple(ask._replace(scope=scope) for ask, scope in pairs))
@@ -152,7 +148,7 @@ class Explainer:
         return None
 
     def _no_driver(self, ours: Sequence[Request]) -> Explanation:
-        wanted = _join(supply.needs([request[0] for request in ours]))
+        wanted = _join(supply.demands([request[0] for request in ours]))
         if self._capacities:
             cause = (
                 f"none of the nodes that the pod's nodeSelector allows runs the driver {DRIVER} "
@@ -175,7 +171,7 @@ class Explainer:
         }
         if not asks or not any(unread.values()):
             return None
-        wanted = supply.needs(asks)
+        wanted = supply.demands(asks)
         capacity = supply.best(self._select(selector), wanted)
         names = " and ".join(name for name, present in unread.items() if present)
         return Explanation(
@@ -191,29 +187,29 @@ class Explainer:
         if selector not in self._selected:
             alike: dict[Hashable, Capacity] = {}
             for capacity in self._capacities:
-                if self._nodes[capacity.node].labels.items() >= selector:
+                if self.nodes[capacity.node].labels.items() >= selector:
                     alike.setdefault(capacity.counts, capacity)
             self._selected[selector] = list(alike.values())
         return self._selected[selector]
 
     @cached_property
     def _taken(self) -> Mapping[str, Counter[str]]:
-        taken: dict[str, Counter[str]] = {node: Counter() for node in self._nics}
-        for claim in self._claims:
+        taken: dict[str, Counter[str]] = {node: Counter() for node in self.nics}
+        for claim in self.claims:
             for result in claim.results:
                 if not result.admin and result.node in taken:
                     taken[result.node][result.unit] += 1
             for driver, node, unit in claim.whole:
-                if driver == DRIVER and (nic := self._nics.get(node, {}).get(device_of(unit))):
+                if driver == DRIVER and (nic := self.nics.get(node, {}).get(device_of(unit))):
                     taken[node][unit] = max(taken[node][unit], dict(nic.units).get(unit, 0))
         return taken
 
     @cached_property
     def _capacities(self) -> list[Capacity]:
         return [
-            Capacity(name, nics.values(), self._taken[name], reachable=self._nodes[name].reachable)
-            for name, nics in sorted(self._nics.items())
-            if name in self._nodes
+            Capacity(name, nics.values(), self._taken[name], reachable=self.nodes[name].reachable)
+            for name, nics in sorted(self.nics.items())
+            if name in self.nodes
         ]
 
 
@@ -243,7 +239,7 @@ def _likeness(one: str, other: str) -> float:
 
 def _short(capacities: Sequence[Capacity], asks: Sequence[Ask], selector: Labels) -> str:
     """Returns the shortage in numbers, or "" if some node has enough."""
-    wanted = supply.needs(asks)
+    wanted = supply.demands(asks)
     capacity = supply.best(capacities, wanted)
     if not (lacking := [demand for demand in wanted if demand.lack(capacity)]):
         return ""

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,7 @@ class _Waiting(NamedTuple):
     refused: bool
 
 
+@dataclass
 class Pending:
     """Pending checks all waiting objects in one pass, since new supply can change any answer.
 
@@ -47,24 +49,29 @@ class Pending:
     and the moment for which a restarting kubelet wipes its slices.
     """
 
-    def __init__(
-        self, cache: Cache, events: EventWriter, patience: float, config: Path | None
-    ) -> None:
+    cache: Cache
+    events: EventWriter
+    patience: float
+    config: Path | None
+
+    def __post_init__(self) -> None:
         self.queue = WorkQueue[str]("pending")
-        self._cache = cache
-        self._events = events
-        self._patience = patience
-        self._config = config
-        self._config_condition = LastError(log, "the config can be read again")
+        self._config_error = LastError(log, "the config can be read again")
         self._configured: set[str] = set()
         self._since: dict[tuple[Topic, str], float] = {}
         self._delay = _SETTLE_SECONDS
         self._version = 0
         self._answers = Answers()
-        for kind in (cache.claims, cache.classes, cache.slices, cache.others, cache.nodes):
+        for kind in (
+            self.cache.claims,
+            self.cache.classes,
+            self.cache.slices,
+            self.cache.others,
+            self.cache.nodes,
+        ):
             kind.listen(self._on_supply)
-        cache.on_taint_rule = self._on_supply
-        cache.pods.listen(lambda *_: self.queue.add_after(_PASS, self._delay))
+        self.cache.on_taint_rule = self._on_supply
+        self.cache.pods.listen(lambda *_: self.queue.add_after(_PASS, self._delay))
 
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._reconcile)
@@ -74,26 +81,26 @@ class Pending:
         self.queue.add_after(_PASS, self._delay)
 
     def _reconcile(self, _: str) -> None:
-        if not self._cache.current:
+        if not self.cache.current:
             self.queue.add_after(_PASS, 1)
             return
         started, since, due = time.monotonic(), {}, []
         for event in self._causes():
             key = event.topic, event.reason
             since[key] = self._since.get(key, started)
-            if started - since[key] >= self._patience:
+            if started - since[key] >= self.patience:
                 due.append(event)
         self._since = since
-        self._events.set(_PASS, due)
+        self.events.set(_PASS, due)
         rest = _REST * (time.monotonic() - started)
         self._delay = min(max(_SETTLE_SECONDS, rest), _LONGEST_REST_SECONDS)
-        if waits := [left for at in since.values() if (left := at + self._patience - started) > 0]:
+        if waits := [left for at in since.values() if (left := at + self.patience - started) > 0]:
             self.queue.add_after(_PASS, max(min(waits), self._delay))
         if self._answers.behind:
             self.queue.add_after(_PASS, _LONGEST_REST_SECONDS)
 
     def _causes(self) -> Iterator[DesiredEvent]:
-        cache, version = self._cache, self._version
+        cache, version = self.cache, self._version
         claims, pods = cache.claims.items(), list(cache.pods.items().values())
         view = View(
             classes={name: each for (_, name), each in cache.classes.items().items()},
@@ -121,8 +128,8 @@ class Pending:
     def _near_misses(self, pods: list[Pod]) -> Iterator[DesiredEvent]:
         if not pods:
             return
-        classes = self._cache.classes.items().values()
-        served = {n for node in self._cache.nodes.items().values() for n in node.resource_names}
+        classes = self.cache.classes.items().values()
+        served = {n for node in self.cache.nodes.items().values() for n in node.resource_names}
         served.update(each.resource_name for each in classes)
         if not (unknown := {name for pod in pods for name in pod.resource_names} - served):
             return
@@ -135,11 +142,11 @@ class Pending:
     def _resource_names(self) -> set[str]:
         """A Node does not say which plugin serves a name, so ours come from the agents' config."""
         try:
-            config = loader.load(self._config)
+            config = loader.load(self.config)
         except Error as error:
-            self._config_condition.set(f"keeping the last good config: {error}")
+            self._config_error.set(f"keeping the last good config: {error}")
         else:
-            self._config_condition.clear()
+            self._config_error.clear()
             self._configured = {group.resource_name for group in config.groups}
             self._configured.update(pool.resource_name for pool in config.pools)
         return self._configured

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from dra_driver.controller.explain.budget import Budget
@@ -29,38 +30,32 @@ class Candidate(NamedTuple):
     values: tuple[Hashable, ...]  # The attribute for each constraint, or None if missing.
 
 
+@dataclass
 class Search:
     """Search backtracks over options and devices. `distinct` has the constraints that apply."""
 
-    def __init__(
-        self,
-        requests: Sequence[Sequence[Option]],
-        candidates: Sequence[Candidate],
-        distinct: dict[int, bool],
-        budget: Budget,
-    ) -> None:
-        self._requests = requests
-        self._candidates = candidates
-        self._distinct = distinct
-        self._budget = budget
-        self._users: list[list[int]] = [[] for _ in candidates]  # The claims on each device.
-        self._values: dict[int, list[Hashable]] = {number: [] for number in distinct}
+    requests: Sequence[Sequence[Option]]
+    candidates: Sequence[Candidate]
+    distinct: dict[int, bool]
+    budget: Budget
+
+    def __post_init__(self) -> None:
+        self._users: list[list[int]] = [[] for _ in self.candidates]  # The claims on each device.
+        self._values: dict[int, list[Hashable]] = {number: [] for number in self.distinct}
         self._sizes: Counter[int] = Counter()
 
     def succeeds(self) -> bool:
         # One request that fails alone would otherwise fail anew for each choice of the others.
-        alone = (
-            Search([r], self._candidates, self._distinct, self._budget) for r in self._requests
-        )
+        alone = (Search([r], self.candidates, self.distinct, self.budget) for r in self.requests)
         return all(search._meet(0) for search in alone) and self._meet(0)
 
     def _meet(self, request: int) -> bool:
-        if request == len(self._requests):
+        if request == len(self.requests):
             return True
-        for option in self._requests[request]:
+        for option in self.requests[request]:
             bit = 1 << option.number
-            places = [n for n, each in enumerate(self._candidates) if each.usable & bit]
-            amount = option.amount or sum(bool(each.selected & bit) for each in self._candidates)
+            places = [n for n, each in enumerate(self.candidates) if each.usable & bit]
+            amount = option.amount or sum(bool(each.selected & bit) for each in self.candidates)
             if not amount or self._sizes[option.claim] + amount > MAX_RESULTS:
                 continue
             self._sizes[option.claim] += amount
@@ -72,8 +67,8 @@ class Search:
     def _pick(self, request: int, option: Option, places: list[int], left: int) -> bool:
         if not left:
             return self._meet(request + 1)
-        self._budget.check()
-        constraints = [number for number in option.constraints if number in self._distinct]
+        self.budget.check()
+        constraints = [number for number in option.constraints if number in self.distinct]
         places = [place for place in places if self._allows(option, constraints, place)]
         # A request for a number of devices can be given several shares of one.
         repeats = option.amount is not None
@@ -81,7 +76,7 @@ class Search:
             return False
         tried = set()
         for n, place in enumerate(places):
-            candidate, users = self._candidates[place], self._users[place]
+            candidate, users = self.candidates[place], self._users[place]
             if (state := (candidate, *users)) in tried:
                 continue
             tried.add(state)
@@ -97,11 +92,11 @@ class Search:
         return False
 
     def _room(self, place: int) -> int:
-        candidate = self._candidates[place]
+        candidate = self.candidates[place]
         return candidate.room - len(self._users[place]) if candidate.shared else 1
 
     def _allows(self, option: Option, constraints: list[int], place: int) -> bool:
-        candidate, users = self._candidates[place], self._users[place]
+        candidate, users = self.candidates[place], self._users[place]
         if candidate.shared:
             free = self._room(place) > 0
         else:
@@ -112,4 +107,4 @@ class Search:
         earlier = self._values[constraint]
         if value is None or not earlier:
             return value is not None
-        return value not in earlier if self._distinct[constraint] else value == earlier[0]
+        return value not in earlier if self.distinct[constraint] else value == earlier[0]

@@ -16,25 +16,7 @@ from dra_driver.model import COMPUTE, Reason
 
 FREE, HELD = "free", "held"
 _EXTENDED_ONLY, _UNREACHABLE = "kept for an extended resource", "out of reach"
-_FAULTS = {
-    Reason.LINK_DOWN: "link down",
-    Reason.NO_SUBNET_MANAGER: "with no subnet manager",
-    Reason.SLOW_LINK: "too slow",
-    Reason.FLAPPING: "flapping",
-    Reason.RECOVERING: "recovering",
-    Reason.UNRESPONSIVE: "unresponsive",
-    Reason.GONE: "gone",
-    Reason.DEGRADED: "degraded",
-    Reason.ERROR_RATE: "with link errors",
-    Reason.MISSING: "missing",
-    Reason.UNREACHABLE: "unreachable",
-    Reason.DRIVER_NOT_READY: "waiting for the driver",
-    Reason.SPARE: "spare",
-    Reason.CORDONED: "cordoned",
-    Reason.EXPOSED: "open to an earlier holder",
-    Reason.REPLACED: "replaced",
-    Reason.UNAVAILABLE: "unavailable",
-}
+_WITHHELD = tuple(reason.rule.phrase for reason in Reason)
 _NAMED_HOLDERS = 3
 
 
@@ -63,13 +45,13 @@ class Capacity:
     def usable(self, group: str, *, admin: bool = False, tolerant: bool = False) -> int:
         if not (states := self._states.get(group)):
             return 0
-        faulty = sum(states[word] for word in _FAULTS.values()) if tolerant else 0
+        faulty = sum(states[word] for word in _WITHHELD) if tolerant else 0
         return states[FREE] + faulty + (states[HELD] if admin else 0)
 
     def describe(self, group: str) -> str:
         """Returns text such as "6 free, 1 held, 1 link down"."""
         states = self._states.get(group, Counter())
-        order = (HELD, *_FAULTS.values(), _EXTENDED_ONLY, _UNREACHABLE)
+        order = (HELD, *_WITHHELD, _EXTENDED_ONLY, _UNREACHABLE)
         counts = [f"{states[FREE]} {FREE}", *(f"{states[w]} {w}" for w in order if states[w])]
         shared = any(nic.shares > 1 for nic in self._of(group))
         return ", ".join(counts) + (" (counting shares)" if shared else "")
@@ -99,7 +81,7 @@ class Demand(NamedTuple):
         return f"{self.amount} {self.what}"
 
 
-def needs(asks: Sequence[Ask]) -> list[Demand]:
+def demands(asks: Sequence[Ask]) -> list[Demand]:
     """Returns a need for each group and one for all together. Each must be met."""
     result = []
     for admin in (False, True):  # adminAccess takes nothing from the other requests
@@ -115,13 +97,13 @@ def needs(asks: Sequence[Ask]) -> list[Demand]:
 
 
 def best(capacities: Iterable[Capacity], wanted: Sequence[Demand]) -> Capacity:
-    """Returns the one that lacks least. Of equals, the one that has most to be freed or mended."""
+    """Returns the one that lacks least. Of equals, the one that has most to free or to repair."""
 
     def rank(capacity: Capacity) -> tuple[int, int, str]:
-        lack = sum(need.lack(capacity) for need in wanted)
+        lack = sum(demand.lack(capacity) for demand in wanted)
         return (
             lack,
-            -sum(min(capacity.total(need.group), need.amount) for need in wanted),
+            -sum(min(capacity.total(demand.group), demand.amount) for demand in wanted),
             capacity.node,
         )
 
@@ -137,8 +119,8 @@ def _groups(nic: Nic) -> set[str]:
 
 
 def _states(nic: Nic, taken: Mapping[str, int]) -> dict[str, int]:
-    if nic.fault:
-        return {_FAULTS[nic.fault.reason]: nic.shares}
+    if blocking := nic.conditions.blocking:
+        return {blocking.rule.phrase: nic.shares}
     if not nic.for_claims:
         return {_EXTENDED_ONLY: nic.shares}
     free = sum(max(0, room - taken.get(unit, 0)) for unit, room in nic.units)

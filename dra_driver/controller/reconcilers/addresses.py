@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from dra_driver.controller.cache.informers import Cache
@@ -14,6 +15,7 @@ from dra_driver.runtime.logs import LastError
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Sweeper:
     """Sweeper deletes an address once its holder has been dead for the whole quarantine.
 
@@ -21,23 +23,24 @@ class Sweeper:
     quarantine is kept in memory, so a new leader starts it again: that only delays a sweep.
     """
 
-    def __init__(self, client: Client, cache: Cache, quarantine: float) -> None:
-        self._client = client
-        self._cache = cache
-        self._quarantine = quarantine
+    client: Client
+    cache: Cache
+    quarantine: float
+
+    def __post_init__(self) -> None:
         self._dead_since: dict[str, float] = {}  # by the object's UID
 
     def run(self, stop: threading.Event) -> None:
-        condition = LastError(log, "sweeping addresses again")
-        while not stop.wait(self._quarantine / 2):
+        last_error = LastError(log, "sweeping addresses again")
+        while not stop.wait(self.quarantine / 2):
             try:
                 self._sweep(time.monotonic())
-                condition.clear()
+                last_error.clear()
             except ApiError as error:
-                condition.set(f"cannot sweep addresses: {error}")
+                last_error.set(f"cannot sweep addresses: {error}")
 
     def _sweep(self, now: float) -> None:
-        listed = self._client.list(IP_ADDRESSES, labelSelector=reservations.OURS)
+        listed = self.client.list(IP_ADDRESSES, labelSelector=reservations.OURS)
         items = [Reservation.read(item) for item in listed]
         alive: dict[object, bool] = {}  # one request a holder, however many addresses it has
         dead_since = {}
@@ -46,7 +49,7 @@ class Sweeper:
                 alive[key] = self._alive(item)
             if not alive[key]:
                 dead_since[item.uid] = self._dead_since.get(item.uid, now)
-                if now - dead_since[item.uid] >= self._quarantine:
+                if now - dead_since[item.uid] >= self.quarantine:
                     self._delete(item)
         self._dead_since = dead_since
 
@@ -54,20 +57,20 @@ class Sweeper:
         if not (item.holder.name and item.holder.namespace):
             return True  # The object was edited. Keep an address whose holder is unknown.
         # The cache may lag, so only the API server can show that a holder is gone.
-        cached = item.by_claim and self._cache.claims.get((item.holder.namespace, item.holder.name))
+        cached = item.by_claim and self.cache.claims.get((item.holder.namespace, item.holder.name))
         if cached and (cached.ref.uid, cached.node) == (item.holder.uid, item.node):
             return True
         name, namespace, uid = item.holder.name, item.holder.namespace, item.holder.uid
         if item.by_claim:
-            claim = self._client.find(CLAIMS, name, namespace)
+            claim = self.client.find(CLAIMS, name, namespace)
             results = fields.results(claim) if claim and claim["metadata"]["uid"] == uid else ()
             return any(result["pool"] == item.node for result in results)
-        pod = self._client.find(PODS, name, namespace)
+        pod = self.client.find(PODS, name, namespace)
         return bool(pod and pod["metadata"]["uid"] == uid and not fields.finished(pod))
 
     def _delete(self, item: Reservation) -> None:
         try:
-            self._client.delete(IP_ADDRESSES, item.address, uid=item.uid)
+            self.client.delete(IP_ADDRESSES, item.address, uid=item.uid)
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:  # a conflict: it has a new holder already
                 raise

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from dra_driver.controller.cache import rdma_nodes
@@ -31,22 +32,24 @@ _PROVEN = (Kind.UNREACHABLE, Kind.PROBE_LIMIT)
 _Topic = tuple[Kind, str]
 
 
+@dataclass
 class FabricMap:
     """FabricMap reports a finding once it has lasted, as a fault first looks like a smaller one."""
 
-    def __init__(self, client: Client, cache: Cache, events: EventWriter, patience: float) -> None:
+    client: Client
+    cache: Cache
+    events: EventWriter
+    patience: float
+
+    def __post_init__(self) -> None:
         self.queue = WorkQueue[str]("labels")
         self.findings: list[Finding] = []
-        self._client = client
-        self._cache = cache
-        self._events = events
-        self._patience = patience
         self._labels: Mapping[str, Labels] = {}
         self._since: dict[_Topic, float] = {}
         self._repaired: dict[_Topic, tuple[Finding, float]] = {}
         self._wake = threading.Event()
-        cache.rdma_nodes.listeners.append(lambda *_: self._wake.set())
-        cache.nodes.listen(self._on_node)
+        self.cache.rdma_nodes.listeners.append(lambda *_: self._wake.set())
+        self.cache.nodes.listen(self._on_node)
 
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._label)
@@ -54,7 +57,7 @@ class FabricMap:
     def draw(self, stop: threading.Event) -> None:
         pause, due = _PAUSE_SECONDS, False
         while not stop.wait(pause):
-            current = self._cache.rdma_nodes.current and self._cache.nodes.current
+            current = self.cache.rdma_nodes.current and self.cache.nodes.current
             if current and (due or self._wake.is_set()):
                 self._wake.clear()
                 started = time.monotonic()
@@ -67,8 +70,8 @@ class FabricMap:
 
     def _pass(self, now: float) -> bool:
         """Returns whether some finding is still too new to report."""
-        nodes = {name: node for (_, name), node in self._cache.nodes.items().items()}
-        items = {n: item for (_, n), item in self._cache.rdma_nodes.items().items() if n in nodes}
+        nodes = {name: node for (_, name), node in self.cache.nodes.items().items()}
+        items = {n: item for (_, n), item in self.cache.rdma_nodes.items().items() if n in nodes}
         statuses = {name: item.status for name, item in items.items()}
         before = {name: blocks.labels_in(nodes[name].labels) for name in items}
         layout = blocks.lay_out(statuses, before)
@@ -81,7 +84,7 @@ class FabricMap:
         lasting = [
             each
             for each in found
-            if each.kind in _PROVEN or now - self._since[_topic(each)] >= self._patience
+            if each.kind in _PROVEN or now - self._since[_topic(each)] >= self.patience
         ]
         self._announce(lasting, {name for each in found for name in each.nics}, now)
         return len(lasting) < len(found)
@@ -100,16 +103,16 @@ class FabricMap:
             if troubled.isdisjoint(each.nics):
                 good = _events(each, f"{each.subject} no longer shows {each.kind}")
                 events += (event._replace(reason=REPAIRED, warning=False) for event in good)
-        self._events.set(REPAIRED, events)
+        self.events.set(REPAIRED, events)
 
     def _label(self, name: str) -> None:
-        node, wanted = self._cache.nodes.get(("", name)), self._labels.get(name)
+        node, wanted = self.cache.nodes.get(("", name)), self._labels.get(name)
         if not node or not wanted or blocks.labels_in(node.labels) == wanted:
             return
         values = zip((FABRIC_LABEL, BLOCK_LABEL), wanted, strict=True)
         labels = {key: value for key, value in values if value}
         try:
-            self._client.merge(NODES, {"metadata": {"name": name, "labels": labels}})
+            self.client.merge(NODES, {"metadata": {"name": name, "labels": labels}})
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise

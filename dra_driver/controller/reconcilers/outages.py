@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from dataclasses import dataclass
 from http import HTTPStatus
 
 from dra_driver.controller.cache import claims
@@ -28,18 +29,20 @@ log = logging.getLogger(__name__)
 _RECHECK_SECONDS = 1.0
 
 
+@dataclass
 class Outages:
     """Outages writes only to a claim that it has just read, and only if that is still unchanged."""
 
-    def __init__(self, client: Client, cache: Cache, grace: float) -> None:
+    client: Client
+    cache: Cache
+    grace: float
+
+    def __post_init__(self) -> None:
         self.queue = WorkQueue[Key]("outages")
-        self._client = client
-        self._cache = cache
-        self._grace = grace
         self._silent_since: dict[Key, float] = {}  # for each claim, so that it dies with the claim
-        cache.claims.listen(self._on_claim)
-        cache.slices.listen(self._on_slice)
-        cache.nodes.listen(self._on_node)
+        self.cache.claims.listen(self._on_claim)
+        self.cache.slices.listen(self._on_slice)
+        self.cache.nodes.listen(self._on_node)
 
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._reconcile)
@@ -60,18 +63,18 @@ class Outages:
             self._revisit(key[1])
 
     def _revisit(self, node: str) -> None:
-        for key in self._cache.claims_on(node):
+        for key in self.cache.claims_on(node):
             self.queue.add(key)
 
     def _reconcile(self, key: Key) -> None:
-        claim = self._cache.claims.get(key)
-        absence = self._cache.absence(claim.node) if claim and claim.node else None
-        if not absence or not self._cache.current:  # a stale cache does not count as absence
+        claim = self.cache.claims.get(key)
+        absence = self.cache.absence(claim.node) if claim and claim.node else None
+        if not absence or not self.cache.current:  # a stale cache does not count as absence
             self._silent_since.pop(key, None)
         lost = ReadyStatus(False, *absence) if absence else None
         if not claim or _settled(claim, lost):
             return
-        if not self._cache.current:
+        if not self.cache.current:
             self.queue.add_after(key, _RECHECK_SECONDS)
         elif lost and (left := self._grace_left(key)) > 0:
             self.queue.add_after(key, left)
@@ -80,17 +83,17 @@ class Outages:
 
     def _grace_left(self, key: Key) -> float:
         now = time.monotonic()
-        return self._silent_since.setdefault(key, now) + self._grace - now
+        return self._silent_since.setdefault(key, now) + self.grace - now
 
     def _write(self, key: Key, claim: Claim, lost: ReadyStatus | None) -> None:
-        item = self._client.find(CLAIMS, claim.ref.name, claim.ref.namespace)
+        item = self.client.find(CLAIMS, claim.ref.name, claim.ref.namespace)
         if not item or claims.read_claim(item) != claim:
             self.queue.add_after(key, _RECHECK_SECONDS)  # our copy is behind
             return
         manager, entries = _next_write(claim, device_status.entries(item), lost)
         version = item["metadata"]["resourceVersion"]
         try:
-            device_status.apply(self._client, claim.ref, entries, manager, version)
+            device_status.apply(self.client, claim.ref, entries, manager, version)
         except ApiError as error:
             if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:  # Asking again cannot help.
                 log.warning("cannot write the status of claim %s: %s", claim.ref, error)

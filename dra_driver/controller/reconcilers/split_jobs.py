@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from dra_driver.controller.cache.claims import Claim
@@ -37,26 +38,28 @@ class _Member(NamedTuple):
     job: str  # "namespace/name", or empty for a pod of no job.
 
 
+@dataclass
 class SplitJobs:
     """SplitJobs reads a pod once, and not at all if it holds every rail of its node."""
 
-    def __init__(self, client: Client, cache: Cache, events: EventWriter, patience: float) -> None:
+    client: Client
+    cache: Cache
+    events: EventWriter
+    patience: float
+
+    def __post_init__(self) -> None:
         self.queue = WorkQueue[tuple[str, str]]("rails")  # Each key names a node or a job.
-        self._client = client
-        self._cache = cache
-        self._events = events
-        self._patience = patience
         self._members: dict[str, dict[Ref, _Member]] = {}  # by node
         self._jobs: dict[str, dict[str, dict[Ref, Rails]]] = {}  # by job, and then by node
-        cache.claims.listen(self._on_claim)
-        cache.slices.listen(self._on_slice)
+        self.cache.claims.listen(self._on_claim)
+        self.cache.slices.listen(self._on_slice)
 
     def run(self, stop: threading.Event) -> None:
         def reconcile(key: tuple[str, str]) -> None:
             if key[0]:
                 self._read_node(key[0], stop)
             else:
-                self._events.set(key, _of_job(key[1], self._jobs.get(key[1], {})))
+                self.events.set(key, _of_job(key[1], self._jobs.get(key[1], {})))
 
         self.queue.run(stop, reconcile)
 
@@ -80,14 +83,14 @@ class SplitJobs:
                 del nodes[node]
             if not nodes:
                 del self._jobs[job]
-            self.queue.add_after(("", job), self._patience)  # Its other pods may be on their way.
+            self.queue.add_after(("", job), self.patience)  # Its other pods may be on their way.
         self._members[node] = members
         if not members:
             del self._members[node]
 
     def _held(self, node: str) -> dict[Ref, Rails]:
-        nics, held = self._cache.nics(node), defaultdict[Ref, set[str]](set)
-        for claim in filter(None, map(self._cache.claims.get, self._cache.claims_on(node))):
+        nics, held = self.cache.nics(node), defaultdict[Ref, set[str]](set)
+        for claim in filter(None, map(self.cache.claims.get, self.cache.claims_on(node))):
             devices = (nics.get(device_of(each.unit)) for each in claim.results if not each.admin)
             rails = {nic.rail for nic in devices if nic and nic.rail}
             for pod in claim.pods if rails else ():
@@ -100,7 +103,7 @@ class SplitJobs:
 
     def _find(self, name: Ref, stop: threading.Event) -> _Member:
         stop.wait(_PAUSE_SECONDS)
-        pod = self._client.find(PODS, name.name, name.namespace)
+        pod = self.client.find(PODS, name.name, name.namespace)
         return _Member(fields.ref(pod), job_of(pod)) if pod else _Member(name, "")
 
 

@@ -19,7 +19,7 @@ from tests.e2e.lab import cache, toolchain
 DRIVER_REPOSITORY = "localhost/rdma-dra"
 DRIVER_TAG = "lab"
 DRIVER = f"{DRIVER_REPOSITORY}:{DRIVER_TAG}"
-RELEASE = "828e34b"  # The upgrade test starts from this commit, whose image has it as its tag.
+RELEASE = "7ce025e"  # The upgrade test starts from this commit, whose image has it as its tag.
 VERBS = "localhost/verbs:lab"
 PAUSE = "localhost/pause:lab"
 CONTAINERFILE = cache.GUEST_FILES / "Containerfile"

@@ -141,12 +141,14 @@ def test_a_failing_disk_refuses_cleanly_and_recovers(node, fault):
     }[fault]
     inside(harm)
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), set())
+    becomes(node.schedulable, set())
     assert cause in node.prepare(refused).error
     assert node.container(held)
     assert len(list(node.kubelet.cdi_directory.iterdir())) == 1
 
     inside(cure)
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), {RDMA0, RDMA1})
+    becomes(node.schedulable, {IB0, RDMA0, RDMA1})
     assert node.container(refused)
     assert set(os.listdir(ledger)) == {f"claim-{held.uid}.json", f"claim-{refused.uid}.json"}  # noqa: PTH208
 

@@ -59,8 +59,14 @@ def test_work_on_a_cordoned_nic_raises_no_alarm_even_across_a_restart(cluster, n
     node.start()
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), {RDMA1})
     becomes(node.schedulable, {IB0, RDMA1})
-    stays(lambda: node.agent.metric("rdma_dra_device_fault"), None, 2)
-    assert not [event for event in cluster.events(node.name) if event["type"] == "Warning"]
+    # The fault of an uncordoned NIC comes later, and shows that the metric and the Events work.
+    node.host.nics["mlx5_0"].set_state("DOWN")
+    becomes(lambda: node.agent.metric("rdma_dra_device_fault", device=IB0), 1)
+    assert node.agent.metric("rdma_dra_device_fault") == 1
+    (warning,) = eventually(
+        lambda: [e for e in cluster.events(node.name) if e["type"] == "Warning"]
+    )
+    assert warning["message"].startswith(IB0)
 
     node.host.nics["mlx5_1"].set_state("ACTIVE")
     plugin("uncordon", node.name, "rdma0")

@@ -7,49 +7,26 @@ import pytest
 from dra_driver.agent.active_lock import ActiveLock
 from dra_driver.agent.allocator import gc
 from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.main import Agent, Options
+from dra_driver.agent.main import Agent
 from dra_driver.model import Attachment, Grant, GrantedDevice, Ref, Sandbox
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.runtime.runner import Runner
+from tests.support.agent import options
 
 
-@pytest.fixture
-def options(tmp_path, tree, monkeypatch):
-    tree.add_nic("mlx5_0", "0000:1a:00.0")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
-        monkeypatch.delenv(name, raising=False)
-    return Options(
-        node_name="n",
-        mode="device-plugin",
-        host_root=tree.root,
-        config=None,
-        kubeconfig=None,
-        kubelet_dir=tmp_path / "k",
-        cdi_dir=tmp_path / "cdi",
-        nri_socket=tmp_path / "nri.sock",
-        unlimited_memlock=True,
-        http_address=None,
-        use_cdi=False,
-    )
-
-
-def test_building_an_agent_starts_nothing(options):
+def test_building_an_agent_starts_nothing(rig):
     before = set(threading.enumerate())
-    agent = Agent(options, Supervisor())
+    Agent(options(rig.directory), Runner())
     assert set(threading.enumerate()) <= before
-    assert not list(options.kubelet_dir.rglob("*.sock"))
-    rival = ActiveLock(Kubelet(options.kubelet_dir).plugin_directory)
+    assert not list(rig.directory.rglob("*.sock"))
+    rival = ActiveLock(rig.kubelet.paths.plugin_directory)
     rival.try_acquire()
     assert rival.held
-    running = {loop.name for loop in agent.loops() if loop.run}
-    assert "device-plugin" in running
-    assert "slices" not in running
 
 
-def test_the_kernels_lock_cannot_be_taken_under_the_ledgers(options):
-    agent = Agent(options, Supervisor())
-    with agent._ledger.transaction(), pytest.raises(AssertionError, match="before the ledger's"):
-        agent._networking.attachments.attach("claim-1", Sandbox(id="s", pod=Ref()), lambda: True)
+def test_the_kernels_lock_cannot_be_taken_under_the_ledgers(rig):
+    rig.start()
+    with rig.parts.ledger.transaction(), pytest.raises(AssertionError, match="before the ledger's"):
+        rig.parts.attachments.attach("claim-1", Sandbox(id="s", pod=Ref()), lambda: True)
 
 
 @pytest.mark.parametrize(

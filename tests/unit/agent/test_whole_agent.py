@@ -1,67 +1,37 @@
 """A state machine on the agent's own wiring, with networks, overlapping calls and driver reloads.
 
-The Agent is built as `rdma-dra node` builds it, and its loops are stepped by hand. The stand-ins
+The parts are built as `rdma-dra node` builds it, and its loops are stepped by hand. The stand-ins
 are a dictionary for the API server, a set for the kernel's netdevs, and the kubelet's files.
 """
 
 import dataclasses
 import itertools
-import json
 import shutil
 import tempfile
-import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.main import Agent, Options
+from dra_driver.agent.allocator import cdi
+from dra_driver.agent.allocator.cdi import Specs
 from dra_driver.agent.network.interfaces import Interfaces
-from dra_driver.agent.plugins.nri.connection import Status
-from dra_driver.demo.hosts import HostTree, write
-from dra_driver.demo.kubelet import StandInKubelet
+from dra_driver.agent.plugins.device_plugin.service import Resource
+from dra_driver.demo.hosts import write
 from dra_driver.health import holder_health
-from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, ApiError
-from dra_driver.model import DRIVER, Error, Ref, Sandbox, device_of
-from dra_driver.runtime.threads import Supervisor
+from dra_driver.model import Error, Ref, Sandbox, device_of
 from tests.support import hosts
-from tests.support.node import node_config
+from tests.support.agent import Rig
 
 RESOURCE = "example.com/nic"
 SOLO, PAIR = "pci-0000-20-00-0", "pci-0000-21-00-0"
 LIMITS = {SOLO: 1, PAIR: 2}
 UNITS = [SOLO, f"{PAIR}-s0", f"{PAIR}-s1"]
-
-
-class Api:
-    """`stall` runs once in the middle of a write, which then lands or not, and gets no answer."""
-
-    def __init__(self):
-        self.claims, self.addresses, self.stall = {}, {}, None
-
-    def find(self, resource, name, namespace=""):
-        return self.claims.get(name) if resource is CLAIMS else None
-
-    def list(self, resource, **_):
-        return list(self.addresses.values()) if resource is IP_ADDRESSES else []
-
-    def create(self, _, body):
-        name = body["metadata"]["name"]
-        stall, self.stall = self.stall, None
-        if name in self.addresses:
-            raise ApiError(409, "taken")
-        if not stall or stall():
-            self.addresses.setdefault(name, body | {"metadata": body["metadata"] | {"uid": name}})
-        if stall:
-            raise ApiError(0, "no answer")
-
-    def delete(self, _, name, **preconditions):
-        self.addresses.pop(name, None)
 
 
 @dataclasses.dataclass
@@ -79,30 +49,20 @@ class Pod:
 class WholeAgent(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.stack = ExitStack()
-        self.directory = Path(tempfile.mkdtemp())
-        self.stack.callback(shutil.rmtree, self.directory)
-        self.tree = HostTree(self.directory / "host")
+        self.rig = rig = Rig(Path(tempfile.mkdtemp()))
+        rig.callback(shutil.rmtree, rig.directory)
+        self.tree, self.kubelet, self.api = rig.tree, rig.kubelet, rig.api
         hosts.add_rails(self.tree, 2, **hosts.ETHERNET)
         write(self.tree.root, {"proc/sys/kernel/random/boot_id": "the-only-boot"})
         self.numbers = {"rail0": 0, "rail1": 1}
         network = {"type": "macvlan", "subnet": "10.1.0.0/28"}
-        groups = [
+        self.groups = [
             {"name": f"g{n}", "match": {"ifName": f"rail{n}"}, "shares": n + 1}
             | {"resourceName": RESOURCE, "network": network}
             for n in (0, 1)
         ]
-        (self.directory / "config").write_text(json.dumps(node_config(*groups)))
-        self.kubelet = StandInKubelet(self.directory / "k", self.directory / "cdi")
-        self.kubelet.write_checkpoint()
-        self.api, self.pods, self.ids = Api(), [], itertools.count()
-        self.netdevs, self.namespaces, self.skew = set(), set(), 0
+        self.pods, self.ids, self.netdevs, self.namespaces = [], itertools.count(), set(), set()
         for target, name, value in (
-            (time, "time", lambda real=time.time: real() + self.skew),
-            (time, "monotonic", lambda real=time.monotonic: real() + self.skew),
-            (Agent, "_connect", lambda _: self.api),
-            (Status, "problem", property(lambda _: "", lambda *_: None)),
-            (Kubelet, "_list", lambda _: []),
             (Interfaces, "namespace", lambda _, box: box.id if box.id in self.namespaces else None),
             (Interfaces, "on_host_network", lambda *_: False),
             (Interfaces, "enter", lambda _, *rest: self.enter(*rest)),
@@ -118,8 +78,7 @@ class WholeAgent(RuleBasedStateMachine):
                 lambda _, __, had, tag: (had.sandbox.id, tag) not in self.netdevs,
             ),
         ):
-            self.stack.enter_context(mock.patch.object(target, name, value, create=True))
-        self.agent = None
+            rig.patch(target, name, value)
         self.restart()
 
     def enter(self, granted, attachment, tag):
@@ -127,44 +86,32 @@ class WholeAgent(RuleBasedStateMachine):
         return dataclasses.replace(attachment, ready=True, interface="net1")
 
     def teardown(self):
-        with self.stack:
+        with self.rig:
             for pod in list(self.pods):
                 self.end(pod)
             for _ in range(3):
                 self.time_passes(80)
-            assert not self.agent._ledger.grants(), "a grant was left"
+            assert not self.agent.ledger.grants(), "a grant was left"
             assert not self.api.addresses, "an address leaked"
             assert not self.netdevs, "a netdev was left"
-            self.agent._ledger.close()
 
     @rule()
     def restart(self):
-        if self.agent:
-            self.agent._ledger.close()
-        paths = {"kubelet_dir": "k", "cdi_dir": "cdi", "nri_socket": "nri", "config": "config"}
-        options = Options(
-            **{flag: self.directory / name for flag, name in paths.items()},
-            **dict.fromkeys(("kubeconfig", "http_address")),
-            **{"node_name": "n", "mode": "both", "unlimited_memlock": True, "use_cdi": False},
-            host_root=self.tree.root,
-        )
-        self.agent = agent = Agent(options, Supervisor())
-        agent._pods._asked.set()
-        self.claims, self.sandboxes = agent._dra.claims, agent._networking.sandboxes
-        self.units = agent._device_plugin._backend.units
-        agent._monitor.read_first()
-        agent._releaser.reconcile(first=True)
-        agent._specs.sync(with_pools=False)
-        agent._networking.ipam.audit()
+        self.rig.start(*self.groups)
+        self.agent = agent = self.rig.parts
+        self.claims, self.sandboxes = agent.dra.claims, agent.sandboxes
+        self.resource = Resource(RESOURCE, agent.device_plugin._backend, is_pool=False)
+        agent.nri.set_connected()
+        agent.unit_gc.reconcile()
+        agent.ipam.audit()
         self.sandboxes.synchronized(pod.sandbox for pod in self.pods)
 
     @rule(seconds=st.sampled_from([1, 6, 80]))
     def time_passes(self, seconds):
-        self.skew += seconds
-        self.agent._monitor.refresh(linger=60)
-        self.agent._releaser.reconcile()
+        self.rig.after(seconds)
+        self.agent.unit_gc.reconcile()
         self.sandboxes.repair()
-        self.agent._networking.ipam.release_unused()
+        self.agent.ipam.release_unused()
         for pod in self.pods:
             assert any(box == pod.ref.uid for box, _ in self.netdevs), "an interface stayed away"
 
@@ -174,8 +121,8 @@ class WholeAgent(RuleBasedStateMachine):
             self.numbers = {name: 1 - number for name, number in self.numbers.items()}
         hosts.reload_driver(self.tree, self.numbers)
         self.netdevs.clear()
-        self.agent._monitor.rescan_soon()
-        self.agent._monitor.refresh(linger=60)
+        self.agent.monitor.scanner.rescan_soon()
+        self.rig.after(0)
 
     @rule(
         unit=st.sampled_from(UNITS),
@@ -184,14 +131,7 @@ class WholeAgent(RuleBasedStateMachine):
     )
     def prepare(self, unit, trouble, lands):
         pod, claim = self.new_ref(), self.new_ref()
-        result = {"request": "r", "driver": DRIVER, "pool": "n", "device": unit}
-        self.api.claims[claim.name] = {
-            "metadata": {"uid": claim.uid, "namespace": "ns", "name": claim.name},
-            "status": {
-                "allocation": {"devices": {"results": [result]}},
-                "reservedFor": [{"resource": "pods", "name": pod.name, "uid": pod.uid}],
-            },
-        }
+        self.api.add_claim(claim, [unit], [pod])
         waiting = [trouble != "cancelled"]
 
         def call(wanted):
@@ -216,8 +156,8 @@ class WholeAgent(RuleBasedStateMachine):
     def allocate(self, unit):
         if any(pod.unit == unit and not pod.claim for pod in self.pods):
             return
-        if next(each.healthy for each in self.units.advertised(RESOURCE) if each.id == unit):
-            (grant,) = self.units.allocate(RESOURCE, [unit])
+        if next(each.healthy for each in self.resource.advertised() if each.id == unit):
+            (grant,) = self.agent.allocator.allocate_units(RESOURCE, [unit])
             self.kubelet.record(RESOURCE, [unit], pod := self.new_ref())
             self.start(Pod(pod, unit, grant.holdings[0].device.uverbs.path))
 
@@ -249,7 +189,7 @@ class WholeAgent(RuleBasedStateMachine):
     def end(self, pod, late_attach=False):
         self.pods.remove(pod)
         if pod.claim:
-            attachments, attacks = self.agent._networking.attachments, [late_attach]
+            attachments, attacks = self.agent.attachments, [late_attach]
 
             def detach(grant_id, real=attachments.detach, **options):
                 real(grant_id, **options)
@@ -271,18 +211,18 @@ class WholeAgent(RuleBasedStateMachine):
         return f"/dev/infiniband/uverbs{self.numbers['rail0' if name == SOLO else 'rail1']}"
 
     @invariant()
-    def every_pod_is_on_the_books_within_the_limit_and_is_told_the_truth(self):
+    def every_pod_has_a_grant_within_the_limit_and_is_told_of_a_reload(self):
         for name, count in Counter(device_of(pod.unit) for pod in self.pods).items():
             assert count <= LIMITS[name]
-        snapshot, addresses = self.agent._monitor.snapshot, []
+        snapshot, addresses = self.agent.monitor.snapshot, []
         for pod in self.pods:
-            grant = self.agent._ledger.get(
+            grant = self.agent.ledger.get(
                 f"claim-{pod.claim.uid}" if pod.claim else f"unit-{pod.unit}"
             )
             assert grant, "an acknowledged grant was lost"
             (granted,), name = grant.holdings, device_of(pod.unit)
             addresses.append(granted.address.partition("/")[0])
-            fault = holder_health.fault(grant, granted, snapshot.states[name], snapshot.boot)
+            fault = holder_health.failure(grant, granted, snapshot.states[name], snapshot.boot)
             if pod.node != self.node_of(name):
                 assert fault and fault.reason == "Replaced"
         assert len(set(addresses)) == len(addresses)
@@ -291,3 +231,49 @@ class WholeAgent(RuleBasedStateMachine):
 
 TestWholeAgent = WholeAgent.TestCase
 TestWholeAgent.settings = settings(max_examples=40, stateful_step_count=30)
+
+
+@pytest.fixture
+def machine():
+    machine = WholeAgent()
+    with machine.rig:
+        yield machine
+
+
+def test_a_claim_that_is_prepared_during_a_repair_keeps_its_grant(machine):
+    (machine.kubelet.paths.plugin_directory / "grants/claim-x1.json").write_text("{")
+    machine.restart()
+
+    machine.api.before_list = lambda: machine.prepare(SOLO, "none", False)
+    machine.agent.claim_gc.reconcile()
+    assert machine.pods
+    assert machine.agent.ledger.get("claim-x1")
+
+
+def test_a_driver_reload_during_a_prepare_leaves_grant_and_spec_alike(machine, monkeypatch):
+    def write(*arguments, real=Specs.write):
+        machine.reload_driver(swap=True)
+        real(*arguments)
+
+    monkeypatch.setattr(Specs, "write", write)
+    machine.start = machine.pods.append
+    machine.prepare(SOLO, "none", False)
+    grant = machine.agent.ledger.get("claim-x1")
+    nodes, _ = machine.kubelet.container(cdi.device_ids(grant))
+    assert nodes[0] == grant.holdings[0].device.uverbs.path
+
+
+def test_a_detach_keeps_what_was_written_during_its_kernel_call(machine, monkeypatch):
+    machine.prepare(SOLO, "none", False)
+    ledger = machine.agent.ledger
+
+    def leave(*_):
+        grant = ledger.get("claim-x1")
+        restarted = dataclasses.replace(grant.holdings[0], restarted=("main",))
+        ledger.put(dataclasses.replace(grant, holdings=(restarted,)))
+        return True
+
+    monkeypatch.setattr(Interfaces, "leave", leave)
+    machine.agent.attachments.detach("claim-x1")
+    (granted,) = ledger.get("claim-x1").holdings
+    assert (granted.attachment, granted.restarted) == (None, ("main",))

@@ -30,11 +30,16 @@ def test_devices_prints_the_documented_json(cli, tree):
         "devices"
     ]
     assert device.pop("attributes")["rateGbps"] == 400
-    assert device.pop("reason").startswith("link down")
+    message = device.pop("reason")
+    assert message.startswith("link down")
     assert device == {
         "name": "pci-0000-3b-00-0",
         "offered": True,
         "healthy": False,
+        "withheld": True,
+        "conditions": [
+            {"reason": "LinkDown", "message": message, "effect": "taint", "tolerated": False}
+        ],
         "deviceNodes": ["/dev/infiniband/uverbs0", "/dev/infiniband/rdma_cm"],
     }
 

@@ -7,7 +7,7 @@ from dra_driver.cli import cells, summary
 from dra_driver.controller import overview
 from dra_driver.controller.cache import claims, nodes
 from dra_driver.controller.explain.view import View
-from dra_driver.model import DRIVER, Fault, Reason
+from dra_driver.model import DRIVER, Condition, Reason
 from tests.support import scenarios
 
 
@@ -15,7 +15,7 @@ def test_a_thousand_nodes_take_a_row_for_each_state_with_the_trouble_first():
     faults = {"gpu-500": Reason.LINK_DOWN, "gpu-7": Reason.CORDONED}
     names, published = [f"gpu-{n}" for n in range(1000)], []
     for name in names:
-        fault = Fault(faults[name], "why") if name in faults else None
+        fault = Condition(faults[name], "why") if name in faults else None
         offers = [scenarios.offer(0, fault=fault), scenarios.offer(1)]
         published += map(nodes.read_slice, scenarios.nic_slices(name, offers, Features()))
     known = dict.fromkeys(names, nodes.Node(True, {}, frozenset()))

@@ -14,6 +14,7 @@ from dra_driver.config import loader, native, parameters, shared_plugin
 from dra_driver.config.document import ConfigError
 from dra_driver.host.discovery import Host
 from dra_driver.model import DRIVER, Network, Parameters, Route
+from tests.support.node import node_config
 
 HEAD = "apiVersion: rdma.dra.internal/v1alpha1\nkind: NodeConfig\n"
 CLEAN = (
@@ -214,7 +215,7 @@ def test_a_device_joins_the_first_group_that_matches_and_is_told_why_not(tree):
     tenant, rest, excluded = scan_once(Host(tree.root), parse(HEAD + groups))
     assert (tenant.group.name, rest.group.name) == ("tenant", "rest")
     assert (
-        excluded.refusal
+        excluded.unavailable_reason
         == "it matches no group (tenant: wanted pkeys 0x8001, found 0xffff; rest: excluded)"
     )
 
@@ -291,3 +292,12 @@ def test_a_converted_config_selects_the_same_nics(tree):
         ]
     assert (after.groups[0].resource_name, after.groups[0].shares) == ("rdma/HCA_a", 10)
     assert any("Unit IDs change" in difference for difference in differences)
+
+
+def test_a_long_scalar_with_many_aliases_is_refused():
+    """The aliases are names, since each name is checked letter by letter."""
+    names = f"[&x {'y' * 900_000}, {'*x,' * 19_000}]"
+    config = node_config({"name": "a", "match": {"ifName": "NAMES"}})
+    text = json.dumps(config).replace('"NAMES"', names)
+    with pytest.raises(ConfigError, match="expands to more than"):
+        loader.parse(text.encode(), "file")

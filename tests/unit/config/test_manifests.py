@@ -93,9 +93,11 @@ def test_init_writes_a_config_whose_resources_have_exactly_the_compute_nics(name
     text = capsys.readouterr().out
     config = parse(text)
     assert not config.warnings
-    default = {n: (o.offered, o.role, o.fault) for n, o in hosts.look(tree).items()}
+    default = {n: (o.offered, o.role, o.conditions.blocking) for n, o in hosts.look(tree).items()}
     for state in scan_once(Host(tree.root), config):
-        assert (state.offered, state.role, state.fault) == default[state.device.kernel_name]
+        assert (state.offered, state.role, state.conditions.blocking) == default[
+            state.device.kernel_name
+        ]
         assert not state.offered or (state.group.name == "frontend") == (state.role == "frontend")
     assert main(["config", "init", "--helm", f"--host-root={tree.root}"]) == 0
     values = yaml.safe_load(capsys.readouterr().out)

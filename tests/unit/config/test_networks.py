@@ -5,8 +5,7 @@ import pytest
 import yaml
 
 from dra_driver.agent.monitor.scan_once import scan_once
-from dra_driver.config import cautions, host_subnet, native, proposal
-from dra_driver.host import labels
+from dra_driver.config import cautions, host_subnet, native, node_selector, proposal
 from dra_driver.host.discovery import Host
 from dra_driver.model import Error, HostRoute, Limits, Netdev, Network, Route
 from tests.support import hosts
@@ -68,14 +67,14 @@ def test_a_bad_network_gets_one_message(network, said):
 )
 def test_a_group_matches_only_on_its_nodes(tree, node, group):
     hosts.add_rails(tree, 1, **hosts.ETHERNET)
-    (state,) = scan_once(Host(tree.root), labels.applied(parse(RAILS), node))
+    (state,) = scan_once(Host(tree.root), node_selector.with_labels(parse(RAILS), node))
     assert (state.offered, state.group.name) == (True, group)
 
 
 def test_a_nic_is_not_offered_on_a_guess_at_the_labels(tree):
     hosts.add_rails(tree, 1, **hosts.ETHERNET)
     (state,) = scan_once(Host(tree.root), parse(RAILS))
-    assert "labels are not known" in state.refusal
+    assert "labels are not known" in state.unavailable_reason
 
 
 def test_the_hosts_default_route_is_only_the_gateway():
@@ -134,5 +133,5 @@ def test_config_init_proposes_a_network_from_the_hosts_addresses(tree, form, net
 def test_limits_come_with_a_caution_about_the_kernel(tree):
     add_rails(tree, 1)
     [state] = look(tree, {"name": "all", "limits": {"objects": 64}}).values()
-    [(message, fatal)] = cautions.of(state)
-    assert "reboot this node" in message and not fatal
+    [message] = cautions.of(state)
+    assert "reboot this node" in message

@@ -10,8 +10,7 @@ import tarfile
 
 import pytest
 
-from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.monitor import fabric_cache
+from dra_driver.agent.state_files import FabricCache, NeighbourEntry, StateFiles, plugin_directory
 from dra_driver.demo import samples
 from dra_driver.demo.hosts import write
 from dra_driver.doctor import bundle, capture
@@ -34,6 +33,11 @@ def devices(root, *flags):
     for device in found:
         device["attributes"] |= {key: bool(device["attributes"][key]) for key in REPLACED}
     return found
+
+
+def store(directory, name, value):
+    file = getattr(StateFiles(plugin_directory(directory / "kubelet")), name)
+    write(directory, {file.path: file.encode(value).decode()})
 
 
 def save(root, file, *flags):
@@ -63,7 +67,7 @@ def test_bonds_vfs_planes_and_faults_read_back_the_same(tree, tmp_path):
     original = json.dumps(devices(tree.root))
     assert all(words in original for words in ("plane 2", "x4", "bond member e0p1", "INIT"))
     copy = json.dumps(devices(save(tree.root, tmp_path / "bundle.tgz")))
-    assert copy.count("bond member nic") == 1
+    assert sum("bond member nic" in each["reason"] for each in json.loads(copy)) == 1
     assert [each for each in json.loads(copy) if "bond" not in each["attributes"]["ifName"]] == [
         each for each in json.loads(original) if "bond" not in each["attributes"]["ifName"]
     ]
@@ -83,7 +87,7 @@ def test_no_address_or_telling_name_is_saved(tree, tmp_path):
     lost = tree.add_nic("mlx5_1", "0000:3b:00.0", netdev="acmestorage")
     known = nic_history.NodeHistory("tree")
     known.learn(Host(tree.root).discover(), [])
-    write(tmp_path, {nic_history.path_in(tmp_path / "kubelet"): known.encode().decode()})
+    store(tmp_path, "nics", known)
     lost.remove()
 
     file = save(tree.root, tmp_path / "bundle.tgz", "--kubelet-dir", tmp_path / "kubelet")
@@ -108,13 +112,13 @@ def test_no_address_or_telling_name_is_saved(tree, tmp_path):
 )
 def test_no_switch_or_other_node_is_named(tree, tmp_path, end):
     hosts.add_rails(tree, 1)
-    facts = fabric_cache.FabricCache(
-        neighbours={"nic": fabric_cache.NeighbourEntry(end)},
-        verdicts={"nic": Unreachable("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
+    cache = FabricCache(
+        boot=Host(tree.root).boot_id(),
+        neighbours={"nic": NeighbourEntry(*end)},
+        unreachable={"nic": Unreachable("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
         unprobed={"nic": ""},
     )
-    path = Kubelet(tmp_path / "kubelet").plugin_directory / fabric_cache.FILE_NAME
-    write(tmp_path, {path: fabric_cache.encode(facts, Host(tree.root).boot_id()).decode()})
+    store(tmp_path, "fabric", cache)
 
     file = save(tree.root, tmp_path / "bundle.tgz", "--kubelet-dir", tmp_path / "kubelet")
     saved = (bundle.unpack(file) / "doctor.json").read_text()

@@ -142,10 +142,12 @@ def test_a_dead_link_that_the_config_leaves_out_is_a_warning(node):
 
 
 def test_a_link_slower_than_its_peers(node):
+    for n in (2, 3):
+        node.host.add_nic(f"mlx5_{n}", f"0000:{n}c:00.0", netdev=f"ib{n}")
     node.host.nics["mlx5_0"].set_rate(200)
     found = node.diagnosis("link-rate")
     assert (found["status"], found["subjects"]) == ("problem", ["mlx5_0"])
-    assert "200 Gb/s, and its peer mlx5_1 at 400" in found["message"]
+    assert "200 Gb/s, and the other rails at 400" in found["message"]
     node.configure(
         {"name": "storage", "match": {"ifName": "ib0"}, "minRateGbps": 200}, {"name": "a"}
     )
@@ -154,8 +156,10 @@ def test_a_link_slower_than_its_peers(node):
 
 def test_a_slow_link_that_is_tolerated_is_only_a_warning(node):
     node.host.nics["mlx5_0"].set_rate(200)
-    node.configure({"name": "a", "tolerate": ["SlowLink"]})
-    assert node.diagnosis("link-rate")["status"] == "warning"
+    node.configure({"name": "a", "minRateGbps": 400})
+    assert node.diagnosis("link")["status"] == "problem"
+    node.configure({"name": "a", "minRateGbps": 400, "tolerate": ["SlowLink"]})
+    assert node.diagnosis("link")["status"] == "warning"
 
 
 def test_mixed_firmware_names_the_older(node):

@@ -133,10 +133,10 @@ def test_a_two_port_nic_is_described_by_its_lowest_active_port(tree):
     nic.set_rate(56, port=2)
     has(only(tree), ifName="ib1", rateGbps=56, ports=2)
     assert only(tree).device.variable[1] == "mlx4_0:2"
-    assert not only(tree).fault
+    assert not only(tree).conditions.blocking
     nic.set_state("DOWN", port=2)
     has(only(tree), ifName="ib0")
-    assert "link down on port 1, physical state Polling" in only(tree).fault.message
+    assert "link down on port 1, physical state Polling" in only(tree).conditions.blocking.message
 
 
 def test_uverbs_is_found_through_ibdev_and_is_the_only_node_needed(tree):
@@ -149,7 +149,7 @@ def test_uverbs_is_found_through_ibdev_and_is_the_only_node_needed(tree):
     assert [node.path for node in found["mlx5_0"].device.nodes(management=True)] == [
         "/dev/infiniband/uverbs11"
     ]
-    assert "no uverbs node" in found["mlx5_11"].refusal
+    assert "no uverbs node" in found["mlx5_11"].unavailable_reason
 
 
 def test_uverbs_is_found_below_the_function_when_the_class_is_missing(tree):
@@ -168,7 +168,7 @@ def test_a_bare_class_directory_with_no_newlines_is_read(tree):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     has(only(tree), firmware="28.41.1000", rateGbps=400)
-    assert (only(tree).device.name, only(tree).fault) == ("mlx5-bond-0", None)
+    assert (only(tree).device.name, only(tree).conditions.blocking) == ("mlx5-bond-0", None)
 
 
 def test_gpus_are_told_apart_by_switch_then_numa_node(tree):
@@ -220,11 +220,11 @@ def test_a_blocked_device_is_listed_by_name(tree):
     (nic.directory / "ports/1/state").unlink()
     os.mkfifo(nic.directory / "ports/1/state")
     found = states(tree)
-    assert (found["mlx5_0"].device.name, found["mlx5_0"].fault.reason) == (
+    assert (found["mlx5_0"].device.name, found["mlx5_0"].conditions.blocking.reason) == (
         "pci-0000-3b-00-0",
         "Unresponsive",
     )
-    assert not found["mlx5_1"].fault
+    assert not found["mlx5_1"].conditions.blocking
 
 
 def test_two_devices_on_one_function_get_two_names_and_a_newcomer_takes_neither(tree):

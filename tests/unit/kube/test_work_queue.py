@@ -43,3 +43,11 @@ def test_the_earliest_delay_wins():
     for key, seconds in (("never", 3600), ("a", 3600), ("a", 0.01), ("a", 3600)):
         queue.add_after(key, seconds)
     assert drain(queue, "a") == ["a"]
+
+
+def test_failures_go_first_and_tenants_take_turns():
+    queue, stop, seen = WorkQueue("test", lambda key: key[:2]), threading.Event(), []
+    for key in [(1, "noisy", 1), (1, "noisy", 2), (1, "noisy", 3), (1, "quiet", 4), (0, "z", 5)]:
+        queue.add(key)
+    queue.run(stop, lambda key: seen.append(key[2]) or len(seen) < 5 or stop.set())
+    assert seen == [5, 1, 4, 2, 3]

@@ -1,6 +1,5 @@
-"""Probes, logs and credentials."""
+"""Logs and credentials."""
 
-import http.client
 import json
 import logging
 import sys
@@ -10,26 +9,6 @@ import pytest
 from dra_driver.kube import credentials
 from dra_driver.model import UsageError
 from dra_driver.runtime import logs
-from dra_driver.runtime.http import ProbeServer
-from dra_driver.runtime.threads import Supervisor
-
-
-def test_a_dead_thread_fails_healthz():
-    supervisor = Supervisor()
-    with ProbeServer(("127.0.0.1", 0), health=supervisor.deaths, readiness=list) as server:
-
-        def healthz():
-            supervisor.spawn("http", server.handle_request)
-            connection = http.client.HTTPConnection(*server.server_address)
-            connection.request("GET", "/healthz")
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-        assert healthz() == (200, "ok\n")
-        supervisor.spawn("inventory", lambda: 1 / 0).join()
-        status, body = healthz()
-    assert status == 503
-    assert "thread inventory died" in body
 
 
 @pytest.fixture
@@ -93,15 +72,3 @@ def test_a_bad_server_is_a_usage_error(tmp_path, server):
     path.write_text(path.read_text().replace("https://127.0.0.1:1", server))
     with pytest.raises(UsageError, match="cannot use the kubeconfig"):
         credentials.load(str(path))
-
-
-def test_a_loop_outlasts_an_import_that_failed_in_another_thread():
-    supervisor, tries = Supervisor(), []
-
-    def run():
-        tries.append(None)
-        if len(tries) == 1:
-            from dra_driver.host.net import not_loaded_yet  # noqa: F401
-
-    supervisor.spawn("importer", run).join()
-    assert (len(tries), supervisor.deaths()) == (2, [])

@@ -52,7 +52,7 @@ readinessProbe:
   timeoutSeconds: 5
 {{- end -}}
 
-{{/* `helm upgrade --reuse-values` from an earlier chart has no `probes`. A bare off reads as false. */}}
+{{/* A bare off reads as false. */}}
 {{- define "rdma-dra.probeMode" -}}
-{{- dig "probes" "mode" "report" .Values.AsMap | default "off" -}}
+{{- .Values.probes.mode | default "off" -}}
 {{- end -}}

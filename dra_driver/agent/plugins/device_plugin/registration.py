@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import threading
-import time
 
 import grpc
 
@@ -19,9 +18,8 @@ log = logging.getLogger(__name__)
 
 _PLUGIN = pb.DESCRIPTOR.services_by_name["DevicePlugin"]
 _REGISTRATION = pb.DESCRIPTOR.services_by_name["Registration"]
-# A restarted kubelet kills pods whose resource is not back in time, so we look often while it is
-# away. Its death ends our streams, which is how we know.
-_STEADY_SECONDS = 0.75
+# A restarted kubelet kills pods whose resource is not back in time, so the loop runs this often
+# while the kubelet is away. The end of our streams shows that it has gone.
 _WAITING_SECONDS = 0.1
 _REGISTER_SECONDS = 5.0
 _REFUSED_SECONDS = 2.0
@@ -39,19 +37,19 @@ class _Endpoint:
         self.resource = resource
         self._path = kubelet.device_plugins / socket_name(resource.name)
         self._kubelet_socket = kubelet.device_plugin_socket
-        self.condition = LastError(log, initially=f"{resource.name} is not registered yet")
+        self.last_error = LastError(log, initially=f"{resource.name} is not registered yet")
         self._server: sockets.Server | None = None
         self._registered_with: object = None
         self._retry_at = 0.0
 
-    def maintain(self) -> None:
+    def maintain(self, now: float) -> None:
         kubelet = files.identity(self._kubelet_socket)
-        if not self._server or not self._server.is_reachable():  # a starting kubelet deletes it
+        if not self._server or not self._server.is_reachable():  # A starting kubelet deletes it.
             self.close()
             self._server = sockets.Server([self._path], [sockets.handler(_PLUGIN, self.resource)])
         # The kubelet keys plugins by resource, so an old agent's exit can cut off its successor.
         dropped = self.resource.dropped_at
-        if dropped is not None and time.monotonic() - dropped > _DROPPED_SECONDS:
+        if dropped is not None and now - dropped > _DROPPED_SECONDS:
             self._registered_with = self.resource.dropped_at = None
         if kubelet is None:
             raise Error(
@@ -59,10 +57,10 @@ class _Endpoint:
                 "check that the kubelet is running, and that --kubelet-dir (in the chart, "
                 "devicePluginDir) leads to its device-plugins directory"
             )
-        if kubelet != self._registered_with and time.monotonic() >= self._retry_at:
-            self._register()
+        if kubelet != self._registered_with and now >= self._retry_at:
+            self._register(now)
             self._registered_with = kubelet
-            self.condition.clear()
+            self.last_error.clear()
             units = ", ".join(unit.id for unit in self.resource.advertised()[:16]) or "no units"
             log.info("registered %s with the kubelet: %s", self.resource.name, units)
 
@@ -72,21 +70,21 @@ class _Endpoint:
         self._server = self._registered_with = None
         self._retry_at = 0
 
-    def _register(self) -> None:
+    def _register(self, now: float) -> None:
         request = pb.RegisterRequest(
             version="v1beta1",
             endpoint=self._path.name,
             resource_name=self.resource.name,
             options=self.resource.options,
         )
-        self.condition.problem = self.condition.problem or f"registering {self.resource.name}"
+        self.last_error.problem = self.last_error.problem or f"registering {self.resource.name}"
         self.resource.dropped_at = None
         try:
             with sockets.channel(self._kubelet_socket) as channel:
                 sockets.stub(channel, _REGISTRATION, "Register")(request, _REGISTER_SECONDS)
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.UNAVAILABLE:
-                self._retry_at = time.monotonic() + _REFUSED_SECONDS
+                self._retry_at = now + _REFUSED_SECONDS
                 cause = error.details()
             else:
                 cause = "nothing answers there. Check that the kubelet is running"
@@ -102,25 +100,24 @@ class DevicePlugin:
         self._kubelet = kubelet
         self._backend = backend
         self._lock = threading.Lock()
+        self._closed = False
         self._endpoints: dict[tuple[str, bool], _Endpoint] = {}
 
     def problems(self) -> list[str]:
         endpoints = self._endpoints.copy()
         missing = [f"{key[0]} is not served yet" for key in self._wanted() if key not in endpoints]
-        return missing + [e.condition.problem for e in endpoints.values() if e.condition.problem]
+        return missing + [e.last_error.problem for e in endpoints.values() if e.last_error.problem]
 
-    def run(self, stop: threading.Event) -> None:
-        while True:
-            with self._lock:
-                if stop.is_set():
-                    return
+    def reconcile(self) -> float | None:
+        with self._lock:
+            if not self._closed:
                 self._reconcile()
-            endpoints = self._endpoints.values()
-            waiting = any(e.condition.problem or e.resource.dropped_at for e in endpoints)
-            stop.wait(_WAITING_SECONDS if waiting else _STEADY_SECONDS)
+        waiting = (e.last_error.problem or e.resource.dropped_at for e in self._endpoints.values())
+        return _WAITING_SECONDS if any(waiting) else None
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             for endpoint in self._endpoints.values():
                 endpoint.close()
 
@@ -141,6 +138,6 @@ class DevicePlugin:
                 self._endpoints[name, is_pool] = _Endpoint(resource, self._kubelet)
             endpoint = self._endpoints[name, is_pool]
             try:
-                endpoint.maintain()
+                endpoint.maintain(self._backend.clock.now())
             except Error as error:
-                endpoint.condition.set(str(error))
+                endpoint.last_error.set(str(error))

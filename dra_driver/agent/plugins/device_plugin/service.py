@@ -1,38 +1,49 @@
 """The DevicePlugin service of one extended resource, be it a group's or a shared-plugin pool's."""
 
 import logging
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import grpc
 
-from dra_driver.agent.allocator import cdi
-from dra_driver.agent.allocator.allocate import Unit, Units
-from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.allocator import cdi, preference
+from dra_driver.agent.allocator.allocator import Allocator
+from dra_driver.agent.allocator.availability import availability
+from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor import shared_pools
 from dra_driver.agent.monitor.monitor import Monitor
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.publish import metrics
-from dra_driver.model import Device, DeviceNode, Error, Pool
+from dra_driver.model import NUMA_NODE, Device, DeviceNode, Error, Pool, unit_grant_id
 from dra_driver.rpc import device_plugin_pb2 as pb
 from dra_driver.rpc import sockets
 from dra_driver.runtime import exhaustion
-from dra_driver.runtime.threads import wakeups
+from dra_driver.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = 0.05
-_RECHECK_SECONDS = 60.0
+_DEBOUNCE_SECONDS = 0.05
+_RESYNC_SECONDS = 60.0
 
 
-@dataclass(frozen=True, kw_only=True)
+class Unit(NamedTuple):
+    """Unit is one device-plugin ID, as ListAndWatch advertises it."""
+
+    id: str
+    healthy: bool
+    numa_node: int | None = None
+
+
+@dataclass(frozen=True)
 class Backend:
     """Backend holds the parts that the services of all resources share."""
 
     monitor: Monitor
     ledger: Ledger
-    units: Units
-    pool_specs: cdi.Specs | None  # given with the shared plugin's --use-cdi
+    allocator: Allocator
+    clock: Clock
+    use_cdi: bool  # The shared plugin's --use-cdi, which applies to pools.
 
 
 class Resource:
@@ -44,7 +55,7 @@ class Resource:
         self.options = pb.DevicePluginOptions(
             pre_start_required=not is_pool, get_preferred_allocation_available=not is_pool
         )
-        self.dropped_at: float | None = None  # when the last stream ended, if none is open now
+        self.dropped_at: float | None = None  # When the last stream ended, if none is open now.
         self._backend = backend
         self._streams: set[object] = set()
 
@@ -56,19 +67,20 @@ class Resource:
     def ListAndWatch(
         self, request: pb.Empty, context: grpc.ServicerContext
     ) -> Iterator[pb.ListAndWatchResponse]:
-        wake, ended = sockets.stream_events(context)
-        self._streams.add(ended)
-        self.dropped_at, sent = None, None
-        backend = self._backend
+        stream, sent, backend = object(), None, self._backend
+        self._streams.add(stream)
+        self.dropped_at = None
+        triggers = backend.monitor.changed, backend.ledger.changed
         try:
-            with backend.monitor.changed.connected(wake), backend.ledger.changed.connected(wake):
-                for _ in wakeups(wake, ended, every=_RECHECK_SECONDS, settle=_SETTLE_SECONDS):
-                    if (units := self.advertised()) != sent:
-                        sent = units
-                        yield pb.ListAndWatchResponse(devices=map(_device, units))
+            for _ in sockets.wakeups(
+                context, *triggers, resync=_RESYNC_SECONDS, debounce=_DEBOUNCE_SECONDS
+            ):
+                if (units := self.advertised()) != sent:
+                    sent = units
+                    yield pb.ListAndWatchResponse(devices=map(_device, units))
         finally:
-            self._streams.discard(ended)
-            self.dropped_at = None if self._streams else time.monotonic()
+            self._streams.discard(stream)
+            self.dropped_at = None if self._streams else backend.clock.now()
 
     def GetPreferredAllocation(
         self, request: pb.PreferredAllocationRequest, context: grpc.ServicerContext
@@ -79,7 +91,9 @@ class Resource:
         for each in request.container_requests:
             usable = [unit for unit in each.available_deviceIDs if unit not in unhealthy]
             required = list(each.must_include_deviceIDs)
-            choice = self._backend.units.preferred(usable, required, each.allocation_size)
+            choice = preference.choose(
+                self._backend.monitor.snapshot.states, usable, required, each.allocation_size
+            )
             response.container_responses.add(deviceIDs=choice)
         return response
 
@@ -102,27 +116,57 @@ class Resource:
     ) -> pb.PreStartContainerResponse:
         try:
             with exhaustion.refusing():
-                self._backend.units.check_unchanged(request.devices_ids)
+                for unit in request.devices_ids:
+                    self._check_unchanged(unit)
         except Error as error:
             log.warning("cannot start a container with %s: %s", self.name, error)
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return pb.PreStartContainerResponse()
 
     def advertised(self) -> list[Unit]:
-        if not self.is_pool:
-            return self._backend.units.advertised(self.name)
-        pool, devices = self._pool()
-        ready = shared_pools.is_ready(self._backend.monitor.snapshot)
-        return [Unit(str(n), healthy=ready) for n in range(pool.units if devices else 0)]
+        """Calls a unit Healthy only if Allocate would grant it.
 
-    def _pool(self) -> tuple[Pool, list[Device]]:
+        A refused Allocate fails its pod for good, and a ReplicaSet then burns pods every second.
+        """
+        snapshot, units = self._backend.monitor.snapshot, []
+        if self.is_pool:
+            (pool, devices), ready = self._pool(snapshot), shared_pools.is_ready(snapshot)
+            return [Unit(str(n), healthy=ready) for n in range(pool.units if devices else 0)]
+        for name, state in snapshot.states.items():
+            holders = self._backend.ledger.holders(name)
+            if state.is_offered_as(self.name) and (holders or not state.gone):
+                healthy = availability(snapshot, state, holders, self.name).units
+                numa = state.device.attributes.get(NUMA_NODE)
+                units += [
+                    Unit(u, u in healthy, None if numa is None else int(numa)) for u in state.units
+                ]
+        return units
+
+    def _check_unchanged(self, unit: str) -> None:
+        """After a reboot the kubelet replays the old Allocate reply, whose numbers may be stale."""
         snapshot = self._backend.monitor.snapshot
+        if not (grant := self._backend.ledger.get(unit_grant_id(unit))):
+            return
+        then = grant.holdings[0].device
+        state = snapshot.states.get(then.name)
+        now = state.device.uverbs if state and not state.gone else None
+        if then.uverbs and (not now or now.path != then.uverbs.path):
+            raise Error(
+                f"{then.label} was {then.uverbs.path} when this pod got it, and is now "
+                f"{now.path if now else 'gone'}. The container would get the wrong NIC: "
+                "delete the pod, so that it is allocated afresh"
+            )
+        if snapshot.boot:
+            self._backend.allocator.update(grant.id, lambda g: replace(g, boot=snapshot.boot))
+
+    def _pool(self, snapshot: Snapshot) -> tuple[Pool, list[Device]]:
         matches = (pool for pool in snapshot.config.pools if pool.resource_name == self.name)
         pool = next(matches, Pool(resource_name=self.name))
         return pool, shared_pools.members(snapshot, pool)
 
     def _allocate_units(self, wanted: list[list[str]]) -> list[pb.ContainerAllocateResponse]:
-        grants = self._backend.units.allocate(self.name, [u for units in wanted for u in units])
+        every = [unit for units in wanted for unit in units]
+        grants = self._backend.allocator.allocate_units(self.name, every)
         holdings = {grant.holdings[0].unit: grant.holdings[0] for grant in grants}
         replies = []
         for units in wanted:
@@ -132,13 +176,13 @@ class Resource:
         return replies
 
     def _allocate_pool(self, wanted: list[list[str]]) -> list[pb.ContainerAllocateResponse]:
-        pool, devices = self._pool()
+        snapshot = self._backend.monitor.snapshot
+        pool, devices = self._pool(snapshot)
         if not devices:
             raise Error(f"no NIC matches {self.name} now: run `rdma-dra devices` on the node")
         log.info("allocated %s: %s", self.name, ", ".join(device.label for device in devices))
-        if specs := self._backend.pool_specs:
-            with self._backend.ledger.transaction():
-                specs.write_pool(pool)
+        if self._backend.use_cdi:
+            self._backend.allocator.write_pool_spec(pool, snapshot)
             reply = pb.ContainerAllocateResponse(cdi_devices=[pb.CDIDevice(name=cdi.pool_id(pool))])
         else:
             reply = _reply(devices, shared_pools.nodes(devices), "rwm")
@@ -156,7 +200,7 @@ def _reply(
     devices: Sequence[Device], nodes: Iterable[DeviceNode], permissions: str
 ) -> pb.ContainerAllocateResponse:
     reply = pb.ContainerAllocateResponse(envs=dict(device.variable for device in devices))
-    simulated = any(device.simulated for device in devices)  # then the host has no such node
+    simulated = any(device.simulated for device in devices)  # The host then has no such node.
     for path in dict.fromkeys(node.path for node in nodes):
         host_path = "/dev/null" if simulated else path
         reply.devices.add(container_path=path, host_path=host_path, permissions=permissions)

@@ -12,11 +12,12 @@ from typing import TypeVar
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from dra_driver.agent.nri_status import NriStatus
 from dra_driver.agent.plugins.nri import ttrpc
 from dra_driver.model import Error
 from dra_driver.rpc import nri_pb2, ttrpc_pb2
 from dra_driver.runtime import exhaustion
-from dra_driver.runtime.logs import LastError, one_line
+from dra_driver.runtime.logs import one_line
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,6 @@ _RETRY_SECONDS = 0.5
 # Many nodes have no NRI at all, so a socket that stays away is looked for less often.
 _RESTART_SECONDS = 30.0
 _ABSENT_SECONDS = 2.0
-_NOT_YET = "NRI is not connected yet, as the agent is starting. The kubelet will try again"
 
 
 class OverdueError(Error):
@@ -47,10 +47,11 @@ class Deadline:
 
     def __init__(self, seconds: float, jobs: dict[object, threading.Thread] | None = None) -> None:
         """`jobs` is shared by all calls, and has the work that has outlasted earlier ones."""
+        self.subject = ""  # The UID of the pod that the call is about.
         self._end = time.monotonic() + seconds
         self._jobs = {} if jobs is None else jobs
 
-    def run(self, what: str, work: Callable[[], T], subject: str = "") -> T:
+    def run(self, what: str, work: Callable[[], T]) -> T:
         """Does `work` in another thread, and waits for it only as long as the runtime will.
 
         A retry waits for the same work on the same `subject`, so a stuck kernel call gathers no
@@ -66,14 +67,14 @@ class Deadline:
                     log.warning("%s failed: %s", what, error)
                 future.set_exception(error)
 
-        if earlier := self._jobs.get((what, subject)):
+        if earlier := self._jobs.get((what, self.subject)):
             self._wait_for(earlier)
         for key in [key for key, thread in self._jobs.items() if not thread.is_alive()]:
             del self._jobs[key]
-        if (what, subject) not in self._jobs and len(self._jobs) < MAX_JOBS:
+        if (what, self.subject) not in self._jobs and len(self._jobs) < MAX_JOBS:
             thread = threading.Thread(target=settle, name="nri-call", daemon=True)
             thread.start()
-            self._jobs[what, subject] = thread
+            self._jobs[what, self.subject] = thread
             self._wait_for(thread)
         if not future.done():
             raise OverdueError(f"{what} is taking a while; the kubelet will try again")
@@ -83,67 +84,38 @@ class Deadline:
         thread.join(max(0, self._end - time.monotonic()))
 
 
-class Status(LastError):
-    """Status has a `problem` unless the runtime is telling this plugin of every pod."""
-
-    def __init__(self) -> None:
-        super().__init__(log, initially=_NOT_YET)
-
-
 class Connection:
     """Connection routes each call to the servicer's method of that name, with a Deadline.
 
     A method runs on the thread that reads the socket, so may block only through its Deadline.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        servicer: object,
-        on_change: Callable[[], None],
-        status: Status | None = None,
-    ) -> None:
-        self.tried = threading.Event()  # set once the first attempt has an outcome
+    def __init__(self, path: Path, servicer: object, status: NriStatus) -> None:
         self._path = path
         self._jobs: dict[object, threading.Thread] = {}
         self._servicer = servicer
-        self._on_change = on_change
-        self._condition = status or Status()
-
-    @property
-    def problem(self) -> str:
-        """Returns "" while the runtime tells this plugin of every pod."""
-        return self._condition.problem
+        self._status = status
 
     def run(self, stop: threading.Event) -> None:
         answered_at = time.monotonic()
         while not stop.is_set():
+            cause = "the runtime closed the connection"
             try:
                 self._serve()
-                cause = "the runtime closed the connection"
             except OSError as error:
                 cause = error.strerror or str(error)
             except Error as error:
                 cause = str(error)
-            if not self.problem:
-                answered_at = time.monotonic()
-            if not stop.is_set():
-                self._report(
-                    f"NRI is not connected at {self._path} ({cause}): enable NRI in the container "
-                    "runtime, or correct --nri-socket"
-                )
+            finally:  # An unexpected error ends the connection too, and the runner then retries.
+                if not self._status.problem:
+                    answered_at = time.monotonic()
+                if not stop.is_set():
+                    self._status.set_disconnected(
+                        f"NRI is not connected at {self._path} ({cause}): enable NRI in the "
+                        "container runtime, or correct --nri-socket"
+                    )
             restarting = time.monotonic() - answered_at < _RESTART_SECONDS
             stop.wait(_RETRY_SECONDS if restarting or self._path.exists() else _ABSENT_SECONDS)
-
-    def _report(self, problem: str) -> None:
-        if problem != self.problem:
-            if problem:
-                self._condition.set(problem)
-            else:
-                self._condition.clear()
-                log.info("connected to NRI at %s", self._path)
-            self._on_change()
-        self.tried.set()
 
     def _serve(self) -> None:
         with socket.socket(socket.AF_UNIX) as handle:
@@ -154,7 +126,7 @@ class Connection:
             for message in peer.messages():
                 if message.kind == ttrpc.Kind.REQUEST:
                     self._answer(peer, message)
-                    handle.settimeout(_HANDSHAKE_SECONDS if self.problem else None)
+                    handle.settimeout(_HANDSHAKE_SECONDS if self._status.problem else None)
                 elif message.kind == ttrpc.Kind.RESPONSE and message.response().status.code:
                     raise Error(f"registration was refused: {message.response().status.message}")
 
@@ -173,7 +145,8 @@ class Connection:
             peer.refuse(message, ttrpc.Code.FAILED, one_line(f"{NAME}: {error}"))
             return
         if isinstance(response, nri_pb2.SynchronizeResponse) and not response.more:
-            self._report("")
+            log.info("connected to NRI at %s", self._path)
+            self._status.set_connected()
         peer.answer(message, response.SerializeToString())
 
     def _dispatch(self, call: ttrpc_pb2.Request) -> Message:

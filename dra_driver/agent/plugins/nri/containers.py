@@ -1,6 +1,6 @@
 """What a container holds, and the limit and the variable that it gets for that.
 
-The witnesses are the ledger, the kubelet, and the device nodes that the kubelet had the runtime
+The sources are the ledger, the kubelet, and the device nodes that the kubelet had the runtime
 give the container. A pod can set none of them.
 """
 
@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dra_driver.agent.allocator import gc
+from dra_driver.agent.allocator.allocator import Allocator
 from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.ledger.store import Holder, Ledger
+from dra_driver.agent.ledger.ledger import Holder, Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.health import holder_health
 from dra_driver.host import sysfs
@@ -32,24 +33,23 @@ class ContainerDevices:
     """ContainerDevices is all that one container was given by this driver."""
 
     holders: tuple[Holder, ...] = ()
-    pooled: bool = False  # it has a unit of a shared-plugin pool, which is in no ledger
-    complete: bool = True  # it was given no RDMA device besides `holders`
+    pooled: bool = False  # It has a unit of a shared-plugin pool, which has no grant.
+    complete: bool = True  # It was given no RDMA device besides those of `holders`.
 
 
 def uverbs_nodes(container: nri_pb2.Container) -> set[str]:
     return {device.path for device in container.linux.devices if device.path.startswith(_UVERBS)}
 
 
+@dataclass
 class Containers:
     """Containers works out what a container holds, and never overrides a value of the pod's own."""
 
-    def __init__(
-        self, monitor: Monitor, ledger: Ledger, kubelet: Kubelet, *, memlock: bool
-    ) -> None:
-        self._monitor = monitor
-        self._ledger = ledger
-        self._kubelet = kubelet
-        self._memlock = memlock
+    monitor: Monitor
+    ledger: Ledger
+    allocator: Allocator
+    kubelet: Kubelet
+    memlock: bool
 
     def starting(self, pod: Ref, container: nri_pb2.Container) -> ContainerDevices:
         """Finds what the container holds, and notes in each claim's grant that it has started."""
@@ -68,7 +68,7 @@ class Containers:
         return owned
 
     def _note_start(self, grant: Grant, pod: Ref, container: nri_pb2.Container) -> None:
-        snapshot, nodes = self._monitor.snapshot, uverbs_nodes(container)
+        snapshot, nodes = self.monitor.snapshot, uverbs_nodes(container)
         devices = snapshot.devices()
 
         def is_renewed(granted: GrantedDevice) -> bool:
@@ -81,26 +81,27 @@ class Containers:
         is_new = all(each.uid != pod.uid for each in grant.pods)
         if not renewed and not is_new:
             return
-        every = self._kubelet.containers_with(grant.claim) if renewed and grant.claim else None
+        every = self.kubelet.containers_with(grant.claim) if renewed and grant.claim else None
         name = f"{pod}/{container.name}"
-        with self._ledger.transaction():
-            if not (stored := self._ledger.get(grant.id)):
-                return
+
+        def started(stored: Grant) -> Grant:
             holdings = tuple(
                 holder_health.after_restart(each, devices[each.device.name], name, every or set())
                 if each.unit in renewed
                 else each
                 for each in stored.holdings
             )
-            # A claim is prepared only for its first pod, and one of a PodGroup names no pod.
+            # A claim is prepared only for its first pod, and a PodGroup's claim names no pod.
             inside = {h.attachment.sandbox.pod.uid for h in stored.holdings if h.attachment}
             pods = [
                 each
                 for each in stored.pods
-                if each.uid in inside or not gc.has_ended(self._kubelet, each.uid)
+                if each.uid in inside or not gc.has_exited(self.kubelet, each.uid)
             ]
             named = (*pods, pod) if is_new else stored.pods
-            self._ledger.put(dataclasses.replace(stored, holdings=holdings, pods=named))
+            return dataclasses.replace(stored, holdings=holdings, pods=named)
+
+        self.allocator.update(grant.id, started)
 
     def devices_of(self, pod: Ref, container: nri_pb2.Container) -> ContainerDevices:
         nodes = uverbs_nodes(container)
@@ -117,7 +118,7 @@ class Containers:
         adjustment = nri_pb2.ContainerAdjustment()
         # The runtime refuses a container for which two plugins set one limit.
         limits = [limit.soft for limit in container.rlimits if limit.type == _MEMLOCK]
-        if self._memlock and (owned.holders or owned.pooled):
+        if self.memlock and (owned.holders or owned.pooled):
             if not limits:
                 adjustment.rlimits.add(type=_MEMLOCK, hard=_UNLIMITED, soft=_UNLIMITED)
             elif limits[-1] != _UNLIMITED:
@@ -132,7 +133,7 @@ class Containers:
     def _hca_list(self, owned: ContainerDevices) -> str:
         """Returns "" unless the list is sure to be whole, as NCCL ignores what it leaves out."""
         holdings = [holder.granted for holder in owned.holders]
-        devices = map(self._monitor.snapshot.device, holdings)
+        devices = map(self.monitor.snapshot.device, holdings)
         names = sorted(set(map(_hca, devices)), key=sysfs.natural)
         wanted = all(h.parameters.nccl_env and h.parameters.library_env for h in holdings)
         if owned.complete and wanted and 0 < len(names) <= _MAX_NCCL_DEVICES:
@@ -140,7 +141,7 @@ class Containers:
         return ""
 
     def _claims(self, pod: Ref, container: str, nodes: set[str], privileged: bool) -> list[Holder]:
-        holders = (Holder(g, h) for g in self._ledger.grants() if g.claim for h in g.holdings)
+        holders = (Holder(g, h) for g in self.ledger.grants() if g.claim for h in g.holdings)
         candidates = [holder for holder in holders if self._nodes([holder]) & nodes]
         own = [
             holder for holder in candidates if pod.uid in (each.uid for each in holder.grant.pods)
@@ -148,7 +149,7 @@ class Containers:
         if not candidates or (not privileged and nodes <= self._nodes(own)):
             return own
         # A claim is prepared only for its first pod, so only the kubelet knows the later ones.
-        listed = self._kubelet.claims_of(pod)
+        listed = self.kubelet.claims_of(pod)
         if privileged and container in listed:
             return [holder for holder in candidates if str(holder.grant.claim) in listed[container]]
         names = set().union(*listed.values())  # it leaves out plain init containers
@@ -157,27 +158,27 @@ class Containers:
         ]
 
     def _units(self, pod: Ref, container: str, privileged: bool) -> tuple[list[Holder], bool]:
-        pools = {pool.resource_name for pool in self._monitor.snapshot.config.pools}
-        if not pools and all(grant.claim for grant in self._ledger.grants()):
+        pools = {pool.resource_name for pool in self.monitor.snapshot.config.pools}
+        if not pools and all(grant.claim for grant in self.ledger.grants()):
             return [], False
-        if (checkpoint := self._kubelet.checkpoint()) is None:
-            if privileged:  # most such hold nothing of ours, and the node may depend on them
+        if (checkpoint := self.kubelet.checkpoint()) is None:
+            if privileged:  # Most of these hold nothing of ours, and the node may need them.
                 return [], False
             raise Error(
-                f"cannot read {self._kubelet.checkpoint_file} to learn which RDMA devices this "
+                f"cannot read {self.kubelet.checkpoint_file} to learn which RDMA devices this "
                 "container holds: restart the kubelet, which writes it anew"
             )
         own = [a for a in checkpoint if (a.pod.uid, a.container) == (pod.uid, container)]
         holders = [
             Holder(grant, grant.holdings[0])
             for each in own
-            if (grant := self._ledger.get(unit_grant_id(each.unit)))
+            if (grant := self.ledger.get(unit_grant_id(each.unit)))
             and grant.resource_name == each.resource_name
         ]
         return holders, any(each.resource_name in pools for each in own)
 
     def _nodes(self, holders: Sequence[Holder]) -> set[str]:
-        nodes = (self._monitor.snapshot.device(holder.granted).uverbs for holder in holders)
+        nodes = (self.monitor.snapshot.device(holder.granted).uverbs for holder in holders)
         return {node.path for node in nodes if node}
 
 

@@ -22,13 +22,13 @@ class Nic(NamedTuple):
     """Nic is what is known of one device of a container."""
 
     transport: str
-    address: Address | None = None  # This is the pod's, on that device.
+    address: Address | None = None  # The pod's address on that device.
     gids: Sequence[Gid] = ()
     steady: bool = True  # A slot stays with its address, as it need not on a bond.
     shared: bool = False
     traffic_class: int | None = None
-    pkey: int = 0  # This is the partition that its group names.
-    pkey_slot: int | None = 0  # It is a full member there, of `pkey` if that is named.
+    pkey: int = 0  # The partition that its group names.
+    pkey_slot: int | None = 0  # The slot of a full membership, in `pkey` if that is set.
 
     @property
     def gid_slot(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from functools import partial
 
 from dra_driver.agent.network.sandboxes import Sandboxes
 from dra_driver.agent.plugins.nri import containers
@@ -13,13 +14,14 @@ from dra_driver.rpc import nri_pb2 as pb
 log = logging.getLogger(__name__)
 
 _EVENTS = (pb.RUN_POD_SANDBOX, pb.STOP_POD_SANDBOX, pb.REMOVE_POD_SANDBOX, pb.CREATE_CONTAINER)
+_RESERVING, _ATTACHING = "reserving an address", "attaching the NIC"
 
 
 class Plugin:
     """Plugin answers the runtime in time, and fails a container that would lack its network."""
 
     def __init__(
-        self, sandboxes: Sandboxes, adjuster: containers.Containers, tuning: Tuning | None = None
+        self, sandboxes: Sandboxes, adjuster: containers.Containers, tuning: Tuning
     ) -> None:
         self._tuning = tuning
         self._sandboxes = sandboxes
@@ -70,62 +72,42 @@ class Plugin:
     ) -> pb.CreateContainerResponse:
         """No container starts before its pod's network is whole, even one that holds no device."""
         sandbox, container = _sandbox(request.pod), request.container
+        deadline.subject = sandbox.pod.uid
         self._sandboxes.started(sandbox)
         owned = containers.ContainerDevices()
         if containers.uverbs_nodes(container):
             owned = deadline.run(
                 "asking the kubelet what the container holds",
                 lambda: self._containers.starting(sandbox.pod, container),
-                sandbox.pod.uid,
             )
         grants = [*self._sandboxes.grants_of(sandbox), *(holder.grant for holder in owned.holders)]
         if lacking := self._sandboxes.lacking(sandbox, grants):
-            deadline.run(
-                "reserving an address",
-                lambda: self._sandboxes.reserve(sandbox, lacking),
-                sandbox.pod.uid,
-            )
-            deadline.run(
-                "attaching the NIC",
-                lambda: self._sandboxes.attach(sandbox, lacking),
-                sandbox.pod.uid,
-            )
+            deadline.run(_RESERVING, partial(self._sandboxes.reserve, sandbox, lacking))
+            deadline.run(_ATTACHING, partial(self._sandboxes.attach, sandbox, lacking))
         adjustment = self._containers.adjustment(container, owned)
-        if owned.holders and (tuning := self._tuning):
+        if owned.holders:
             tuned = deadline.run(
-                "reading the NIC's addresses",
-                lambda: tuning.adjustment(container, owned),
-                sandbox.pod.uid,
+                "reading the NIC's addresses", lambda: self._tuning.adjustment(container, owned)
             )
             adjustment.MergeFrom(tuned)
         return pb.CreateContainerResponse(adjust=adjustment)
 
     def _start(self, sandbox: Sandbox, deadline: Deadline) -> None:
+        deadline.subject = sandbox.pod.uid
         self._sandboxes.started(sandbox)
         if grants := self._sandboxes.grants_of(sandbox):
-            deadline.run(
-                "reserving an address",
-                lambda: self._sandboxes.reserve(sandbox, grants),
-                sandbox.pod.uid,
-            )
+            deadline.run(_RESERVING, partial(self._sandboxes.reserve, sandbox, grants))
             # An error would have the sandbox destroyed, so a pod with many slow NICs would start
             # from nothing each time. Let the work go on: CreateContainer waits for it.
             with contextlib.suppress(OverdueError):
-                deadline.run(
-                    "attaching the NIC",
-                    lambda: self._sandboxes.attach(sandbox, grants),
-                    sandbox.pod.uid,
-                )
+                deadline.run(_ATTACHING, partial(self._sandboxes.attach, sandbox, grants))
 
     def _stop(self, sandbox: Sandbox, deadline: Deadline) -> None:
+        deadline.subject = sandbox.pod.uid
         # CRI-O would fail the stop on an error, and the repair loop finishes the work anyway.
         if grants := self._sandboxes.stopped(sandbox):
             with contextlib.suppress(Error):
-                deadline.run(
-                    "detaching the NIC",
-                    lambda: self._sandboxes.detach(sandbox, grants),
-                    sandbox.pod.uid,
-                )
+                deadline.run("detaching the NIC", lambda: self._sandboxes.detach(sandbox, grants))
 
 
 def _sandbox(pod: pb.PodSandbox) -> Sandbox:

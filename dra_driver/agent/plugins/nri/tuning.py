@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 from pathlib import Path
 
-from dra_driver.agent.ledger.store import Holder, Ledger
+from dra_driver.agent.ledger.ledger import Holder, Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.plugins.nri import libraries
 from dra_driver.agent.plugins.nri.containers import ContainerDevices
@@ -48,7 +48,7 @@ class Tuning:
         return adjustment
 
     def _latest(self, holder: Holder) -> GrantedDevice:
-        """The interface may have been attached since the hold was looked up."""
+        """The interface may have been attached since the holder was looked up."""
         grant = self._ledger.get(holder.grant.id) or holder.grant
         return grant.holdings[holder.grant.holdings.index(holder.granted)]
 

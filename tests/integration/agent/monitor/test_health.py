@@ -6,7 +6,7 @@ import re
 from dra_driver.demo import objects
 from dra_driver.model import UNHEALTHY_TAINT
 from dra_driver.rpc import dra_health_pb2
-from tests.support import chart
+from tests.support import chart, hosts
 from tests.support.node import IB0, IB_RESOURCE, RDMA0, RDMA1, ROCE_RESOURCE, node_config
 from tests.support.waiting import becomes, eventually, stays
 
@@ -168,3 +168,20 @@ def test_metrics_join_devices_to_holders_and_cover_the_alerts(node):
     # A path has no samples until it is probed, so its counters are known by their declarations.
     counters = set(re.findall(r"# TYPE (rdma_dra_probe_\w+) counter", agent.http("/metrics")[1]))
     assert named <= {sample.name for sample in agent.samples()} | counters
+
+
+def test_a_pf_with_many_vfs_has_one_event_for_one_cause(make_node, cluster):
+    def populate(host):
+        physical = host.add_nic("pf", "0000:3b:00.0")
+        for n in range(64):
+            hosts.add_vf(host, f"vf{n}", f"0000:3b:{1 + n // 8:02x}.{n % 8}", physical)
+
+    node = make_node(cluster, populate=populate)
+    agent = node.start()
+    for state, reason in (("DOWN", "LinkDown"), ("ACTIVE", "DeviceHealthy")):
+        agent.send_signal(19)  # SIGSTOP makes the change one event, as a pulled cable is.
+        for nic in node.host.nics.values():
+            nic.set_state(state)
+        agent.send_signal(18)
+        becomes(lambda: [e["reason"] for e in cluster.events(node.name)][-1:], [reason])
+    assert len(cluster.events(node.name)) <= 4

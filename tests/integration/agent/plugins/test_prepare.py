@@ -11,6 +11,7 @@ from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS
 from dra_driver.model import DRIVER, Ref
 from dra_driver.rpc import dra_pb2
+from tests.support.networking import rdma_config
 from tests.support.node import IB0, RDMA0, RDMA1, node_config
 from tests.support.waiting import becomes, eventually
 
@@ -224,3 +225,13 @@ def test_deleted_sockets_are_bound_again(node):
     eventually((node.ledger.parent / "dra.sock").exists)
     node.agent.wait_ready()
     assert node.container(node.claim(IB0))
+
+
+def test_a_tenants_text_stays_text_and_short(node):
+    node.start()
+    keys = {"\x1b[2J\nforged \ud83d": 1, **{f"k{n}": 1 for n in range(800)}}
+    error = node.prepare(node.claim(RDMA0, config=rdma_config(**keys) * 32)).error
+    assert "unknown key" in error
+    assert error.isprintable()
+    assert len(error) <= 1024
+    assert len(node.agent.output()) < 20_000

@@ -1,10 +1,11 @@
 """What the node writes in a claim's status.devices."""
 
+import json
 import uuid
 
 from dra_driver.demo import objects
-from dra_driver.kube import device_status
-from dra_driver.kube.client import CLAIMS
+from dra_driver.kube import device_status, fields
+from dra_driver.kube.client import CLAIMS, PODS
 from dra_driver.model import DRIVER
 from tests.support.node import IB0, RDMA0, RDMA1, node_config
 from tests.support.waiting import becomes, eventually, stays
@@ -89,4 +90,20 @@ def test_a_claim_that_is_allocated_again_gets_its_entry_again(node):
         node.client.merge(CLAIMS, {"metadata": metadata, "status": status}, "status")
     node.unprepare(claim)
     node.prepare(claim)
+    becomes(lambda: node.ready(claim), [("True", "DeviceHealthy")])
+
+
+def test_status_is_written_for_a_claim_whose_parameters_have_unsorted_keys(node):
+    node.start()
+    spec = objects.devices()
+    spec["devices"]["config"] = [{"opaque": {"driver": "other.io", "parameters": {"z": 1, "a": 2}}}]
+    body = {"metadata": {"namespace": node.namespace, "name": "unsorted"}, "spec": spec}
+    node.cluster.post(CLAIMS.path(node.namespace), json.dumps(body, separators=(",", ":")))
+    pod = objects.pod(
+        node.namespace, "p", claim="unsorted", nodeSelector={"kubernetes.io/hostname": node.name}
+    )
+    node.client.create(PODS, pod)
+    claim = fields.ref(node.client.get(CLAIMS, "unsorted", node.namespace))
+    eventually(lambda: fields.results(node.client.get(CLAIMS, claim.name, claim.namespace)))
+    assert not node.prepare(claim).error
     becomes(lambda: node.ready(claim), [("True", "DeviceHealthy")])

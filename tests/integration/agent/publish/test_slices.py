@@ -3,8 +3,9 @@
 import pytest
 
 from dra_driver.demo import objects
-from dra_driver.kube.client import NODES, SLICES
-from dra_driver.model import ATTRIBUTES, DRIVER
+from dra_driver.kube import fields
+from dra_driver.kube.client import NODES, PODS, SLICES
+from dra_driver.model import ATTRIBUTES, DRIVER, WITHHELD_ANNOTATION
 from tests.support.node import IB0, RDMA0, RDMA1, ROCE_RESOURCE, node_config
 from tests.support.waiting import becomes, eventually, stays
 
@@ -157,3 +158,48 @@ def test_dra_mode_removes_a_stale_key_but_not_a_live_plugins(alpha_node, amount,
         assert not node.kubelet.units
     finally:
         node.cluster.install()
+
+
+def test_a_dead_link_is_withdrawn_although_a_dry_run_is_refused(alpha_node):
+    alpha_node.proxy.fault = lambda request: 403 if "dryRun" in request.path else None
+    alpha_node.start()
+    alpha_node.host.nics["mlx5_0"].set_state("DOWN")
+    becomes(lambda: set(alpha_node.devices()), {RDMA0, RDMA1})
+
+
+def test_a_lasting_refusal_of_the_slice_fails_readiness(node):
+    agent = node.start()
+    node.proxy.fault = lambda request: 403 if request.method == "PUT" else None
+    node.host.nics["mlx5_0"].set_state("DOWN")
+    eventually(lambda: "got 403" in agent.http("/readyz")[1])
+    assert agent.metric("rdma_dra_writes_current", resource="resourceslices") == 0
+    node.proxy.fault = lambda request: None
+    agent.wait_ready()
+    assert IB0 not in node.schedulable()
+
+
+def test_no_pod_can_make_the_slice_too_large_to_write(alpha_node):
+    node = alpha_node
+    node.configure(node_config({"name": "all", "shares": 1000, "resourceName": ROCE_RESOURCE}))
+    node.start()
+    eventually(lambda: node.healthy_units(ROCE_RESOURCE))
+    manifest = objects.pod(node.namespace, "p" * 253, nodeName=node.name)
+    pod = fields.ref(node.client.create(PODS, manifest))
+    node.kubelet.allocate(ROCE_RESOURCE, [f"{RDMA0}-s{n}" for n in range(800)], pod)
+    becomes(
+        lambda: (
+            [h.get("units") for h in node.withheld()[RDMA0]["holders"]] if node.withheld() else []
+        ),
+        [800],
+    )
+    node.host.nics["mlx5_0"].set_state("DOWN")
+    becomes(lambda: IB0 in node.schedulable(), False)
+    assert len(node.slices()[0]["metadata"]["annotations"][WITHHELD_ANNOTATION]) < 10_000
+
+
+def test_slices_return_at_registration_although_the_watch_is_silent(node):
+    node.start()
+    watch = eventually(lambda: [h for h in list(node.proxy.watches) if "resourceslices" in h.path])
+    watch[0].chunk = lambda data: None
+    node.restart_kubelet()
+    eventually(node.devices, timeout=45)  # The periodic look would come after 60 s.

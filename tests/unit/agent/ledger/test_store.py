@@ -1,6 +1,7 @@
 """The ledger's files."""
 
 import dataclasses
+import errno
 import json
 import os
 import zlib
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dra_driver.agent.ledger import format as grant_format
-from dra_driver.agent.ledger.store import Ledger
+from dra_driver.agent.ledger.store import LedgerStore
 from dra_driver.model import (
     ATTRIBUTES,
     Device,
@@ -23,6 +24,12 @@ from dra_driver.model import (
     Ref,
     Route,
 )
+from dra_driver.runtime.clock import Clock
+
+
+def open_ledger(directory):
+    return LedgerStore(directory, Clock())
+
 
 RELEASED = Path(__file__).with_name("ledger_v1")
 
@@ -59,15 +66,15 @@ def test_files_of_format_1_open_whole(tmp_path):
     (tmp_path / "grants").mkdir()
     for path in RELEASED.iterdir():
         (tmp_path / "grants" / path.name).write_bytes(path.read_bytes())
-    ledger = Ledger(tmp_path)
-    assert not ledger.doubts()
+    ledger = open_ledger(tmp_path)
+    assert not ledger.damaged()
     assert ledger.get("claim-u1") == grant()
     (holder,) = ledger.holders("pci-0000-3b-00-0")
     assert holder.grant.holder == "pod ns/trainer through nvidia.com/rdma0"
 
 
 def test_the_file_and_its_directory_are_synced_before_put_returns(tmp_path, monkeypatch):
-    ledger, steps = Ledger(tmp_path), []
+    ledger, steps = open_ledger(tmp_path), []
     for name in ("fdatasync", "rename", "fsync"):
         real = getattr(os, name)
         monkeypatch.setattr(
@@ -78,7 +85,7 @@ def test_the_file_and_its_directory_are_synced_before_put_returns(tmp_path, monk
 
 
 def test_a_failed_write_leaves_the_old_grant(tmp_path, monkeypatch):
-    ledger = Ledger(tmp_path)
+    ledger = open_ledger(tmp_path)
     ledger.put(grant())
 
     def fail(descriptor):
@@ -87,11 +94,11 @@ def test_a_failed_write_leaves_the_old_grant(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fdatasync", fail)
     with pytest.raises(Error, match="Input/output error"):
         ledger.put(grant(name="other"))
-    assert ledger.grants() == Ledger(tmp_path).grants() == [grant()]
+    assert ledger.grants() == open_ledger(tmp_path).grants() == [grant()]
 
 
 def test_a_second_ledger_sees_the_firsts_changes(tmp_path):
-    first, second = Ledger(tmp_path), Ledger(tmp_path)
+    first, second = open_ledger(tmp_path), open_ledger(tmp_path)
     first.put(grant())
     with second.transaction():
         assert second.holders("nic")
@@ -103,26 +110,26 @@ def test_a_second_ledger_sees_the_firsts_changes(tmp_path):
 @pytest.mark.parametrize(
     "damage", [b"", b"[]", b'{"version": 2}', grant_format.encode(grant("u2"))]
 )
-def test_a_doubt_outlasts_restarts_and_every_damaged_file_is_kept(tmp_path, damage):
+def test_a_damaged_grant_outlasts_restarts_and_every_damaged_file_is_kept(tmp_path, damage):
     for _ in range(2):
-        Ledger(tmp_path).put(grant())
+        open_ledger(tmp_path).put(grant())
         (tmp_path / "grants/claim-u1.json").write_bytes(damage)
         for _ in range(2):
-            assert "claim-u1" in Ledger(tmp_path).doubt("any-device")
-    ledger = Ledger(tmp_path)
+            assert "claim-u1" in open_ledger(tmp_path).damaged()
+    ledger = open_ledger(tmp_path)
     ledger.remove("claim-u1")
-    assert not ledger.doubt("nic")
+    assert not ledger.damaged()
     assert [path.read_bytes() for path in (tmp_path / "damaged").iterdir()] == [damage] * 2
 
 
-def test_a_narrowed_doubt_stays_narrow_when_another_agent_writes(tmp_path):
-    other = Ledger(tmp_path)
+def test_a_damaged_grant_stays_restricted_when_another_agent_writes(tmp_path):
+    other = open_ledger(tmp_path)
     (tmp_path / "grants/claim-u9.json").write_text("{")
-    ledger = Ledger(tmp_path)
-    ledger.narrow("claim-u9", frozenset())
+    ledger = open_ledger(tmp_path)
+    ledger.restrict("claim-u9", frozenset())
     other.put(grant())
     ledger.refresh()
-    assert not ledger.doubt("nic")
+    assert ledger.damaged()["claim-u9"].devices == frozenset()
 
 
 def test_a_rewrite_keeps_the_fields_of_a_later_release(tmp_path):
@@ -137,10 +144,27 @@ def test_a_rewrite_keeps_the_fields_of_a_later_release(tmp_path):
     path.parent.mkdir()
     path.write_text(json.dumps({"version": 1, "crc32": checksum, "grant": body}))
 
-    ledger = Ledger(tmp_path)
+    ledger = open_ledger(tmp_path)
     old = ledger.get("claim-u1")
     addressed = dataclasses.replace(old.holdings[0], address="10.0.0.2/8")
     ledger.put(dataclasses.replace(old, holdings=(addressed,)))
 
     granted["address"] = "10.0.0.2/8"
     assert json.loads(path.read_text())["grant"] == body
+
+
+def test_a_grant_whose_read_fails_once_is_read_again_and_is_safe_meanwhile(tmp_path, monkeypatch):
+    granted = GrantedDevice(unit="nic", device=Device(name="nic", attributes=ATTRIBUTES))
+    open_ledger(tmp_path).put(grant := Grant(claim=Ref(uid="u"), holdings=(granted,)))
+
+    def fail(path):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", fail)
+        ledger = open_ledger(tmp_path)
+        assert ledger.damaged()[grant.id].devices is None
+        with pytest.raises(Exception, match="cannot be read just now"):
+            ledger.remove(grant.id)
+    ledger.refresh()
+    assert (ledger.grants(), ledger.damaged()) == ([grant], {})

@@ -1,61 +1,27 @@
-"""The inventory on a real ledger directory, across restarts and on a made-up clock."""
+"""The monitor on a real ledger directory, across restarts and on a stepped clock."""
 
-import json
 import os
 import threading
-import time
 from collections import Counter
 from unittest.mock import Mock
 
 import pytest
 
 from dra_driver.agent.fabric import ports
-from dra_driver.agent.kubelet import Kubelet
-from dra_driver.agent.ledger.store import Ledger
-from dra_driver.agent.monitor.config_file import ConfigFile
-from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.scan_once import scan_once
-from dra_driver.agent.publish.events import NodeEvents
 from dra_driver.cli.main import main
 from dra_driver.demo.hosts import write
 from dra_driver.health import holder_health
-from dra_driver.host import nic_history, sysfs
+from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host, Scan
 from dra_driver.model import Grant, GrantedDevice, Ref
 from tests.support import hosts
 from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend, reasons
-from tests.support.node import node_config
 from tests.support.waiting import becomes
 
 
-class Rig:
-    def __init__(self, tree, directory, monkeypatch):
-        self.tree, self.kubelet, self.config, self.skew = tree, directory / "k", None, 0
-        for name, real in (("time", time.time), ("monotonic", time.monotonic)):
-            monkeypatch.setattr(time, name, lambda real=real: real() + self.skew)
-
-    def start(self, *groups):
-        if groups:
-            self.config = self.kubelet.with_name("config")
-            self.config.write_text(json.dumps(node_config(*groups)))
-        self.ledger = Ledger(Kubelet(self.kubelet).plugin_directory)
-        self.monitor = Monitor(Host(self.tree.root), ConfigFile(self.config), self.ledger)
-        self.monitor.read_first()
-        return self.after(0)
-
-    def after(self, *seconds, linger=5):
-        for step in seconds:
-            self.skew += step
-            self.monitor.refresh(linger=linger)
-        return {o.device.kernel_name: o for o in self.monitor.snapshot.states.values()}
-
-    def forget(self, name):
-        return main(["forget", name, f"--kubelet-dir={self.kubelet}"])
-
-
-@pytest.fixture
-def rig(tree, tmp_path, monkeypatch):
-    return Rig(tree, tmp_path, monkeypatch)
+def forget(rig, name):
+    return main(["forget", name, f"--kubelet-dir={rig.kubelet.paths.root}"])
 
 
 def test_a_nic_that_is_absent_after_a_reboot_is_missing_until_it_is_forgotten(rig, tree, capsys):
@@ -65,9 +31,9 @@ def test_a_nic_that_is_absent_after_a_reboot_is_missing_until_it_is_forgotten(ri
     states = rig.start()
     assert reasons(states) == {"rail1": "Missing"}
     assert states["rail2"].device.attributes["rail"] == 2
-    assert rig.forget("rail9") == 2
+    assert forget(rig, "rail9") == 2
     assert "give one of pci-0000-20-00-0" in capsys.readouterr().err
-    assert rig.forget("rail1") == 0
+    assert forget(rig, "rail1") == 0
     states = rig.after(1)
     assert not reasons(states)
     assert states["rail2"].device.attributes["rail"] == 1
@@ -120,8 +86,8 @@ def test_a_device_that_has_moved_into_its_pod_is_neither_gone_nor_slow(rig, tree
     [nic] = add_rails(tree, 1, rate=rate)
     device = rig.start()["rail0"].device
     granted = GrantedDevice(unit=device.name, device=device, device_moved=True)
-    with rig.ledger.transaction():
-        rig.ledger.put(Grant(holdings=(granted,), resource_name="nvidia.com/ib0"))
+    with rig.parts.ledger.transaction():
+        rig.parts.ledger.put(Grant(holdings=(granted,), resource_name="nvidia.com/ib0"))
     nic.remove()
     for states in (rig.after(1, 10), rig.start()):
         assert not reasons(states)
@@ -156,7 +122,9 @@ def test_link_errors_withhold_a_nic_and_its_vfs_across_a_restart(rig, tree):
         second.set_counter(counter, 10**6)
     expected = {"rail0": "ErrorRate", "vf": "ErrorRate"}
     assert reasons(rig.after(11)) == reasons(rig.start()) == expected
-    seen = scan_once(Host(tree.root), rig.monitor.snapshot.config, nic_history.path_in(rig.kubelet))
+    seen = scan_once(
+        Host(tree.root), rig.parts.monitor.snapshot.config, rig.kubelet.paths.plugin_directory
+    )
     assert reasons({state.device.kernel_name: state for state in seen}) == expected
     assert not reasons(rig.start({"name": "all", "errorsPerHour": {"symbol_error": 200}}))
     assert reasons(rig.start({"name": "all"})) == expected
@@ -181,7 +149,7 @@ def test_hourly_drops_add_up_across_restarts(rig, tree):
         nic.set_counter("link_downed", drops)
         seen.append(reasons(rig.after(1, 60, 3540)))
     assert seen == [{}, {}, {"rail0": "Flapping"}]
-    rig.forget("rail0")
+    forget(rig, "rail0")
     assert not reasons(rig.after(1))
 
 
@@ -192,12 +160,12 @@ def test_the_drops_of_moving_into_a_pod_and_back_do_not_add_up(rig, tree, moved,
     granted = GrantedDevice(unit=device.name, device=device, netdev_moved=moved)
     grant = Grant(holdings=(granted,), resource_name="nvidia.com/rdma0")
     for pod in range(3):
-        with rig.ledger.transaction():
-            rig.ledger.put(grant)
+        with rig.parts.ledger.transaction():
+            rig.parts.ledger.put(grant)
         nic.set_counter("link_downed", 2 * pod + 1)
         rig.after(11, 11, 900, 1)
-        with rig.ledger.transaction():
-            rig.ledger.remove(grant.id)
+        with rig.parts.ledger.transaction():
+            rig.parts.ledger.remove(grant.id)
         rig.after(1)
         nic.set_counter("link_downed", 2 * pod + 2)
         rig.after(11, 11, 900)
@@ -212,7 +180,7 @@ def test_a_cable_follows_its_link_although_only_vfs_are_offered(rig, tree):
         for nic in both:
             nic.set_state(state)
         rig.after(1, 1, 6)
-        (cable,) = ports.of(rig.monitor.snapshot, (), reloading=False).values()
+        (cable,) = ports.of(rig.parts.monitor.snapshot, ()).values()
         assert (cable.device.kernel_name, cable.down) == ("rail0", state == "DOWN")
 
 
@@ -221,24 +189,22 @@ def test_a_vf_that_is_removed_stays_gone_for_a_claim_with_admin_access(rig, tree
     device = rig.start()["vf"].device
     granted = GrantedDevice(unit=device.name, device=device, admin=True)
     grant = Grant(claim=Ref(namespace="default", name="claim", uid="1"), holdings=(granted,))
-    with rig.ledger.transaction():
-        rig.ledger.put(grant)
+    with rig.parts.ledger.transaction():
+        rig.parts.ledger.put(grant)
     virtual.remove()
     state = rig.after(1, 601, 11).get("vf")
-    assert holder_health.fault(grant, granted, state, "").reason == "DeviceGone"
+    assert holder_health.failure(grant, granted, state, "").reason == "DeviceGone"
 
 
 def test_a_nic_is_healthy_again_only_once_it_has_its_uverbs_node(rig, tree, caplog):
     caplog.set_level("INFO")
     nic = tree.add_nic("a", "0000:20:00.0")
     rig.start()
-    events = NodeEvents(
-        recorder=None, node_name="n", monitor=rig.monitor, ledger=rig.ledger, config_file=None
-    )
 
     def recoveries():
-        rig.monitor.rescan_soon()
-        events._announce_health(list(rig.after(1, 1, 6, 1).values()))
+        rig.parts.monitor.scanner.rescan_soon()
+        rig.after(1, 1, 6, 1)
+        rig.parts.events.reconcile()
         return caplog.text.count("healthy again")
 
     nic.remove()
@@ -269,7 +235,7 @@ def test_a_device_that_is_not_offered_is_left_alone(rig, tree, monkeypatch):
 def test_an_idle_node_does_not_rewrite_its_memory_and_a_damaged_one_is_learned_anew(rig, tree):
     add_rails(tree, 2)
     rig.start()
-    (path,) = rig.kubelet.rglob("nics.json")
+    (path,) = rig.directory.rglob("nics.json")
     before, content = path.stat(), path.read_bytes()
     rig.after(1, 11, 700)
     rig.start()
@@ -301,7 +267,7 @@ def test_a_vf_follows_its_pf_at_once_and_is_otherwise_read_at_an_event_or_in_tur
     hosts.add_virtual_functions(tree, cards=1, each=3)
     rig.start()
     tree.nics["pf0v0"].set_state("DOWN")
-    rig.monitor.poll_soon("pf0v0")
+    rig.parts.monitor.scanner.poll_soon("pf0v0")
     assert reasons(rig.after(0)) == {"pf0v0": "LinkDown"}
     tree.nics["pf0v1"].set_state("DOWN")
     assert set(reasons(rig.after(*[10] * 6))) == {"pf0v0", "pf0v1"}
@@ -342,8 +308,7 @@ def test_a_reading_that_began_before_the_uverbs_node_came_is_made_again(rig, tre
     node.touch()
     rig.after(0, linger=0)
     release.set()
-    # No device has its turn, which would mend this within a minute.
-    monkeypatch.setattr("dra_driver.agent.monitor.scanner._TURNS", 2**64)
+    # The clock stands still, so no periodic rescan can hide a missed reading.
     becomes(lambda: {name for name, state in rig.after(0).items() if state.offered}, set(tree.nics))
 
 
@@ -357,11 +322,10 @@ def test_a_new_device_is_unresponsive_only_once_its_first_reading_is_overdue(
     assert list(rig.after(0, linger=0)) == ["rail0"]
     assert reasons(rig.after(11, linger=0)) == {"new": "Unresponsive"}
     release.set()
-    becomes(lambda: rig.after(0)["new"].fault, None)
+    becomes(lambda: rig.after(0)["new"].conditions, ())
 
 
-def test_a_reload_between_two_polls_is_seen_without_a_uevent(rig, tree, monkeypatch):
-    monkeypatch.setattr("dra_driver.agent.monitor.scanner._TURNS", 2**64)
+def test_a_reload_between_two_polls_is_seen_without_a_uevent(rig, tree):
     add_rails(tree, 2)
     os.utime(tree.root / "dev/infiniband", (0, 0))  # A file's clock may not tick during this test.
     rig.start()
@@ -375,6 +339,6 @@ def test_a_pass_that_is_cut_short_before_it_publishes_is_made_again(rig, tree, m
     rig.start()
     nics[0].set_state("DOWN")
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(rig.monitor, "_publish", Mock(side_effect=MemoryError))
+        patch.setattr(rig.parts.monitor, "_publish", Mock(side_effect=MemoryError))
         rig.after(1)
     assert reasons(rig.after(1)) == {"rail0": "LinkDown"}

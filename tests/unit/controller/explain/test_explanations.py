@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dra_driver.agent.monitor.monitor import Snapshot
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.publish import slices
 from dra_driver.agent.publish.slices import Features
 from dra_driver.controller.cache import claims, nodes, selectors
@@ -20,15 +20,16 @@ from dra_driver.model import (
     ATTRIBUTES,
     DRIVER,
     WITHHELD_ANNOTATION,
+    Condition,
+    Conditions,
     Device,
     DeviceState,
-    Fault,
     Group,
     Reason,
 )
 
 OURS = f'device.driver == "{DRIVER}"'
-DOWN = Fault(Reason.LINK_DOWN, "link down")
+DOWN = Condition(Reason.LINK_DOWN, "link down")
 METADATA = {"namespace": "default", "name": "claim", "uid": "1"}
 
 
@@ -57,7 +58,9 @@ def nics(*devices, shares=1, features=None):
     for n, (group, fault) in enumerate(devices):
         device = Device(name=f"nic{n}", attributes={**ATTRIBUTES, "group": group})
         states[device.name] = DeviceState(
-            device=device, group=Group(name=group, shares=shares), fault=fault
+            device=device,
+            group=Group(name=group, shares=shares),
+            conditions=Conditions([fault] if fault else []),
         )
     published = [
         {

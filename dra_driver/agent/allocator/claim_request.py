@@ -1,4 +1,4 @@
-"""An allocated claim, read out of its JSON once, as prepare needs it."""
+"""An allocated claim, read out of its JSON once, as the allocator needs it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dra_driver.config import parameters
 from dra_driver.kube import fields
 from dra_driver.kube.dra_objects import DeviceConfig, ResourceClaim, Toleration
-from dra_driver.model import UNHEALTHY_TAINT, Fault, Grant, Parameters, Ref, device_of
+from dra_driver.model import UNHEALTHY_TAINT, Grant, Parameters, Reason, Ref, device_of
 
 
 class Result(NamedTuple):
@@ -21,18 +21,18 @@ class Result(NamedTuple):
     admin: bool
     tolerations: Sequence[Toleration]
 
-    def tolerates(self, fault: Fault) -> bool:
+    def tolerates(self, reason: Reason) -> bool:
         return any(
             each.get("key", "") in ("", UNHEALTHY_TAINT)
             and each.get("effect", "") in ("", "NoSchedule")
-            and (each.get("operator") == "Exists" or each.get("value") == fault.reason)
+            and (each.get("operator") == "Exists" or each.get("value") == reason)
             for each in self.tolerations
         )
 
 
 @dataclass(frozen=True)
-class Allocation:
-    """Allocation is what a claim was given of this driver's devices, and who uses it."""
+class ClaimRequest:
+    """ClaimRequest is what the scheduler gave a claim of our devices, and who uses the claim."""
 
     claim: Ref
     pods: tuple[Ref, ...]
@@ -54,8 +54,8 @@ class Allocation:
         return granted == [(each.request, each.unit, each.share_id) for each in self.results]
 
 
-def read(claim: ResourceClaim) -> Allocation:
-    """Returns an Allocation with no results if the claim has none of our devices."""
+def read(claim: ResourceClaim) -> ClaimRequest:
+    """Returns a request with no results if the claim has none of our devices."""
     tolerations = _tolerations(claim)
     results = tuple(
         Result(
@@ -69,7 +69,7 @@ def read(claim: ResourceClaim) -> Allocation:
         for each in fields.results(claim)
     )
     configs = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("config")
-    return Allocation(fields.ref(claim), fields.consumers(claim), results, configs or ())
+    return ClaimRequest(fields.ref(claim), fields.consumers(claim), results, configs or ())
 
 
 def _tolerations(claim: ResourceClaim) -> dict[str, list[Toleration]]:

@@ -1,0 +1,94 @@
+"""Gathers what the health checks need from outside sysfs. It answers from memory."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from dra_driver.agent.ledger.ledger import Ledger
+from dra_driver.agent.monitor.config_file import ConfigFile
+from dra_driver.agent.nri_status import NriStatus
+from dra_driver.agent.state_files import Cordons, FabricCache, Labels, StateFiles
+from dra_driver.agent.watches import Watches
+from dra_driver.fabric import findings
+from dra_driver.fabric.api import ENFORCE, OFF
+from dra_driver.health.checks import DRIVER_LABEL
+from dra_driver.health.observation import AgentStatus, NodeFacts
+from dra_driver.kube.objects import Cordon
+from dra_driver.model import Condition, Config, Reason
+from dra_driver.runtime.logs import printable
+from dra_driver.runtime.signals import Signal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    """Sources uses the state files until the API server has answered, and then updates them."""
+
+    config_file: ConfigFile
+    files: StateFiles
+    ledger: Ledger
+    nri: NriStatus
+    watches: Watches | None
+    is_netns_exclusive: Callable[[], bool]
+    probes: str
+    boot: str
+
+    @property
+    def triggers(self) -> list[Signal]:
+        own = [self.config_file.changed, self.ledger.health_changed, self.nri.changed]
+        return [*own, self.files.fabric.changed, *([self.watches.changed] if self.watches else [])]
+
+    def config(self) -> Config:
+        config, node = self.config_file.config, self.watches and self.watches.node
+        if node and any(group.node_selector for group in config.groups):
+            self.files.labels.set(Labels(node.labels))
+        return self.files.with_labels(config)
+
+    def facts(self) -> NodeFacts:
+        node, fabric = self.watches and self.watches.node, self.files.fabric_cache(self.boot)
+        return NodeFacts(
+            cordons=self._cordons(self.watches) if self.watches else {},
+            driver_loading=bool(node and node.labels.get(DRIVER_LABEL) == "true"),
+            unreachable={} if self.probes == OFF else self._unreachable(fabric),
+            leaves={name: entry.neighbour.switch for name, entry in fabric.neighbours.items()},
+            taint_rules=self.watches.taint_rules() if self.watches else {},
+            agent=self.agent_status(self.nri.lasting_problem),
+        )
+
+    def agent_status(self, nri_problem: str) -> AgentStatus:
+        return AgentStatus(
+            ledger_problem=self.ledger.problem,
+            damaged={name: each.devices for name, each in self.ledger.damaged().items()},
+            nri_problem=nri_problem,
+            exclusive_netns=self.is_netns_exclusive(),
+        )
+
+    def _cordons(self, watches: Watches) -> Mapping[str, str]:
+        saved = (self.files.cordons.value or Cordons({})).cordons
+        if not watches.rdma_nodes.settled.is_set():
+            return saved
+        item = watches.rdma_node
+        cordons = item.get("spec", {}).get("cordons", {}) if item else {}
+        messages = {name: _message(each) for name, each in cordons.items()}
+        if messages != saved:
+            for name in messages.keys() ^ saved.keys():
+                log.info("%s: %s", name, messages.get(name, "uncordoned"))
+            self.files.cordons.set(Cordons(messages))
+        return messages
+
+    def _unreachable(self, fabric: FabricCache) -> dict[str, Condition]:
+        """In `report` mode, and past the cluster's limit, a NIC is reported but stays on offer."""
+        return {
+            name: Condition(
+                Reason.UNREACHABLE,
+                findings.why_unreachable(found, fabric.neighbour(name)),
+                report_only=not (self.probes == ENFORCE and found.withhold),
+            )
+            for name, found in fabric.unreachable.items()
+        }
+
+
+def _message(cordon: Cordon) -> str:
+    who = "".join(f" {key} {cordon.get(key)}" for key in ("by", "at") if cordon.get(key))
+    return printable(f"cordoned{who}: {cordon.get('reason') or 'no reason was given'}")

@@ -1,0 +1,97 @@
+"""The agent's state files besides the ledger. docs/ledger.md has their formats."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from dra_driver.config import node_selector
+from dra_driver.fabric.api import Neighbour, ShortText, Unreachable
+from dra_driver.host.discovery import Host
+from dra_driver.host.nic_history import NodeHistory
+from dra_driver.model import DRIVER, Config
+from dra_driver.runtime.state_file import StateFile
+
+
+@dataclass(frozen=True)
+class Cordons:
+    """Cordons has the message for each cordoned device, for a start without the API server."""
+
+    cordons: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Labels has the Node's labels, for a start without the API server and for doctor."""
+
+    labels: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class NeighbourEntry:
+    """NeighbourEntry is a switch port and its time to live. With 0 seconds it never expires."""
+
+    id: ShortText
+    name: ShortText = ""
+    port: ShortText = ""
+    uplinks: tuple[ShortText, ...] = ()
+    seconds: int = 0
+
+    @property
+    def neighbour(self) -> Neighbour:
+        return Neighbour(self.id, self.name, self.port, self.uplinks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FabricCache:
+    """FabricCache has switch ports and probe results, keyed by the device name of each PF."""
+
+    boot: str = ""
+    neighbours: Mapping[str, NeighbourEntry] = field(default_factory=dict)
+    unreachable: Annotated[Mapping[str, Unreachable], Field(alias="verdicts")] = field(
+        default_factory=dict
+    )
+    off: str = ""  # For doctor: why nothing is probed.
+    unprobed: Mapping[str, str] = field(default_factory=dict)  # Why each NIC is not, or "".
+
+    def neighbour(self, name: str) -> Neighbour | None:
+        entry = self.neighbours.get(name)
+        return entry.neighbour if entry else None
+
+
+class StateFiles:
+    """StateFiles opens the four files in the plugin's directory. No grant depends on them."""
+
+    def __init__(self, directory: Path) -> None:
+        self.nics = StateFile(directory / "nics.json", NodeHistory, version=1)
+        self.cordons = StateFile(directory / "cordons.json", Cordons, version=1)
+        self.labels = StateFile(directory / "labels.json", Labels, version=1)
+        self.fabric = StateFile(directory / "fabric.json", FabricCache, version=1, durable=False)
+        self.all = self.cordons, self.labels, self.nics, self.fabric
+        for each in self.all:
+            each.load()
+
+    def sync(self) -> None:
+        for each in self.all:
+            each.sync()
+
+    def history_of(self, host: Host) -> NodeHistory:
+        """Starts afresh if the file is another host's, as after a trial with a sample host."""
+        stored, identity = self.nics.value, host.identity()
+        return stored if stored and stored.host == identity else NodeHistory(identity)
+
+    def fabric_cache(self, boot: str) -> FabricCache:
+        """A finding that a NIC is unreachable does not outlast the boot in which it was made."""
+        cache = self.fabric.value or FabricCache()
+        return cache if cache.boot == boot else dataclasses.replace(cache, unreachable={})
+
+    def with_labels(self, config: Config) -> Config:
+        saved = self.labels.value
+        return node_selector.with_labels(config, saved.labels if saved else None)
+
+
+def plugin_directory(kubelet_dir: Path) -> Path:
+    return kubelet_dir / "plugins" / DRIVER

@@ -1,0 +1,54 @@
+"""All that a health check may look at. The caller has done the I/O."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from dra_driver.health.holder_health import Openers
+from dra_driver.host.classification import Baseline
+from dra_driver.host.nic_history import NicHistory
+from dra_driver.model import Condition, DeviceState
+
+
+class Presence(Enum):
+    PRESENT = auto()
+    BLOCKED = auto()  # It is in sysfs, but reads of it do not return.
+    GONE = auto()  # It left sysfs lately, or while a pod holds it.
+    MISSING = auto()  # Only the node's history knows it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentStatus:
+    """AgentStatus has what keeps the agent from serving a pod, however healthy the NIC is."""
+
+    ledger_problem: str = ""
+    # The ID of each damaged grant, and the devices that it may hold. None means any device.
+    damaged: Mapping[str, frozenset[str] | None] = field(default_factory=dict)
+    nri_problem: str = ""
+    exclusive_netns: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFacts:
+    """NodeFacts has what the agent knows from outside sysfs. Its keys are device names."""
+
+    cordons: Mapping[str, str] = field(default_factory=dict)
+    driver_loading: bool = False  # NVIDIA's Network Operator is replacing the RDMA driver.
+    unreachable: Mapping[str, Condition] = field(default_factory=dict)
+    leaves: Mapping[str, str] = field(default_factory=dict)
+    taint_rules: Mapping[str, str] = field(default_factory=dict)  # The key "" means every device.
+    agent: AgentStatus = AgentStatus()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    """Observation is one device at one moment."""
+
+    state: DeviceState
+    baseline: Baseline = Baseline()
+    presence: Presence = Presence.PRESENT
+    held: bool = False
+    history: NicHistory = field(default_factory=NicHistory)  # A VF has the history of its PF.
+    openers: Openers = field(default_factory=dict)
+    node: NodeFacts = NodeFacts()
+    now: float = 0  # A Unix time.
