@@ -20,7 +20,7 @@ import prometheus_client
 from dra_driver import __version__
 from dra_driver.agent import loops
 from dra_driver.agent.fabric.metrics import FabricCollector
-from dra_driver.agent.monitor import shared_pools
+from dra_driver.agent.monitor import conditions_socket, shared_pools
 from dra_driver.agent.parts import Options, Parts
 from dra_driver.agent.publish import metrics
 from dra_driver.model import Error
@@ -85,6 +85,9 @@ class Agent:
         for plugin in (self.parts.dra and self.parts.dra.endpoint, self.parts.device_plugin):
             if plugin:
                 plugin.close()
+        if self.parts.active.held:
+            with contextlib.suppress(OSError):
+                (self.parts.kubelet.plugin_directory / conditions_socket.NAME).unlink()
 
     def readiness(self) -> list[str]:
         """A standby agent is ready once it serves claims, or a rolling update would never go on."""

@@ -11,7 +11,7 @@ from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.host.discovery import Host
 from dra_driver.model import Condition, Error
 
-_NAME = "conditions.sock"
+NAME = "conditions.sock"
 _TIMEOUT_SECONDS = 2.0
 # The host's identity, and each device's conditions. A sample host can have a real one's names.
 _REPLY = TypeAdapter(tuple[str, dict[str, list[Condition]]])
@@ -19,7 +19,7 @@ _REPLY = TypeAdapter(tuple[str, dict[str, list[Condition]]])
 
 def serve(directory: Path, host: Host, snapshot: Callable[[], Snapshot]) -> None:
     """Sends one reply to each client that connects, for as long as the agent runs."""
-    path = directory / _NAME
+    path = directory / NAME
     with socket.socket(socket.AF_UNIX) as server:
         try:
             path.unlink(missing_ok=True)
@@ -42,7 +42,7 @@ def ask(directory: Path, host: Host) -> Mapping[str, list[Condition]] | None:
     try:
         with socket.socket(socket.AF_UNIX) as client, client.makefile("rb") as reply:
             client.settimeout(_TIMEOUT_SECONDS)
-            client.connect(str(directory / _NAME))
+            client.connect(str(directory / NAME))
             identity, found = _REPLY.validate_json(reply.read())
     except (OSError, ValueError):
         return None

@@ -33,7 +33,7 @@ def in_status(plugin, node):
 
 def doctor_says(on_node):
     found = (each for each in on_node("doctor")["findings"] if each["check"] in ("link", "agent"))
-    return [(each["status"], each["message"]) for each in found if "mlx5_0" in each["devices"]]
+    return [(each["status"], each["message"]) for each in found if "mlx5_0" in each["subjects"]]
 
 
 def test_a_tolerated_fault_withholds_nothing_and_shows_everywhere(cluster, node, plugin, on_node):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from dra_driver.agent.monitor import driver_gate
 from dra_driver.demo import objects, samples
 from dra_driver.demo.hosts import write
+from dra_driver.health.checks import DRIVER_LABEL
 from dra_driver.host import pci
 from dra_driver.kube import fields
 from dra_driver.kube.client import DEVICE_CLASSES, NODES, PODS, SLICES
@@ -146,15 +146,13 @@ def test_front_end_ports_come_last_and_a_pod_with_both_kinds_is_told(make_node, 
 
 def test_the_network_operators_label_withholds_everything_from_the_first_slice(node):
     def label(value):
-        node.client.merge(
-            NODES, {"metadata": {"name": node.name, "labels": {driver_gate.LABEL: value}}}
-        )
+        node.client.merge(NODES, {"metadata": {"name": node.name, "labels": {DRIVER_LABEL: value}}})
 
     label("true")
     node.start()
     assert not node.schedulable()
     becomes(lambda: node.healthy_units(IB_RESOURCE), set())
-    assert driver_gate.LABEL in node.prepare(node.claim(IB0)).error
+    assert DRIVER_LABEL in node.prepare(node.claim(IB0)).error
     becomes(lambda: [e["reason"] for e in node.cluster.events(node.name)], ["DriverNotReady"])
     label("false")
     becomes(lambda: len(node.schedulable()), 3)

@@ -96,7 +96,7 @@ def test_an_address_lasts_as_long_as_its_grant_whatever_fails(node):
     (node.ledger / f"claim-{first.uid}.json").write_text("damaged")
     node.client.create(IP_ADDRESSES, reservation("fd80:6::a", node.name))
     networking.start(node, runtime=runtime)
-    node.agent.wait_for_log("is settled")
+    node.agent.wait_for_log("is repaired")
     becomes(lambda: addresses(node), {"fd80:6::b"})
     node.unprepare(first)
     becomes(lambda: addresses(node), set())
