@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 export GRPC_VERBOSITY ?= ERROR
 
-.PHONY: demo test e2e soak fuzz bench lint generate lock
+.PHONY: demo test e2e e2e-full soak fuzz bench lint generate lock
 
 demo: $(RUNTIME)  ## ARGS=--keep leaves the cluster up
 	@$(BIN)/rdma-dra demo $(ARGS)
@@ -17,7 +17,10 @@ test: $(DEV)  ## unit and integration layers; they mostly wait, so two run at a 
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 e2e: $(DEV)  ## needs root
-	$(BIN)/pytest --verbose --durations=10 tests/privileged tests/e2e $(ARGS)
+	$(BIN)/pytest --verbose --durations=10 -m "not full" tests/privileged tests/e2e $(ARGS)
+
+e2e-full: $(DEV)  ## the lab tests that are too slow for CI
+	$(BIN)/pytest --verbose --durations=10 -rP --show-capture=stdout -m full tests/e2e $(ARGS)
 
 soak: $(DEV)
 	RDMA_DRA_SOAK_KILLS=200 RDMA_DRA_SOAK_FAULTS=10000 RDMA_DRA_SOAK_SCENARIOS=2500 \

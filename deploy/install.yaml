@@ -332,7 +332,7 @@ metadata:
     app.kubernetes.io/instance: rdma-dra
     app.kubernetes.io/version: "0.2.0"
 rules:
-  # To see the holder of an extended resource end.
+  # To see the holder of an extended resource end, and which claims are about to be prepared.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -383,6 +383,10 @@ rules:
     resources: [resourceclaims/driver]
     resourceNames: [rdma.dra.internal]
     verbs: ["associated-node:patch", "associated-node:update"]
+  # To lower its extended resources at once, and to remove one that a device plugin left behind.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
 ---
 # Source: rdma-dra/templates/controller-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -853,6 +857,17 @@ spec:
       messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
     - expression: request.resource.resource != "nodes" || request.name == variables.node
       messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+    - expression: >-
+        request.resource.resource != "nodes" ||
+        (["labels", "annotations", "ownerReferences", "finalizers"].all(key,
+        variables.target.metadata[?key] == dyn(oldObject).metadata[?key]) &&
+        ["conditions", "addresses", "nodeInfo", "daemonEndpoints"].all(key,
+        variables.target.status[?key] == dyn(oldObject).status[?key]) &&
+        ["capacity", "allocatable"].all(key,
+        variables.target.status[?key].orValue({}).all(name, name in dyn(oldObject).status[?key].orValue({})) &&
+        dyn(oldObject).status[?key].orValue({}).all(name, name.contains("/") ||
+        variables.target.status[?key][?name] == dyn(oldObject).status[?key][?name])))
+      message: the agent may change only the extended resources that its Node already has
     - expression: >-
         request.resource.resource != "rdmanodes" ||
         (variables.target.metadata.name == variables.node &&

@@ -9,6 +9,7 @@ from functools import partial
 from dra_driver.agent.monitor import conditions_socket
 from dra_driver.agent.parts import Parts
 from dra_driver.agent.publish import stale_resources
+from dra_driver.agent.publish.allocatable import Allocatable
 from dra_driver.host import uevents
 from dra_driver.host.net import link_events
 from dra_driver.runtime.runner import Reconciler, Runner
@@ -21,6 +22,9 @@ def start_watches(parts: Parts, runner: Runner) -> None:
     if watches := parts.watches:
         runner.spawn("node-watch", partial(watches.nodes.run, runner.stopping))
         runner.spawn("rdma-node-watch", partial(watches.rdma_nodes.run, runner.stopping))
+        runner.spawn("pod-watch", partial(watches.watch_pods, runner.stopping))
+        if parts.device_plugin:
+            runner.spawn("taint-rules", partial(watches.rules.run, runner.stopping))
 
 
 def start_monitoring(parts: Parts, runner: Runner) -> None:
@@ -37,14 +41,15 @@ def start_monitoring(parts: Parts, runner: Runner) -> None:
     runner.start(Reconciler("ledger", parts.ledger.refresh, 2))
     if dra := parts.dra:
         runner.start(Reconciler("dra", lambda: dra.endpoint.reconcile(dra.wanted), 2))
+    if watches := parts.reservations.watches:  # A standby agent is then ready to take over.
+        triggers = [watches.pods_changed, parts.monitor.changed]
+        runner.start(
+            _with_api("reservations", parts.reservations.reconcile, 60, triggers, debounce=0)
+        )
 
 
 def start_finding_holders(parts: Parts, runner: Runner) -> None:
     """The active agent runs these before it advertises anything."""
-    if watches := parts.watches:
-        runner.spawn("pod-watch", partial(watches.watch_pods, runner.stopping))
-        if parts.device_plugin:
-            runner.spawn("taint-rules", partial(watches.rules.run, runner.stopping))
     runner.spawn("nri", partial(parts.nri_connection.run, runner.stopping))
     runner.start(Reconciler("sandboxes", parts.sandboxes.reconcile, 2, calls_api=True))
     runner.start(_with_api("addresses", parts.ipam.release_unused, 2, [parts.ipam.changed]))
@@ -56,6 +61,10 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
     devices, both = [monitor.changed], [monitor.changed, parts.ledger.changed]
     if plugin := parts.device_plugin:
         start(Reconciler("device-plugin", plugin.reconcile, 0.75))
+    if plugin and parts.dra and parts.client and parts.watches:
+        allocatable = Allocatable(parts.client, parts.watches, plugin.healthy_units, parts.clock)
+        triggers = [plugin.sent, parts.watches.changed]
+        start(_with_api("allocatable", allocatable.reconcile, 60, triggers))
     if dra := parts.dra:
         slices, status = dra.slices, dra.claim_status
         triggers = [*both, slices.changed, dra.registered]
@@ -67,7 +76,7 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
         start(_with_api("stale-resources", remove, 60, [*devices, parts.watches.changed]))
     start(Reconciler("unit-gc", parts.unit_gc.reconcile, 10, both, debounce=1))
     start(_with_api("claim-gc", parts.claim_gc.reconcile, 5))
-    start(Reconciler("cdi", parts.allocator.sync_specs, 10, devices))
+    start(Reconciler("cdi", parts.allocator.sync_specs, 10, [*devices, parts.nri.changed]))
     start(_with_api("host-addresses", parts.host_addresses.reconcile, 10, devices))
     start(Reconciler("node-events", parts.events.reconcile, 5, both, debounce=0.1))
     if recorder := parts.recorder:

@@ -71,7 +71,6 @@ class Agent:
         parts.claim_gc.restrict_damaged()
         if alone:
             self._find_holders()
-        parts.allocator.sync_specs()
         if parts.dra:
             parts.dra.endpoint.reconcile(parts.dra.wanted)
         loops.start_monitoring(parts, runner)
@@ -81,13 +80,21 @@ class Agent:
             self._take_over()
 
     def stop(self) -> None:
+        """Closes the device plugin last, since its resources are 0 until the successor starts."""
+        parts = self.parts
         self._runner.stopping.set()
-        for plugin in (self.parts.dra and self.parts.dra.endpoint, self.parts.device_plugin):
-            if plugin:
-                plugin.close()
-        if self.parts.active.held:
+        if parts.dra:
+            parts.dra.endpoint.close()
+        if parts.active.held:
+            parts.nri.release()
+            parts.nri.drain()
+            parts.allocator.specs.stopping = True
+            if not parts.ledger.problem:  # A stalled disk must not hold up the exit.
+                parts.allocator.sync_specs()  # It hides the specs, so that containers wait.
             with contextlib.suppress(OSError):
-                (self.parts.kubelet.plugin_directory / conditions_socket.NAME).unlink()
+                (parts.kubelet.plugin_directory / conditions_socket.NAME).unlink()
+        if parts.device_plugin:
+            parts.device_plugin.close()
 
     def readiness(self) -> list[str]:
         """A standby agent is ready once it serves claims, or a rolling update would never go on."""
@@ -128,9 +135,8 @@ class Agent:
             loops.start_finding_holders(parts, self._runner)
         with contextlib.suppress(Error):  # The ledger has logged why, and the loop tries again.
             parts.unit_gc.reconcile()
-        exclusive = parts.interfaces.exclusive
-        if any(g.nri_need(exclusive_netns=exclusive) for g in parts.monitor.snapshot.config.groups):
-            parts.nri.tried.wait(_FIRST_NRI_SECONDS)
+        parts.nri.tried.wait(_FIRST_NRI_SECONDS)
+        parts.allocator.sync_specs()
 
     def _advertise(self) -> None:
         parts = self.parts

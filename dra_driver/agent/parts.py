@@ -9,6 +9,8 @@ from dra_driver.agent.active_lock import ActiveLock
 from dra_driver.agent.allocator.allocator import Allocator
 from dra_driver.agent.allocator.cdi import Specs
 from dra_driver.agent.allocator.claim_gc import ClaimCollector
+from dra_driver.agent.allocator.metadata import MetadataFiles
+from dra_driver.agent.allocator.reservations import Reservations
 from dra_driver.agent.allocator.unit_gc import UnitCollector
 from dra_driver.agent.fabric.reconciler import FabricReconciler
 from dra_driver.agent.kubelet import Kubelet
@@ -94,7 +96,6 @@ class Parts:
         self.ledger = LedgerStore(self.kubelet.plugin_directory, clock)
         self.files = StateFiles(self.kubelet.plugin_directory)
         self.active = ActiveLock(self.kubelet.plugin_directory)
-        self.nri = NriStatus(clock)
         # The device-plugin mode has no RBAC for claims, slices or the RdmaNode's status.
         dra_client = None if options.mode == "device-plugin" else self.client
         self._build_core(dra_client)
@@ -105,13 +106,14 @@ class Parts:
         name, client = options.node_name, self.client
         self.recorder = Recorder(client, "rdma-dra", name) if client else None
         self.events = NodeEvents(
-            self.recorder, name, self.monitor, self.ledger, self.config_file, clock.wall()
+            self.recorder, name, self.monitor, self.ledger, self.config_file, self.nri, clock.wall()
         )
 
     def _build_core(self, dra_client: Client | None) -> None:
         options, ledger, clock = self.options, self.ledger, self.clock
         # A boot also empties the CDI directory, which is all there is to go by on a sample host.
         boot = self.host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
+        self.nri = NriStatus(self.files.nri, boot, clock)
         self.sources = Sources(
             config_file=self.config_file,
             files=self.files,
@@ -124,9 +126,18 @@ class Parts:
             boot=boot,
         )
         self.monitor = Monitor(self.host, self.sources, clock)
-        specs = Specs(options.cdi_dir, with_pools=options.use_cdi)
+        metadata = MetadataFiles(self.kubelet.plugin_directory / "metadata", options.node_name)
+        specs = Specs(
+            options.cdi_dir,
+            metadata,
+            self.nri,
+            with_pools=options.use_cdi,
+            with_units=options.mode != "dra",
+        )
+        client, watches = (dra_client, self.watches) if options.mode == "both" else (None, None)
+        self.reservations = Reservations(client, watches, self.monitor, ledger, self.kubelet, clock)
         self.allocator = Allocator(
-            options.node_name, ledger, self.monitor, self.sources, specs, clock
+            options.node_name, ledger, self.monitor, self.sources, specs, self.reservations, clock
         )
         self.claim_gc = ClaimCollector(
             dra_client, options.node_name, self.allocator, ledger, specs, self.kubelet, clock
@@ -175,7 +186,7 @@ class Parts:
 
     def _build_device_plugin(self) -> DevicePlugin:
         backend = Backend(
-            self.monitor, self.ledger, self.allocator, self.clock, self.options.use_cdi
+            self.monitor, self.ledger, self.allocator, self.nri, self.clock, self.options.use_cdi
         )
         return DevicePlugin(self.kubelet, backend)
 

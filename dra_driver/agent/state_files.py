@@ -62,15 +62,23 @@ class FabricCache:
         return entry.neighbour if entry else None
 
 
+@dataclass(frozen=True)
+class NriRecord:
+    """NriRecord names the last boot in which NRI was connected."""
+
+    boot: str
+
+
 class StateFiles:
-    """StateFiles opens the four files in the plugin's directory. No grant depends on them."""
+    """StateFiles opens the files in the plugin's directory. No grant depends on them."""
 
     def __init__(self, directory: Path) -> None:
         self.nics = StateFile(directory / "nics.json", NodeHistory, version=1)
         self.cordons = StateFile(directory / "cordons.json", Cordons, version=1)
         self.labels = StateFile(directory / "labels.json", Labels, version=1)
         self.fabric = StateFile(directory / "fabric.json", FabricCache, version=1, durable=False)
-        self.all = self.cordons, self.labels, self.nics, self.fabric
+        self.nri = StateFile(directory / "nri.json", NriRecord, version=1, durable=False)
+        self.all = self.nri, self.cordons, self.labels, self.nics, self.fabric
         for each in self.all:
             each.load()
 

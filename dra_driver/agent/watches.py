@@ -25,6 +25,7 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
     zeroed: frozenset[str]  # Resources that its status lists with a capacity of 0.
     uid: str = ""
+    allocatable: Mapping[str, int] = {}  # Only its extended resources.
 
 
 class Pod(NamedTuple):
@@ -32,7 +33,10 @@ class Pod(NamedTuple):
 
     ref: Ref
     finished: bool  # The kubelet reports this only after every container has stopped.
-    resource_names: frozenset[str]  # The resources that it asks device plugins for.
+    resources: Mapping[str, int]  # What it asks device plugins for.
+    claim_names: tuple[str, ...] = ()  # Its claims, only while it is Pending.
+    admitted: bool = True  # The kubelet has reported that it has taken the pod.
+    scheduled_at: str = ""  # In whole seconds.
 
 
 class Watches:
@@ -54,7 +58,9 @@ class Watches:
         self.rules = OptionalInformer(
             client, TAINT_RULES, self._tainted, changed.send, look_every=_TAINT_RULES_SECONDS
         )
+        self.pods_changed = Signal()
         self._pods = Informer(client, PODS, _pod, fieldSelector=f"spec.nodeName={node_name}")
+        self._pods.listen(lambda *_: self.pods_changed.send())
         self._pods_wanted = threading.Event()
 
     @property
@@ -70,12 +76,16 @@ class Watches:
         return {device: rule for (_, rule), device in self.rules.items().items()}
 
     def pods(self) -> dict[str, Pod] | None:
-        """Returns this node's pods by UID, or None while the API server cannot tell."""
+        """Returns this node's pods by UID in order of arrival, or None if they are not known."""
         if not self._pods_wanted.is_set():
             self._pods_wanted.set()
             self._pods.synced.wait(_FIRST_LIST_SECONDS)
         pods = self._pods.items().values()
         return {pod.ref.uid: pod for pod in pods} if self._pods.current else None
+
+    @property
+    def pods_are_current(self) -> bool:
+        return self._pods.current
 
     def watch_pods(self, stop: threading.Event) -> None:
         """Costs the API server nothing until `pods` is first called."""
@@ -107,7 +117,9 @@ class Watches:
 def _node(node: objects.Node) -> Node:
     metadata, amounts = node["metadata"], fields.amounts(node)
     zeroed = frozenset(name for name, amount in amounts.items() if amount == "0")
-    return Node(metadata.get("labels", {}), zeroed, metadata["uid"])
+    allocatable = node.get("status", {}).get("allocatable", {})
+    extended = {name: int(fields.quantity(n)) for name, n in allocatable.items() if "/" in name}
+    return Node(metadata.get("labels", {}), zeroed, metadata["uid"], extended)
 
 
 def _pod(pod: objects.Pod) -> Pod | None:
@@ -115,8 +127,13 @@ def _pod(pod: objects.Pod) -> Pod | None:
         return None  # The kubelet knows a static pod by another UID, and by its directory.
     status = pod.get("status", {})
     by_claim = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
+    served = {each["resourceName"] for each in by_claim}
+    bindings = (each for each in status.get("conditions", ()) if each["type"] == "PodScheduled")
     return Pod(
         fields.ref(pod),
         finished=fields.finished(pod),
-        resource_names=fields.extended_resources(pod) - {each["resourceName"] for each in by_claim},
+        resources={n: each for n, each in fields.resource_amounts(pod).items() if n not in served},
+        claim_names=fields.claim_names(pod) if status.get("phase") == "Pending" else (),
+        admitted="startTime" in status,
+        scheduled_at=next((each.get("lastTransitionTime") or "" for each in bindings), ""),
     )

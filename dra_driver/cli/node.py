@@ -1,6 +1,8 @@
 """`rdma-dra node`."""
 
 import argparse
+import logging
+import os
 
 from dra_driver.agent.main import Agent
 from dra_driver.agent.parts import Options
@@ -27,4 +29,6 @@ def run(options: argparse.Namespace) -> int:
     runner = Runner()
     runner.stop_on_signals()
     Agent(flags.collect(options, Options), runner).run()
-    return 0
+    # The successor takes over when this process ends, and Python's own shutdown can take seconds.
+    logging.shutdown()
+    os._exit(0)

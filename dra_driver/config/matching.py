@@ -1,7 +1,7 @@
 """Which group, or which pools, a device belongs to."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from dra_driver.config import node_selector
@@ -23,6 +23,7 @@ from dra_driver.model import (
 
 Selector = Mapping[str, tuple[str, ...]]
 
+DEFAULT_RESOURCES = ("nvidia.com/ib0", "nvidia.com/rdma0")
 _OF_THE_PORT = ("rateGbps", "pkeys", "subnetPrefix")
 
 
@@ -131,3 +132,27 @@ def _why_unmatched(config: Config, device: Device) -> str:
     reasons += [f"{pool.resource_name}: {pool_mismatch(device, pool)}" for pool in config.pools]
     kind = "pool" if config.pools else "group"
     return f"it matches no {kind} ({'; '.join(reasons) or 'the config has none'})"
+
+
+def without_mixed_roles(states: Sequence[DeviceState]) -> list[DeviceState]:
+    """Takes front-end ports out of a default resource name that also has rails on this node.
+
+    NCCL uses every NIC that a pod has, so one slow port would hold back the whole job. Claims can
+    still get such a port. A group that picks its devices by more than their link layer keeps them.
+    """
+    with_rails = {
+        s.group.resource_name for s in states if s.group and s.offered and s.role == COMPUTE
+    }
+
+    def is_mixed_in(group: Group) -> bool:
+        is_default = group.resource_name in DEFAULT_RESOURCES and group.match.keys() <= {
+            "linkLayer"
+        }
+        return is_default and group.resource_name in with_rails
+
+    return [
+        dataclasses.replace(state, group=dataclasses.replace(state.group, resource_name=""))
+        if state.role == FRONTEND and state.group and is_mixed_in(state.group)
+        else state
+        for state in states
+    ]

@@ -174,7 +174,10 @@ def pod_network(seen: Observation) -> Iterator[Condition]:
             "EFA cannot enter a pod's namespace, and the RDMA netns mode is exclusive: run "
             "`rdma system set netns shared` on the node",
         )
-    if agent.nri_problem and (need := group.nri_need(exclusive_netns=agent.exclusive_netns)):
+    need = group.nri_need(exclusive_netns=agent.exclusive_netns)
+    if agent.nri_problem and (
+        need := need or "its pods' memlock and variables" * agent.nri_required
+    ):
         yield Condition(Reason.NRI_UNAVAILABLE, f"it needs NRI for {need}, and {agent.nri_problem}")
 
 

@@ -25,6 +25,7 @@ class AgentStatus:
     # The ID of each damaged grant, and the devices that it may hold. None means any device.
     damaged: Mapping[str, frozenset[str] | None] = field(default_factory=dict)
     nri_problem: str = ""
+    nri_required: bool = False  # NRI has served this boot, so every container waits for it.
     exclusive_netns: bool = False
 
 

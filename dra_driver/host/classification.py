@@ -56,6 +56,7 @@ def classify(
             matching.with_group(state, reading.device, marks.get(reading.device.function))
             for state, reading in zip(states, readings, strict=True)
         ]
+    states = matching.without_mixed_roles(states)
     baselines = _baselines(functions, nics, frontend)
     return {
         o.device.name: Classified(o, baselines.get(o.device.function, Baseline())) for o in states

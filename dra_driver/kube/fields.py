@@ -1,11 +1,12 @@
 """What both the agent and the controller read out of claims, pods, Nodes and slices."""
 
+from collections.abc import Mapping
 from sys import intern
 
 from kubernetes.utils import parse_quantity
 
 from dra_driver.kube.dra_objects import AllocationResult, ResourceClaim, SliceDevice
-from dra_driver.kube.objects import Node, Pod, Stored
+from dra_driver.kube.objects import Container, Node, Pod, Stored
 from dra_driver.model import DRIVER, Ref, Value
 
 
@@ -72,3 +73,27 @@ def quantity(text: str) -> float:
 def attributes(device: SliceDevice) -> dict[str, Value]:
     """Returns a published device's attributes, without their type tags."""
     return {key: next(iter(value.values())) for key, value in device.get("attributes", {}).items()}
+
+
+def typed_attributes(values: Mapping[str, Value]) -> dict[str, dict[str, Value]]:
+    """Returns the form in which the API takes a device's attributes. It undoes `attributes`."""
+    kinds = {bool: "bool", int: "int"}
+    return {name: {kinds.get(type(value), "string"): value} for name, value in values.items()}
+
+
+def resource_amounts(pod: Pod) -> dict[str, int]:
+    """Returns how much of each extended resource a pod needs at once."""
+
+    def amount(container: Container, name: str) -> int:
+        return int(quantity(container.get("resources", {}).get("limits", {}).get(name, "0")))
+
+    spec = pod["spec"]
+    return {
+        name: max(
+            [
+                sum(amount(c, name) for c in spec["containers"]),
+                *(amount(c, name) for c in spec.get("initContainers", ())),
+            ]
+        )
+        for name in extended_resources(pod)
+    }

@@ -125,6 +125,7 @@ class PodStatus(TypedDict, total=False):
     """PodStatus is what the scheduler and the kubelet report of a pod."""
 
     phase: str
+    startTime: str
     conditions: list[Condition]
     resourceClaimStatuses: list[PodClaim]
     extendedResourceClaimStatus: ExtendedResourceClaimStatus

@@ -59,6 +59,7 @@ class GrantedDevice(Stored):
     request: str = ""
     share_id: str = ""
     admin: bool = False  # adminAccess: takes no share, netdev or address
+    tolerates: tuple[str, ...] = ()  # The reasons whose taint its request tolerates.
     parameters: Parameters = Parameters()
     network: Network | None = None
     traffic_class: int | None = None
@@ -87,6 +88,7 @@ class Grant(Stored):
     resource_name: str = ""
     pods: tuple[Ref, ...] = ()
     granted_at: float = 0  # A Unix time.
+    pod_claim_name: str = ""  # The pod's own name for a claim that was made from a template.
     boot: str = ""  # Its containers were started during this boot of the node, if that is known.
 
     @property

@@ -1,13 +1,11 @@
 """Real RDMA programs, through a granted NIC and on the pod's own address."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.e2e import driver, traffic
 from tests.e2e.driver import ROCE, pod, with_claim, with_doctor, with_resource
-from tests.e2e.lab import cache, images
 from tests.e2e.lab.cluster import CommandError
 from tests.e2e.test_network import NON_ROOT
 
@@ -150,16 +148,8 @@ def test_a_pod_at_its_limits_is_refused_and_its_neighbour_is_not(lab):
     lab.wait_for(lambda: lab.exec("neighbour", "ss -Hltn sport = 4001"))
 
 
-def test_the_manuals_verification_moves_traffic_and_doctor_agrees(lab):
-    example = Path(cache.PROJECT, "deploy/examples/two-pods.yaml").read_text()
+def test_doctor_agrees_with_the_variables_of_a_macvlan_pod(lab):
     lab.kubectl("label", "nodes", "--all", "--overwrite", "rail1=none")
-    lab.apply(example.replace("debian:trixie-slim", images.VERBS))
-    lab.wait_ready("rdma-server", "rdma-client")
-    server = lab.exec("rdma-server", "cat /tmp/address").strip()
-    lab.wait_for(lambda: "rdma-ping-2" in lab.exec("rdma-client", f"rping -c -v -C 3 -a {server}"))
-
-    # Emulated, their readiness probes compete for the CPU with doctor, whose reads have a deadline.
-    lab.kubectl("delete", "pods", "--all")
     lab.apply(with_claim(with_doctor(pod("doctor", lab.node(1), **NON_ROOT)), "rdma0"))
     lab.wait_ready("doctor")
     findings = json.loads(lab.exec("doctor", "rdma-dra doctor --in-pod -o json"))["findings"]

@@ -151,6 +151,7 @@ class Rig(ExitStack):
             self.config = self.directory / "config"
             self.config.write_text(json.dumps(node_config(*groups)))
         if self.parts:
+            self.parts.nri.release()
             self.parts.ledger.close()
         self.parts = agent = Parts(options(self.directory, config=self.config, **flags), self.clock)
         agent.monitor.read_first()

@@ -207,6 +207,11 @@ class Node:
         units = self.kubelet.units.get(resource)
         return None if units is None else {i for i, u in units.items() if u.health == "Healthy"}
 
+    def specs(self):
+        """The CDI specs of claims and pools, by their file names."""
+        paths = self.kubelet.cdi_directory.glob(f"{DRIVER}-*")
+        return {path.name: path for path in paths}
+
     def grants(self):
         return {path.name for path in self.ledger.iterdir()}
 

@@ -103,16 +103,20 @@ class Runtime:
         name: str = "main",
         env: Sequence[str] = (),
         rlimits: Sequence[nri_pb2.POSIXRlimit] = (),
+        mounts: Sequence[str] = (),
         timeout: float = _PATIENCE,
     ) -> dict[str, object]:
-        """Returns the variables and limits that the plugin adds."""
+        """Returns the variables, mounts and limits that the plugin adds."""
         container = nri_pb2.Container(pod_sandbox_id=pod.id, name=name, env=env, rlimits=rlimits)
         for path in devices:
             container.linux.devices.add(path=path)
+        for path in mounts:
+            container.mounts.add(destination=path)
         request = nri_pb2.CreateContainerRequest(pod=pod, container=container)
         reply = self.call("CreateContainer", request.SerializeToString(), timeout)
         adjust = nri_pb2.CreateContainerResponse.FromString(reply).adjust
         added: dict[str, object] = {item.key: item.value for item in adjust.env}
+        added |= {mount.destination: mount.source for mount in adjust.mounts}
         added |= adjust.linux.resources.unified
         return added | {limit.type: (limit.soft, limit.hard) for limit in adjust.rlimits}
 

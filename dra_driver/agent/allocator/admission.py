@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dra_driver.agent.allocator import grants
 from dra_driver.agent.allocator.availability import CLAIMS, availability, describe_holders
 from dra_driver.agent.allocator.claim_request import ClaimRequest, Result
+from dra_driver.agent.allocator.reservations import Reserved
 from dra_driver.agent.ledger.ledger import Holder, Ledger
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import checks, holder_health
@@ -66,7 +67,7 @@ class Admission:
             raise Error(grants.several_pods(grant, grant.pods))
         return grant
 
-    def unit(self, resource_name: str, unit: str) -> Grant:
+    def unit(self, resource_name: str, unit: str, reserved: Reserved) -> Grant:
         """Returns the grant that a device-plugin unit is to have."""
         state = self.snapshot.states.get(device_of(unit))
         if not (state and state.is_offered_as(resource_name) and unit in state.units):
@@ -88,6 +89,7 @@ class Admission:
             snapshot, new, old = Snapshot(), grants.renewed(old, new), None
         else:
             state = self._checked_again(state, granted, new.id)
+            holders = reserved.holders(self.ledger, state.device.name)
         available = availability(snapshot, state, holders, resource_name)
         if available.unavailable_reason:
             raise Error(available.unavailable_reason)
@@ -103,13 +105,17 @@ class Admission:
             granted = grants.granted_device(
                 self._state(result), result.unit, parameters, admin=result.admin
             )
+            tolerates = tuple(filter(result.tolerates, Reason))
             holdings.append(
-                dataclasses.replace(granted, request=result.request, share_id=result.share_id)
+                dataclasses.replace(
+                    granted, request=result.request, share_id=result.share_id, tolerates=tolerates
+                )
             )
         return Grant(
             claim=request.claim,
             holdings=tuple(holdings),
             pods=request.pods,
+            pod_claim_name=request.pod_claim_name,
             granted_at=self.now,
             boot=self.snapshot.boot,
         )

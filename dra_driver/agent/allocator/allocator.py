@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from dra_driver.agent.allocator import grants
 from dra_driver.agent.allocator.admission import Admission
 from dra_driver.agent.allocator.cdi import Specs
 from dra_driver.agent.allocator.claim_request import ClaimRequest
+from dra_driver.agent.allocator.reservations import Reservations
 from dra_driver.agent.ledger.ledger import DamagedGrant
 from dra_driver.agent.ledger.store import LedgerStore
 from dra_driver.agent.monitor.monitor import Monitor
@@ -23,7 +24,6 @@ from dra_driver.model import (
     Pool,
     Ref,
     claim_grant_id,
-    device_of,
     unit_grant_id,
 )
 from dra_driver.runtime.clock import Clock
@@ -47,6 +47,7 @@ class Allocator:
     monitor: Monitor
     sources: Sources
     specs: Specs
+    reservations: Reservations
     clock: Clock
 
     def __post_init__(self) -> None:
@@ -72,8 +73,8 @@ class Allocator:
         old = self.store.get(claim_grant_id(ref.uid))
         if request and not old:
             request.parameters  # noqa: B018  # Parsing a tenant's config must not hold the lock.
-        wanted = request.results if request else old.holdings if old else ()
-        self._wait_for_nri(each.unit for each in wanted)
+
+        self.monitor.check_links(each.unit for each in (request.results if request else ()))
 
         def plan() -> tuple[Grant, Snapshot]:
             if not still_wanted():
@@ -91,13 +92,14 @@ class Allocator:
 
     def allocate_units(self, resource_name: str, units: Sequence[str]) -> list[Grant]:
         """Grants all of these device-plugin units, or raises Error and grants none."""
-        self._wait_for_nri(units)
+        self.monitor.check_links(units)
+        reserved = self.reservations.look()
         with self.store.transaction():
             admission, granted = self._admission(), []
             new = [name for name in map(unit_grant_id, units) if not self.store.get(name)]
             try:
                 for unit in dict.fromkeys(units):
-                    granted.append(admission.unit(resource_name, unit))
+                    granted.append(admission.unit(resource_name, unit, reserved))
                     self.store.put(granted[-1])
             except Error:
                 for grant_id in filter(self.store.get, new):
@@ -137,6 +139,9 @@ class Allocator:
             old = self.store.get(grant_id)
             if old and (new := change(old)) != old:
                 self.store.put(new)
+                if new.claim:
+                    with suppress(Error):  # The next `sync_specs` tries again, and logs why not.
+                        self.specs.metadata.write(new, self.monitor.snapshot)
             return self.store.get(grant_id)
 
     def update_device(
@@ -182,23 +187,15 @@ class Allocator:
     def _admission(self) -> Admission:
         if self.store.problem:  # The disk may have recovered since its last test write.
             self.store.refresh()
+        # Where NRI is required, a container waits for it, so its call need not be refused.
+        nri = self.sources.nri
         return Admission(
             node_name=self.node_name,
             snapshot=self.monitor.snapshot,
             ledger=self.store,
-            agent=self.sources.agent_status(self.sources.nri.problem),
+            agent=self.sources.agent_status("" if nri.required else nri.problem),
             now=self.clock.wall(),
         )
-
-    def _wait_for_nri(self, units: Iterable[str]) -> None:
-        """Devices stay on offer while the runtime restarts, so their calls wait for it."""
-        if not self.sources.nri.problem:
-            return
-        snapshot = self.monitor.snapshot
-        exclusive = snapshot.node.agent.exclusive_netns
-        states = filter(None, (snapshot.states.get(device_of(unit)) for unit in units))
-        if any(each.group and each.group.nri_need(exclusive_netns=exclusive) for each in states):
-            self.sources.nri.wait()
 
     def _commit_claim(self, grant: Grant, snapshot: Snapshot) -> Grant:
         old = self.store.get(grant.id)

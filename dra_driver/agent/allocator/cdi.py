@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dra_driver.agent.allocator.metadata import MetadataFiles
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor import shared_pools
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.agent.nri_status import NriStatus
 from dra_driver.model import DRIVER, Device, DeviceNode, Error, Grant, Pool, claim_grant_id
 from dra_driver.runtime import exhaustion, files
 from dra_driver.runtime.logs import LastError
@@ -21,6 +23,16 @@ log = logging.getLogger(__name__)
 _VERSION = "0.5.0"
 _KIND = f"{DRIVER}/nic"
 _PREFIX = f"{DRIVER}-"
+_SHOWN, _HIDDEN = ".json", ".waiting-for-nri"  # A runtime reads only .json and .yaml files.
+_GUARD_KIND = f"{DRIVER}/nri"
+UNIT_GUARD_ID = f"{_GUARD_KIND}=guard"
+GUARD_PATH = "/.rdma-dra-nri"  # It is in the root directory, so never inside a read-only volume.
+# The runtime's error shows the source's name, so the name gives the cause.
+_GUARD = {
+    "hostPath": "/rdma-dra-agent-did-not-answer-NRI-for-this-container",
+    "containerPath": GUARD_PATH,
+    "options": ["ro", "bind"],
+}
 _CLAIM_DEVICE = re.compile(r"([a-z0-9-]+)_\d+_.+")
 
 
@@ -34,11 +46,30 @@ def pool_id(pool: Pool) -> str:
 
 
 class Specs:
-    """Specs keeps this driver's specs in one directory current, and touches no other file there."""
+    """Specs keeps this driver's specs in one directory current, and touches no other file there.
 
-    def __init__(self, directory: Path, *, with_pools: bool) -> None:
+    A runtime starts containers without an NRI plugin that is absent or slow. So where NRI is
+    required, two things hold a container back. While no agent is connected its spec is hidden,
+    and the kubelet retries it. For an agent that is killed or frozen, the spec also has the guard:
+    a mount whose source does not exist until the NRI plugin replaces it.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        metadata: MetadataFiles,
+        nri: NriStatus,
+        *,
+        with_pools: bool,
+        with_units: bool,
+    ) -> None:
+        self.metadata = metadata
+        self.guards_units = False  # Whether UNIT_GUARD_ID now stands for the guard.
+        self.stopping = False
         self._directory = directory
+        self._nri = nri
         self._with_pools = with_pools
+        self._with_units = with_units
         self._synced_for: object = None
         self._last_error = LastError(log)
 
@@ -54,7 +85,9 @@ class Specs:
                     "run `rdma-dra doctor` there, or delete the pod to get another device"
                 )
             nodes = state.device.nodes(management=granted.management)
-            edits[name] = _edits([state.device], nodes)
+            mount = self.metadata.mount(grant, granted)
+            edits[name] = _edits([state.device], nodes) | {"mounts": [mount]}
+        self.metadata.write(grant, snapshot)
         self._write(grant.id, edits)
 
     def write_pool(self, pool: Pool, snapshot: Snapshot) -> None:
@@ -64,13 +97,31 @@ class Specs:
         else:
             self.remove(name)
 
+    def _write_unit_guard(self) -> None:
+        """Writes the spec that Allocate names. PreStartContainer does the waiting for units.
+
+        The kubelet replays an Allocate reply at each restart of a container, so this spec has to
+        outlast the agent. It is inert once the agent has stopped, and its name lacks our prefix,
+        so that after a rollback it is neither in the way nor deleted.
+        """
+        active = self._nri.required and not self.stopping
+        path = Path(self._directory, "rdma-dra-nri.json")
+        if active == self.guards_units and self._synced_for and path.exists():
+            return
+        edits = {"mounts": [_GUARD]} if active else {"env": ["RDMA_DRA_NRI_GUARD=off"]}
+        self._store(str(path), _GUARD_KIND, {"guard": edits})
+        self.guards_units = active
+
     def remove(self, spec_id: str) -> None:
-        self._unlink(self._path(spec_id))
+        for suffix in (_SHOWN, _HIDDEN):
+            self._unlink(self._path(spec_id, suffix))
+        self.metadata.remove(spec_id)
 
     def devices_in(self, grant_id: str) -> frozenset[str] | None:
         """Returns the devices that a claim's spec names, which a damaged grant may hold."""
+        paths = [Path(self._path(grant_id, suffix)) for suffix in (_SHOWN, _HIDDEN)]
         try:
-            spec = json.loads(Path(self._path(grant_id)).read_bytes())
+            spec = json.loads(next(filter(Path.exists, paths), paths[0]).read_bytes())
             matches = [_CLAIM_DEVICE.fullmatch(device["name"]) for device in spec["devices"]]
         except (OSError, ValueError, LookupError, TypeError):
             return None
@@ -78,7 +129,8 @@ class Specs:
 
     def sync(self, snapshot: Snapshot, ledger: Ledger) -> None:
         """Makes the directory match the ledger. The kubelet does not ask again for a lost spec."""
-        hardware = snapshot.config, [(each.device, each.gone) for each in snapshot.states.values()]
+        devices = [(each.device, each.gone) for each in snapshot.states.values()]
+        hardware = snapshot.config, devices, self._nri.required
         errors = []
         for repair in self._repairs(snapshot, ledger, rewrite=hardware != self._synced_for):
             try:
@@ -92,17 +144,24 @@ class Specs:
     def _repairs(
         self, snapshot: Snapshot, ledger: Ledger, *, rewrite: bool
     ) -> Iterator[Callable[[], None]]:
-        paths = self._directory.glob(f"{_PREFIX}*")
-        unwanted = {path.name.removeprefix(_PREFIX) for path in paths}
-        for grant in ledger.grants():
-            if grant.claim and (rewrite or f"{grant.id}.json" not in unwanted):
+        names = {path.name.removeprefix(_PREFIX) for path in self._directory.glob(f"{_PREFIX}*")}
+        claims = [grant for grant in ledger.grants() if grant.claim]
+        pools = snapshot.config.pools if self._with_pools else ()
+        for grant in claims:
+            if rewrite or grant.id + self._suffix not in names:
                 yield partial(self.write, grant, snapshot)
-            unwanted.discard(f"{grant.id}.json")
-        for pool in snapshot.config.pools if self._with_pools else ():
+        if self._with_units:
+            yield self._write_unit_guard
+        for pool in pools:
             yield partial(self.write_pool, pool, snapshot)
-            unwanted.discard(f"{_pool_name(pool)}.json")
-        for name in unwanted - {f"{grant_id}.json" for grant_id in ledger.damaged()}:
+        kept = {*(grant.id for grant in claims), *map(_pool_name, pools), *ledger.damaged()}
+        for name in names - {each + suffix for each in kept for suffix in (_SHOWN, _HIDDEN)}:
             yield partial(self._unlink, f"{self._directory}/{_PREFIX}{name}")
+        yield partial(self.metadata.keep_only, kept)
+
+    @property
+    def _suffix(self) -> str:
+        return _HIDDEN if self._nri.required and self._nri.problem else _SHOWN
 
     def _unlink(self, path: str) -> None:
         try:
@@ -110,18 +169,25 @@ class Specs:
         except OSError as error:
             raise self._failure(error) from error
 
-    def _path(self, spec_id: str) -> str:
-        return f"{self._directory}/{_PREFIX}{spec_id}.json"
+    def _path(self, spec_id: str, suffix: str) -> str:
+        return f"{self._directory}/{_PREFIX}{spec_id}{suffix}"
 
-    def _write(self, spec_id: str, edits: Mapping[str, Mapping[str, Any]]) -> None:
+    def _write(self, spec_id: str, edits: Mapping[str, dict[str, Any]]) -> None:
+        for each in edits.values() if self._nri.required else ():
+            each["mounts"] = [*each.get("mounts", ()), _GUARD]
+        suffix = self._suffix
+        self._store(self._path(spec_id, suffix), _KIND, edits)
+        self._unlink(self._path(spec_id, _SHOWN if suffix == _HIDDEN else _HIDDEN))
+
+    def _store(self, path: str, kind: str, edits: Mapping[str, object]) -> None:
         devices = [{"name": name, "containerEdits": each} for name, each in edits.items()]
-        data = json.dumps({"cdiVersion": _VERSION, "kind": _KIND, "devices": devices}).encode()
+        data = json.dumps({"cdiVersion": _VERSION, "kind": kind, "devices": devices}).encode()
         try:
             try:  # The write is not synced, since the directory is a tmpfs and is rebuilt at start.
-                files.replace(self._path(spec_id), data, durable=False, mode=0o644)
+                files.replace(path, data, durable=False, mode=0o644)
             except FileNotFoundError:
                 self._directory.mkdir(parents=True, exist_ok=True)
-                files.replace(self._path(spec_id), data, durable=False, mode=0o644)
+                files.replace(path, data, durable=False, mode=0o644)
         except OSError as error:
             raise self._failure(error) from error
 

@@ -1,5 +1,6 @@
 """An allocated claim, read out of its JSON once, as the allocator needs it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,9 @@ from dra_driver.config import parameters
 from dra_driver.kube import fields
 from dra_driver.kube.dra_objects import DeviceConfig, ResourceClaim, Toleration
 from dra_driver.model import UNHEALTHY_TAINT, Grant, Parameters, Reason, Ref, device_of
+
+_POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
+_DNS_LABEL = re.compile(r"[a-z0-9-]{1,63}")
 
 
 class Result(NamedTuple):
@@ -38,6 +42,7 @@ class ClaimRequest:
     pods: tuple[Ref, ...]
     results: tuple[Result, ...]
     configs: Sequence[DeviceConfig]
+    pod_claim_name: str = ""
 
     @cached_property
     def parameters(self) -> Mapping[str, Parameters]:
@@ -69,7 +74,10 @@ def read(claim: ResourceClaim) -> ClaimRequest:
         for each in fields.results(claim)
     )
     configs = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("config")
-    return ClaimRequest(fields.ref(claim), fields.consumers(claim), results, configs or ())
+    # The name becomes part of a path, and a tenant can write any text in an annotation.
+    name = claim["metadata"].get("annotations", {}).get(_POD_CLAIM_NAME, "")
+    name = name if _DNS_LABEL.fullmatch(name) else ""
+    return ClaimRequest(fields.ref(claim), fields.consumers(claim), results, configs or (), name)
 
 
 def _tolerations(claim: ResourceClaim) -> dict[str, list[Toleration]]:

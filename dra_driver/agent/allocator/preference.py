@@ -24,6 +24,7 @@ class _Turn(NamedTuple):
     frontend: bool
     repeats: int  # How many units of the same NIC come before it.
     load: int
+    from_end: int  # Its NIC's place in the slices, counted from the last one.
     unit: str
 
 
@@ -33,7 +34,7 @@ def choose(
     """Works on spots and not on NICs, so that a thousand VFs cost as much as their few cards."""
     queues = _queues(states, available, required)
     closeness = functools.cache(_closeness)
-    given = [(_spot(states.get(device_of(unit))), _Turn(False, 0, 0, unit)) for unit in required]
+    given = [(_spot(states.get(device_of(unit))), _Turn(False, 0, 0, 0, unit)) for unit in required]
     # A greedy choice depends on where it starts, so the best NIC of each spot gets a turn.
     seeds = sorted(queues, key=lambda spot: queues[spot][0])[:_MAX_SEEDS]
     seeds = [spot for spot in seeds if queues[spot][0].frontend == queues[seeds[0]][0].frontend]
@@ -48,6 +49,8 @@ def _queues(
     spare = defaultdict(list)
     for unit in sorted(set(available) - set(required), key=lambda unit: (len(unit), unit)):
         spare[device_of(unit)].append(unit)
+    # The scheduler gives a claim the first NIC that fits, so the kubelet starts at the other end.
+    from_end = {name: n for n, name in enumerate(reversed(list(states)))}
     used = Counter(map(device_of, required))
     queues: dict[_Spot, list[_Turn]] = defaultdict(list)
     for name, units in spare.items():
@@ -55,7 +58,8 @@ def _queues(
         frontend = state is not None and state.role == FRONTEND
         load = state.shares - len(units) if state else 0
         queues[_spot(state)] += [
-            _Turn(frontend, used[name] + n, load, unit) for n, unit in enumerate(units)
+            _Turn(frontend, used[name] + n, load, from_end.get(name, 0), unit)
+            for n, unit in enumerate(units)
         ]
     return {spot: sorted(turns) for spot, turns in queues.items()}
 
@@ -77,9 +81,9 @@ def _extend(
         for other in pull:
             pull[other] += closeness(spot, other)
 
-    def rank(spot: _Spot) -> tuple[bool, int, int, int, str]:
+    def rank(spot: _Spot) -> tuple[bool, int, int, int, int, str]:
         turn = queues[spot][taken[spot]]
-        return turn.frontend, turn.repeats, turn.load, -pull[spot], turn.unit
+        return turn.frontend, turn.repeats, turn.load, -pull[spot], turn.from_end, turn.unit
 
     for each in given:
         add(*each)

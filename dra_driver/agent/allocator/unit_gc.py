@@ -155,7 +155,7 @@ class UnitCollector:
         placed = {each.pod.uid for each in sources.checkpoint}
         placed.update(sources.complete(each.pod).uid for each in sources.listed)
         return not any(
-            grant.resource_name in pod.resource_names and not pod.finished and uid not in placed
+            grant.resource_name in pod.resources and not pod.finished and uid not in placed
             for uid, pod in sources.pods.items()
         )
 

@@ -1,9 +1,10 @@
 """The loop that reads the node's devices, checks them, and replaces the snapshot."""
 
+import contextlib
 import dataclasses
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from dra_driver.agent.monitor.link_records import LinkRecords
 from dra_driver.agent.monitor.scanner import RESCAN_SECONDS, Scanner
@@ -12,7 +13,7 @@ from dra_driver.agent.monitor.sources import Sources
 from dra_driver.config import cautions, matching
 from dra_driver.health import checks, holder_health
 from dra_driver.health.observation import NodeFacts, Observation, Presence
-from dra_driver.host import classification, discovery
+from dra_driver.host import classification, discovery, ports
 from dra_driver.host.classification import Classified
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.nic_history import NicHistory, NodeHistory
@@ -25,16 +26,19 @@ from dra_driver.model import (
     GrantedDevice,
     Link,
     PortState,
+    device_of,
 )
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.logs import LastError
 from dra_driver.runtime.signals import Signal
+from dra_driver.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
 
 _DISCOVERED = (*STANDARD_ATTRIBUTES, "simulated")
 # A vanished device stays DeviceGone long enough for an alert to fire. A PF then turns Missing.
 _GONE_SECONDS = 600.0
+_CHECK_SECONDS, _MOST_CHECKED = 0.5, 32  # These bound what `check_links` adds to a call.
 
 
 class Monitor:
@@ -53,6 +57,7 @@ class Monitor:
         self._ledger = sources.ledger
         self._clock = clock
         self._lock = threading.Lock()
+        self._checkers = Workers("link-check", 4)
         self._links = LinkRecords(host, clock)
         self._history = NodeHistory()
         self._history_in_file: NodeHistory | None = self._history
@@ -87,6 +92,28 @@ class Monitor:
             if changed or due:
                 self._sources.files.nics.set(self._history, replacing=self._history_in_file)
                 self._history_in_file = self._history
+
+    def check_links(self, units: Iterable[str]) -> None:
+        """Makes a pass now if one of these devices has lost its link since the snapshot.
+
+        A VF that has no netdev sends no event, and any event can still be on its way.
+        """
+        states = filter(None, map(self.snapshot.states.get, set(map(device_of, units))))
+        devices = [state.device for state in states if state.link.active][:_MOST_CHECKED]
+
+        def find_dead() -> list[str]:
+            own = ((each.kernel_name, each.port) for each in devices)
+            return [
+                name for name, port in own if not ports.is_active(self._host.directory(name), port)
+            ]
+
+        # A read can block in the driver. The monitor's own passes report such a device.
+        with contextlib.suppress(TimeoutError):
+            dead = self._checkers.submit(find_dead).result(_CHECK_SECONDS) if devices else []
+            for name in dead:
+                self.scanner.poll_soon(name)
+            if dead:
+                self.reconcile()
 
     def _read(self, config: Config, linger: float) -> dict[str, GrantedDevice]:
         """Updates the scanner's readings, and returns the devices that are inside pods."""

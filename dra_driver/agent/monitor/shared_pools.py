@@ -15,14 +15,15 @@ log = logging.getLogger(__name__)
 
 
 def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
-    """Ignores their links, as ports are often still in INIT when pods return after a reboot."""
+    """Includes NICs whose link is down, since a pod keeps its devices when they recover."""
     states = snapshot.states.values()
     return [o.device for o in states if pool in o.pools and o.offered and not o.gone]
 
 
-def is_ready(snapshot: Snapshot) -> bool:
-    """The Network Operator runs the shared plugin only once its driver is in place."""
-    return not snapshot.node.driver_loading
+def is_ready(snapshot: Snapshot, pool: Pool) -> bool:
+    """Returns whether the pool has a NIC that works."""
+    states = (state for state in snapshot.states.values() if pool in state.pools)
+    return any(state.offered and not state.conditions.blocking for state in states)
 
 
 def nodes(devices: Iterable[Device]) -> list[DeviceNode]:

@@ -36,7 +36,12 @@ class Sources:
 
     @property
     def triggers(self) -> list[Signal]:
-        own = [self.config_file.changed, self.ledger.health_changed, self.nri.changed]
+        own = [
+            self.config_file.changed,
+            self.ledger.health_changed,
+            self.nri.changed,
+            self.files.nri.changed,
+        ]
         return [*own, self.files.fabric.changed, *([self.watches.changed] if self.watches else [])]
 
     def config(self) -> Config:
@@ -61,6 +66,7 @@ class Sources:
             ledger_problem=self.ledger.problem,
             damaged={name: each.devices for name, each in self.ledger.damaged().items()},
             nri_problem=nri_problem,
+            nri_required=self.nri.required,
             exclusive_netns=self.is_netns_exclusive(),
         )
 

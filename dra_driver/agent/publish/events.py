@@ -10,12 +10,14 @@ from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.agent.nri_status import NriStatus
 from dra_driver.kube.events import Recorder
 from dra_driver.model import FRONTEND, DeviceState, Reason, Ref, Scope
 
 log = logging.getLogger(__name__)
 
 MIXED_ROLES = "RdmaMixedRoles"
+NO_NRI = "RdmaNriOff"
 _NAMED = 4
 
 
@@ -28,6 +30,7 @@ class NodeEvents:
     monitor: Monitor
     ledger: Ledger
     config_file: ConfigFile
+    nri: NriStatus
     started: float  # The Unix time at which this agent started.
 
     def __post_init__(self) -> None:
@@ -38,12 +41,14 @@ class NodeEvents:
         self._reasons: dict[str, Reason | None] = {}
         self._problems: set[tuple[str, str]] = set()
         self._mixed: set[Ref] = set()
+        self._without_nri: set[Ref] = set()
 
     def reconcile(self) -> None:
         if self._snapshot is not (snapshot := self.monitor.snapshot):
             self._snapshot = snapshot
             self._announce_health(list(snapshot.states.values()))
         self._announce_mixed_roles()
+        self._announce_missing_nri()
         self.announce_problems()
 
     def announce_problems(self) -> None:
@@ -94,6 +99,20 @@ class NodeEvents:
             warning = found is not None and found.reason is not Reason.DRIVER_NOT_READY
             self.recorder.record(self._subject, reason, message, warning=warning, topic=function)
 
+    def _announce_missing_nri(self) -> None:
+        """On a node where NRI is off, a pod starts with its device nodes alone, and is told so."""
+        if not self.recorder or self.nri.required or not (problem := self.nri.lasting_problem):
+            return
+        fresh = (grant for grant in self.ledger.grants() if grant.granted_at >= self.started)
+        pods = {pod for grant in fresh for pod in grant.pods if pod.uid and pod.name}
+        message = (
+            "this pod gets its RDMA device nodes, but no interface on the NIC, no variables for "
+            f"NCCL or UCX, and only the runtime's memlock limit, as {problem}"
+        )
+        for pod in pods - self._without_nri:
+            self.recorder.record(_pod_subject(pod), NO_NRI, message)
+        self._without_nri = pods
+
     def _announce_mixed_roles(self) -> None:
         """Warns a pod that got a front-end port among its rails, since NCCL would use them all."""
         states = self.monitor.snapshot.states
@@ -109,11 +128,20 @@ class NodeEvents:
         mixed = {pod for pod in fresh if len({state.role for state in held[pod].values()}) > 1}
         for pod in mixed - self._mixed:
             ports = [state.device.label for state in held[pod].values() if state.role == FRONTEND]
-            subject = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
             message = (
                 f"it holds compute NICs and also the front-end {phrases.name_some(ports, _NAMED)}, "
                 "which would slow or hang a collective: ask for the class rdma-compute, or give "
                 "the resource's group `match: {role: compute}`"
             )
-            self.recorder.record({**subject, "namespace": pod.namespace}, MIXED_ROLES, message)
+            self.recorder.record(_pod_subject(pod), MIXED_ROLES, message)
         self._mixed = mixed
+
+
+def _pod_subject(pod: Ref) -> dict[str, str]:
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "namespace": pod.namespace,
+        "name": pod.name,
+        "uid": pod.uid,
+    }

@@ -8,10 +8,10 @@ from dra_driver.agent.allocator.availability import CLAIMS, availability, descri
 from dra_driver.agent.ledger.ledger import Holder
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import holder_health
-from dra_driver.kube import withheld
+from dra_driver.kube import fields, withheld
 from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
 from dra_driver.kube.withheld import Entry, fit
-from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, DeviceState, Value
+from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, DeviceState
 from dra_driver.runtime.logs import one_line
 
 DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
@@ -100,7 +100,7 @@ def _devices(
         return
     # Where taints are kept, a device is listed if a claim that tolerates its taint would get it.
     available = availability(snapshot, state, holders, CLAIMS, lambda _: features.taints)
-    attributes = {key: _typed(value) for key, value in state.device.attributes.items()}
+    attributes = fields.typed_attributes(state.device.attributes)
     name = state.device.name
     whole = SliceDevice(name=name, attributes=attributes)
     if blocking := state.conditions.blocking:
@@ -113,7 +113,9 @@ def _devices(
         return
     for n, unit in enumerate(state.units):
         # Replicas with one number are on distinct NICs, which a claim can ask for by matching it.
-        own = attributes | {"replica": _typed(n)} if state.shares > 1 else attributes
+        own = (
+            attributes | fields.typed_attributes({"replica": n}) if state.shares > 1 else attributes
+        )
         yield {**whole, "name": unit, "attributes": own} if unit in available.units else None
 
 
@@ -133,11 +135,6 @@ def consumable(shares: int) -> Sharing:
         "allowMultipleAllocations": True,
         "capacity": {"shares": {"value": quantity, "requestPolicy": policy}},
     }
-
-
-def _typed(value: Value) -> dict[str, Value]:
-    kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string"
-    return {kind: value}
 
 
 def _withheld(

@@ -107,6 +107,6 @@ def test_no_grant_is_lost_doubled_or_left_and_no_address_leaks(make_node, cluste
         load.unprepare(node, claim)
     becomes(node.grants, set(), timeout=180)
     becomes(lambda: networking.addresses(node), set(), timeout=180)
-    assert not list(node.kubelet.cdi_directory.glob("*"))
+    assert not node.specs()
     assert soak.checker.acknowledged > COUNT / 10
     print(f"{soak.checker.acknowledged} grants acknowledged through {dict(Counter(plan))}")

@@ -50,7 +50,7 @@ def check(node, held):
     devices = [granted.device.name for grant in grants for granted in grant.holdings]
     assert len(devices) == len(set(devices)), "a device was granted twice"
     assert node.grants() == {f"{grant.id}.json" for grant in grants}
-    specs = {path.name for path in node.kubelet.cdi_directory.glob("*")}
+    specs = set(node.specs())
     assert specs == {f"{DRIVER}-{grant.id}.json" for grant in grants}
     return {claim: claim in recorded for claim in held}
 

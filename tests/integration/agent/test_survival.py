@@ -144,7 +144,7 @@ def test_a_failing_disk_refuses_cleanly_and_recovers(node, fault):
     becomes(node.schedulable, set())
     assert cause in node.prepare(refused).error
     assert node.container(held)
-    assert len(list(node.kubelet.cdi_directory.iterdir())) == 1
+    assert len(node.specs()) == 1
 
     inside(cure)
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), {RDMA0, RDMA1})

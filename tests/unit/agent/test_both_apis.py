@@ -80,7 +80,7 @@ class BothApis(RuleBasedStateMachine):
                 self.time_passes(unit_gc.ALLOCATE_GRACE_SECONDS)
             assert not self.agent.ledger.grants(), "a device leaked"
             assert not self.agent.ledger.damaged()
-            assert not list((self.rig.directory / "cdi").glob("*"))
+            assert not list((self.rig.directory / "cdi").glob("rdma.dra.internal-*"))
 
     @initialize(features=st.builds(slices.Features, taints=st.booleans()))
     def choose_cluster(self, features):
@@ -144,14 +144,11 @@ class BothApis(RuleBasedStateMachine):
 
     def call(self, grant, advertised):
         """Makes the call, and returns whether it was granted."""
-        before, started = advertised(), self.rig.clock.now()
+        before = advertised()
         try:
             grant()
         except Error as error:
-            # A call that waits out NRI's grace period is refused as the unit leaves the offer.
-            waited = self.rig.clock.now() > started
-            self.rig.after(0)
-            assert not (advertised() if waited else before), f"advertised, but refused: {error}"
+            assert not before, f"advertised, but refused: {error}"
             return False
         return True
 
@@ -206,7 +203,7 @@ class BothApis(RuleBasedStateMachine):
             (self.kubelet.paths.root / "pods" / pod.uid).rmdir()
             self.agent.unit_gc.reconcile()
             self.kubelet.add_pod(pod)
-        self.rig.api_pods[pod.uid] = Pod(pod, False, frozenset([RESOURCE]))
+        self.rig.api_pods[pod.uid] = Pod(pod, False, {RESOURCE: 1})
 
     @precondition(lambda self: self.running)
     @rule(data=st.data(), force=st.booleans())

@@ -40,6 +40,18 @@ spec:
       messageExpression: '"the agent on " + variables.node + " may write only the rdma.dra.internal slices of that node"'
     - expression: request.resource.resource != "nodes" || request.name == variables.node
       messageExpression: '"the agent on " + variables.node + " may write only the status of that node"'
+    {{- /* A write of nodes/status can also change the labels, which steer other tenants' pods. */}}
+    - expression: >-
+        request.resource.resource != "nodes" ||
+        (["labels", "annotations", "ownerReferences", "finalizers"].all(key,
+        variables.target.metadata[?key] == dyn(oldObject).metadata[?key]) &&
+        ["conditions", "addresses", "nodeInfo", "daemonEndpoints"].all(key,
+        variables.target.status[?key] == dyn(oldObject).status[?key]) &&
+        ["capacity", "allocatable"].all(key,
+        variables.target.status[?key].orValue({}).all(name, name in dyn(oldObject).status[?key].orValue({})) &&
+        dyn(oldObject).status[?key].orValue({}).all(name, name.contains("/") ||
+        variables.target.status[?key][?name] == dyn(oldObject).status[?key][?name])))
+      message: the agent may change only the extended resources that its Node already has
     - expression: >-
         request.resource.resource != "rdmanodes" ||
         (variables.target.metadata.name == variables.node &&

@@ -18,7 +18,7 @@ rules:
     resourceNames: [privileged]
     verbs: [use]
   {{- end }}
-  # To see the holder of an extended resource end.
+  # To see the holder of an extended resource end, and which claims are about to be prepared.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -73,8 +73,8 @@ rules:
     resourceNames: [rdma.dra.internal]
     verbs: ["associated-node:patch", "associated-node:update"]
   {{- end }}
-  {{- if eq .Values.mode "dra" }}
-  # To remove the key that a device plugin left in the Node's status.
+  {{- if include "rdma-dra.servesClaims" . }}
+  # To lower its extended resources at once, and to remove one that a device plugin left behind.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

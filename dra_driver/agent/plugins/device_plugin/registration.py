@@ -97,6 +97,7 @@ class DevicePlugin:
     """DevicePlugin keeps each configured resource registered, across restarts of the kubelet."""
 
     def __init__(self, kubelet: Kubelet, backend: Backend) -> None:
+        self.sent = backend.sent
         self._kubelet = kubelet
         self._backend = backend
         self._lock = threading.Lock()
@@ -107,6 +108,11 @@ class DevicePlugin:
         endpoints = self._endpoints.copy()
         missing = [f"{key[0]} is not served yet" for key in self._wanted() if key not in endpoints]
         return missing + [e.last_error.problem for e in endpoints.values() if e.last_error.problem]
+
+    def healthy_units(self) -> dict[str, int]:
+        """Returns what the kubelet was last told of each resource that it is listening to."""
+        resources = (endpoint.resource for endpoint in self._endpoints.copy().values())
+        return {each.name: each.healthy for each in resources if each.healthy is not None}
 
     def reconcile(self) -> float | None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import grpc
@@ -14,17 +14,20 @@ from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor import shared_pools
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.agent.nri_status import NriStatus
 from dra_driver.agent.publish import metrics
 from dra_driver.model import NUMA_NODE, Device, DeviceNode, Error, Pool, unit_grant_id
 from dra_driver.rpc import device_plugin_pb2 as pb
 from dra_driver.rpc import sockets
 from dra_driver.runtime import exhaustion
 from dra_driver.runtime.clock import Clock
+from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
 _DEBOUNCE_SECONDS = 0.05
 _RESYNC_SECONDS = 60.0
+_NRI_SECONDS = 15.0  # The kubelet gives PreStartContainer 30 s.
 
 
 class Unit(NamedTuple):
@@ -42,8 +45,10 @@ class Backend:
     monitor: Monitor
     ledger: Ledger
     allocator: Allocator
+    nri: NriStatus
     clock: Clock
     use_cdi: bool  # The shared plugin's --use-cdi, which applies to pools.
+    sent: Signal = field(default_factory=Signal)  # A stream has sent a new list of units.
 
 
 class Resource:
@@ -53,9 +58,10 @@ class Resource:
         self.name = name
         self.is_pool = is_pool
         self.options = pb.DevicePluginOptions(
-            pre_start_required=not is_pool, get_preferred_allocation_available=not is_pool
+            pre_start_required=True, get_preferred_allocation_available=not is_pool
         )
         self.dropped_at: float | None = None  # When the last stream ended, if none is open now.
+        self.healthy: int | None = None  # How many Healthy units an open stream last sent.
         self._backend = backend
         self._streams: set[object] = set()
 
@@ -70,7 +76,8 @@ class Resource:
         stream, sent, backend = object(), None, self._backend
         self._streams.add(stream)
         self.dropped_at = None
-        triggers = backend.monitor.changed, backend.ledger.changed
+        reservations = backend.allocator.reservations
+        triggers = backend.monitor.changed, backend.ledger.changed, reservations.changed
         try:
             for _ in sockets.wakeups(
                 context, *triggers, resync=_RESYNC_SECONDS, debounce=_DEBOUNCE_SECONDS
@@ -78,14 +85,20 @@ class Resource:
                 if (units := self.advertised()) != sent:
                     sent = units
                     yield pb.ListAndWatchResponse(devices=map(_device, units))
+                    self.healthy = sum(unit.healthy for unit in units)
+                    backend.sent.send()
         finally:
             self._streams.discard(stream)
+            self.healthy = self.healthy if self._streams else None
             self.dropped_at = None if self._streams else backend.clock.now()
 
     def GetPreferredAllocation(
         self, request: pb.PreferredAllocationRequest, context: grpc.ServicerContext
     ) -> pb.PreferredAllocationResponse:
         response = pb.PreferredAllocationResponse()
+        self._backend.allocator.reservations.catch_up(self.name)
+        offered = (unit for each in request.container_requests for unit in each.available_deviceIDs)
+        self._backend.monitor.check_links(offered)
         # The kubelet's list may be a moment older than ours.
         unhealthy = {unit.id for unit in self.advertised() if not unit.healthy}
         for each in request.container_requests:
@@ -116,7 +129,10 @@ class Resource:
     ) -> pb.PreStartContainerResponse:
         try:
             with exhaustion.refusing():
-                for unit in request.devices_ids:
+                # The kubelet retries a container that this call refuses, whatever its policy.
+                if problem := self._backend.nri.admit_container(_NRI_SECONDS):
+                    raise Error(f"the container waits for its memlock and variables, as {problem}")
+                for unit in () if self.is_pool else request.devices_ids:
                     self._check_unchanged(unit)
         except Error as error:
             log.warning("cannot start a container with %s: %s", self.name, error)
@@ -130,10 +146,12 @@ class Resource:
         """
         snapshot, units = self._backend.monitor.snapshot, []
         if self.is_pool:
-            (pool, devices), ready = self._pool(snapshot), shared_pools.is_ready(snapshot)
+            pool, devices = self._pool(snapshot)
+            ready = shared_pools.is_ready(snapshot, pool)
             return [Unit(str(n), healthy=ready) for n in range(pool.units if devices else 0)]
+        reserved = self._backend.allocator.reservations.look()
         for name, state in snapshot.states.items():
-            holders = self._backend.ledger.holders(name)
+            holders = reserved.holders(self._backend.ledger, name)
             if state.is_offered_as(self.name) and (holders or not state.gone):
                 healthy = availability(snapshot, state, holders, self.name).units
                 numa = state.device.attributes.get(NUMA_NODE)
@@ -156,6 +174,12 @@ class Resource:
                 f"{now.path if now else 'gone'}. The container would get the wrong NIC: "
                 "delete the pod, so that it is allocated afresh"
             )
+        renamed = state and state.device.kernel_name != then.kernel_name
+        if state and renamed and self._backend.nri.problem:  # With NRI, the variable is corrected.
+            raise Error(
+                f"{then.label} is now {state.device.kernel_name}, and without NRI the container "
+                "would be told the old name: delete the pod, so that it is allocated afresh"
+            )
         if snapshot.boot:
             self._backend.allocator.update(grant.id, lambda g: replace(g, boot=snapshot.boot))
 
@@ -173,6 +197,8 @@ class Resource:
             held = [holdings[unit] for unit in units]
             nodes = [node for h in held for node in h.device.nodes(management=h.management)]
             replies.append(_reply([granted.device for granted in held], nodes, "rw"))
+            if self._backend.allocator.specs.guards_units:  # A runtime without CDI ignores this.
+                replies[-1].cdi_devices.add(name=cdi.UNIT_GUARD_ID)
         return replies
 
     def _allocate_pool(self, wanted: list[list[str]]) -> list[pb.ContainerAllocateResponse]:

@@ -107,7 +107,7 @@ class Connection:
             except Error as error:
                 cause = str(error)
             finally:  # An unexpected error ends the connection too, and the runner then retries.
-                if not self._status.problem:
+                if self._status.connected:
                     answered_at = time.monotonic()
                 if not stop.is_set():
                     self._status.set_disconnected(
@@ -126,7 +126,7 @@ class Connection:
             for message in peer.messages():
                 if message.kind == ttrpc.Kind.REQUEST:
                     self._answer(peer, message)
-                    handle.settimeout(_HANDSHAKE_SECONDS if self._status.problem else None)
+                    handle.settimeout(None if self._status.connected else _HANDSHAKE_SECONDS)
                 elif message.kind == ttrpc.Kind.RESPONSE and message.response().status.code:
                     raise Error(f"registration was refused: {message.response().status.message}")
 

@@ -9,11 +9,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dra_driver.agent.allocator import gc
+from dra_driver.agent.allocator import cdi, gc
 from dra_driver.agent.allocator.allocator import Allocator
 from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.ledger.ledger import Holder, Ledger
 from dra_driver.agent.monitor.monitor import Monitor
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import holder_health
 from dra_driver.host import sysfs
 from dra_driver.model import Device, Error, Grant, GrantedDevice, Ref, unit_grant_id
@@ -79,7 +80,9 @@ class Containers:
 
         renewed = {granted.unit for granted in grant.holdings if is_renewed(granted)}
         is_new = all(each.uid != pod.uid for each in grant.pods)
-        if not renewed and not is_new:
+        if is_new:
+            _check_fit(grant, snapshot)
+        elif not renewed:
             return
         every = self.kubelet.containers_with(grant.claim) if renewed and grant.claim else None
         name = f"{pod}/{container.name}"
@@ -116,6 +119,18 @@ class Containers:
         self, container: nri_pb2.Container, owned: ContainerDevices
     ) -> nri_pb2.ContainerAdjustment:
         adjustment = nri_pb2.ContainerAdjustment()
+        if any(mount.destination == cdi.GUARD_PATH for mount in container.mounts):
+            # The guard is replaced and not removed, since containerd before 2.2 loses a removal.
+            options = ["ro", "bind"]
+            adjustment.mounts.add(
+                destination=cdi.GUARD_PATH, type="bind", source="/dev/null", options=options
+            )
+        # After a reboot the kubelet replays an Allocate reply, in which a name can be out of date.
+        for name, value in (
+            self.monitor.snapshot.device(h.granted).variable for h in owned.holders
+        ):
+            if any(e.startswith(f"{name}=") and e != f"{name}={value}" for e in container.env):
+                adjustment.env.add(key=name, value=value)
         # The runtime refuses a container for which two plugins set one limit.
         limits = [limit.soft for limit in container.rlimits if limit.type == _MEMLOCK]
         if self.memlock and (owned.holders or owned.pooled):
@@ -180,6 +195,18 @@ class Containers:
     def _nodes(self, holders: Sequence[Holder]) -> set[str]:
         nodes = (self.monitor.snapshot.device(holder.granted).uverbs for holder in holders)
         return {node.path for node in nodes if node}
+
+
+def _check_fit(grant: Grant, snapshot: Snapshot) -> None:
+    """Keeps a later pod of a shared claim off a dead NIC, since no prepare comes for that pod."""
+    for granted in grant.holdings:
+        state = snapshot.states.get(granted.device.name)
+        failure = state.conditions.affecting_pods if state and not granted.admin else None
+        if failure and failure.withholds and failure.reason not in granted.tolerates:
+            raise Error(
+                f"{granted.device.label} is unhealthy: {failure.message}. The container starts "
+                "when it recovers"
+            )
 
 
 def _hca(device: Device) -> str:

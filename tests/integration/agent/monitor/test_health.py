@@ -97,12 +97,12 @@ def test_a_rename_keeps_the_name_and_updates_what_containers_get(node):
     claim = node.claim(RDMA0)
     (cdi_id,) = node.prepare(claim).devices[0].cdi_device_ids
     node.host.nics["mlx5_1"].remove()
-    eventually(lambda: not list(node.kubelet.cdi_directory.glob("*.json")), "the stale spec to go")
+    eventually(lambda: not node.specs(), "the stale spec to go")
     assert "no longer on this node" in node.prepare(claim).error
     assert node.grants() == {f"claim-{claim.uid}.json"}
 
     node.host.add_nic("rocep59s0", "0000:3b:00.0", link_layer="Ethernet", uverbs=9)
-    eventually(lambda: list(node.kubelet.cdi_directory.glob("*.json")))
+    eventually(node.specs)
     nodes, variables = node.kubelet.container([cdi_id])
     assert nodes[0] == "/dev/infiniband/uverbs9"
     assert variables == {"RDMA_DEVICE_PCI_0000_3B_00_0": "rocep59s0:1"}

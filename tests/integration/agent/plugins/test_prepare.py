@@ -33,7 +33,7 @@ def test_a_scheduled_pod_gets_its_own_nic_and_nothing_else(any_node):
 
     assert not node.unprepare(claim).error
     assert not node.grants()
-    assert not list(node.kubelet.cdi_directory.iterdir())
+    assert not node.specs()
 
 
 def test_one_pod_too_many_waits_until_a_nic_is_freed(node):
@@ -171,7 +171,7 @@ def test_management_adds_umad_but_never_issm(node):
 def test_the_cdi_spec_is_one_that_containerd_1_7_reads(node):
     node.start()
     node.container(node.claim(RDMA0))
-    (path,) = node.kubelet.cdi_directory.iterdir()
+    (path,) = node.specs().values()
     spec = json.loads(path.read_text())
     assert (spec["cdiVersion"], path.suffix) == ("0.5.0", ".json")
     uverbs = spec["devices"][0]["containerEdits"]["deviceNodes"][0]

@@ -55,10 +55,10 @@ def chooser(tree):
     return partial(preference.choose, states), list(states)
 
 
-def test_units_are_kept_on_one_numa_node_even_if_the_first_free_one_is_not(tmp_path):
+def test_units_are_kept_on_one_numa_node_even_if_the_last_free_one_is_not(tmp_path):
     preferred, nics = chooser(hosts.gpu_server(tmp_path))
-    assert preferred(nics[3:], [], 3) == nics[4:7]
-    assert preferred(nics, [nics[7]], 2) == [nics[7], nics[4]]
+    assert preferred(nics[:5], [], 3) == nics[3:0:-1]
+    assert preferred(nics, [nics[7]], 2) == [nics[7], nics[6]]
 
 
 def test_units_behind_one_switch_beat_those_that_only_share_a_root(tree):
@@ -69,7 +69,7 @@ def test_units_behind_one_switch_beat_those_that_only_share_a_root(tree):
     ):
         tree.add_nic(f"mlx5_{bus}", f"pci0000:00/0000:00:01.0/{path}/0000:{bus}:00.0")
     preferred, nics = chooser(tree)
-    assert preferred(nics, [], 2) == nics[1:]
+    assert preferred(nics, [], 2) == nics[:0:-1]
 
 
 @pytest.mark.parametrize("hidden", [None, Reason.LINK_DOWN, Reason.SPARE, Reason.EXPOSED])
