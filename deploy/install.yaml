@@ -295,10 +295,14 @@ rules:
   - apiGroups: [rdma.dra.internal]
     resources: [rdmanodes]
     verbs: [list, watch, patch]
-  # It watches only pods that are not scheduled. It also looks up the holders of a failed NIC.
+  # It watches only pods that are unscheduled or have failed. It also looks up the holders of a failed NIC.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
+  # To hand a pod that cannot start back to its owner.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   # A new leader lists the earlier Events, and a repeat raises the count of one.
   - apiGroups: [""]
     resources: [events]
@@ -621,6 +625,7 @@ spec:
           env:
             - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
             - {name: RDMA_DRA_GRACE_SECONDS, value: "30"}
+            - {name: RDMA_DRA_EVICT_STUCK_PODS, value: "true"}
             - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "5"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}

@@ -41,6 +41,11 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 0
+  # A pod whose NIC fails before it starts is evicted. This replaces it, and counts no failure.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget}]
   template:
     spec:
       subdomain: nccl

@@ -21,6 +21,11 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
+  # A pod whose NIC fails before it starts is evicted. This replaces it, and counts no failure.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget}]
   template:
     spec:
       restartPolicy: Never

@@ -19,12 +19,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add(parser, "--config", type=Path, metavar="FILE", help=text)
     text = "act only while holding the Lease"
     flags.add_switch(parser, "--leader-elect", on=True, help=text)
+    text = "evict an owned pod that has not started, and cannot start with its claim's NIC"
+    flags.add_switch(parser, "--evict-stuck-pods", on=True, help=text)
     text = "of the Lease; by default the pod's own, or the kubeconfig's"
     flags.add(parser, "--namespace", metavar="NAME", help=text)
     for name, default, text in (
         ("--lease-seconds", "15", "how long a dead leader keeps the Lease"),
         ("--grace-seconds", "30", "how long a node or agent may be gone before its devices fail"),
         ("--pending-seconds", "5", "how long a cause of waiting must last to get an Event"),
+        ("--stuck-seconds", "60", "how long a pod must be unable to start before it is evicted"),
         ("--quarantine-seconds", "600", "how long a dead holder's address stays reserved"),
     ):
         flags.add(parser, name, type=_SECONDS, default=default, metavar="N", help=text)

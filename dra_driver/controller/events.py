@@ -48,6 +48,7 @@ class DesiredEvent(NamedTuple):
     reason: str
     message: str
     warning: bool = True  # else it is written only to follow a warning
+    api_version: str = ""  # Needed unless the subject is a pod, a Node or of DRA's API group.
 
     @property
     def topic(self) -> Topic:
@@ -78,6 +79,7 @@ class EventWriter:
         self._topics: dict[Hashable, frozenset[Topic]] = {}
         self._namespaces: dict[str, float] = {}  # When each burst allowance is full again.
         self._wanted: dict[Topic, DesiredEvent] = {}
+        self._once: set[Topic] = set()  # These leave `_wanted` when they are written.
         self._last_written: dict[Topic, _LastWritten] = {}
         self._subjects: Counter[str] = Counter()  # of `_last_written`, for each `about`
 
@@ -109,6 +111,13 @@ class EventWriter:
                     self._wanted[topic] = desired
                     self.queue.add(topic, first=urgent)
 
+    def write_once(self, event: DesiredEvent) -> None:
+        """Reports something that happened, and so is never repeated. It never blocks."""
+        with self._lock:
+            self._wanted[event.topic] = event._replace(message=one_line(event.message))
+            self._once.add(event.topic)
+            self.queue.add(event.topic)
+
     def has_warned(self, about: str) -> bool:
         """Returns whether a warning with this `about` was recently written for any subject."""
         return about in self._subjects
@@ -116,7 +125,8 @@ class EventWriter:
     def warnings(self) -> list[DesiredEvent]:
         """Returns the warnings that hold now."""
         with self._lock:
-            return [desired for desired in self._wanted.values() if desired.warning]
+            wanted = self._wanted.items()
+            return [each for topic, each in wanted if each.warning and topic not in self._once]
 
     def run(self, stop: threading.Event) -> None:
         def reconcile(topic: Topic) -> None:
@@ -168,6 +178,10 @@ class EventWriter:
             self._subjects[desired.about] += 1
         stamp = max(time.time(), last.stamp + 0.001)
         self._write(desired, stamp)
+        with self._lock:
+            if topic in self._once:
+                self._once.remove(topic)
+                del self._wanted[topic]
         rested_at = max(last.rested_at, now) + _INTERVAL_SECONDS
         self._last_written[topic] = _LastWritten(
             desired.event_name, desired.warning, now, rested_at, stamp
@@ -208,8 +222,9 @@ class EventWriter:
 
 def _manifest(desired: DesiredEvent, now: float) -> Object:
     ref = desired.subject
+    usual = "v1" if desired.kind in ("Pod", "Node") else CLAIMS.api_version
     subject = {
-        "apiVersion": "v1" if desired.kind in ("Pod", "Node") else CLAIMS.api_version,
+        "apiVersion": desired.api_version or usual,
         "kind": desired.kind,
         **{"namespace": ref.namespace, "name": ref.name, "uid": ref.uid},
     }

@@ -6,13 +6,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.events import EventWriter
+from dra_driver.controller.evictor import Evictor
 from dra_driver.controller.explain.pending import Pending
 from dra_driver.controller.reconcilers import invalid_configs
 from dra_driver.controller.reconcilers.addresses import Sweeper
+from dra_driver.controller.reconcilers.eviction import StuckPods
 from dra_driver.controller.reconcilers.fabric_map import FabricMap
 from dra_driver.controller.reconcilers.failed_devices import FailedDevices
 from dra_driver.controller.reconcilers.outages import Outages
@@ -20,6 +22,7 @@ from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
 from dra_driver.controller.reconcilers.split_jobs import SplitJobs
 from dra_driver.kube.client import Client, retry_forever
 from dra_driver.kube.work_queue import WorkQueue
+from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.logs import LastError
 from dra_driver.runtime.runner import Runner
 
@@ -40,6 +43,15 @@ class Options:
     pending_seconds: float
     quarantine_seconds: float
     max_withheld_percent: int
+    evict_stuck_pods: bool
+    stuck_seconds: float
+
+
+class _Reconciler(Protocol):
+    @property
+    def queue(self) -> WorkQueue[Any]: ...
+
+    def run(self, stop: threading.Event) -> None: ...
 
 
 class Leader:
@@ -57,7 +69,7 @@ class Leader:
         invalid_configs.report(self.cache, self.events)
         self.fabric = FabricMap(client, self.cache, self.events, options.pending_seconds)
         self._probes = ProbeSpecs(client, self.cache, options.max_withheld_percent)
-        self._reconcilers = (
+        self._reconcilers: list[_Reconciler] = [
             Outages(client, self.cache, options.grace_seconds),
             FailedDevices(client, self.cache, self.events),
             Pending(self.cache, self.events, options.pending_seconds, options.config),
@@ -65,7 +77,12 @@ class Leader:
             self.fabric,
             self._probes,
             self.events,
-        )
+        ]
+        if options.evict_stuck_pods:
+            clock = Clock()
+            evictor = Evictor(client, self.events, clock)
+            stuck = StuckPods(client, self.cache, evictor, options.stuck_seconds, clock)
+            self._reconcilers.append(stuck)
         self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
         self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]
 

@@ -5,7 +5,7 @@ from sys import intern
 from kubernetes.utils import parse_quantity
 
 from dra_driver.kube.dra_objects import AllocationResult, ResourceClaim, SliceDevice
-from dra_driver.kube.objects import Node, Pod, Stored
+from dra_driver.kube.objects import Node, OwnerReference, Pod, Stored
 from dra_driver.model import DRIVER, Ref, Value
 
 
@@ -13,6 +13,12 @@ def ref(item: Stored) -> Ref:
     metadata = item["metadata"]
     namespace = intern(metadata.get("namespace", ""))
     return Ref(uid=metadata["uid"], namespace=namespace, name=metadata["name"])
+
+
+def controller_of(item: Stored) -> OwnerReference | None:
+    """Returns the owner that manages the object, such as a pod's Job."""
+    owners = item["metadata"].get("ownerReferences", ())
+    return next((each for each in owners if each.get("controller")), None)
 
 
 def results(claim: ResourceClaim) -> list[AllocationResult]:
@@ -39,11 +45,13 @@ def is_for_group(claim: ResourceClaim) -> bool:
 
 
 def claim_names(pod: Pod) -> tuple[str, ...]:
-    """Returns the claims that it names, and those made from its templates so far."""
-    made = pod.get("status", {}).get("resourceClaimStatuses", ())
-    names = (
-        each.get("resourceClaimName") for each in (*pod["spec"].get("resourceClaims", ()), *made)
-    )
+    """Returns the claims that it names, and those made from its templates and limits so far."""
+    status = pod.get("status", {})
+    sources = (*pod["spec"].get("resourceClaims", ()), *status.get("resourceClaimStatuses", ()))
+    names = [each.get("resourceClaimName") for each in sources]
+    # The scheduler deletes the claim for a pod's extended resources if it fails to bind the pod.
+    if pod["spec"].get("nodeName"):
+        names.append(status.get("extendedResourceClaimStatus", {}).get("resourceClaimName"))
     return tuple(dict.fromkeys(filter(None, names)))
 
 

@@ -15,6 +15,16 @@ class ManagedFields(TypedDict, total=False):
     manager: str
 
 
+class OwnerReference(TypedDict, total=False):
+    """OwnerReference names an object that another one depends on."""
+
+    apiVersion: Required[str]
+    kind: Required[str]
+    name: Required[str]
+    uid: Required[str]
+    controller: bool
+
+
 class Metadata(TypedDict, total=False):
     """Metadata identifies a stored object."""
 
@@ -25,7 +35,7 @@ class Metadata(TypedDict, total=False):
     labels: dict[str, str]
     annotations: dict[str, str]
     deletionTimestamp: str
-    ownerReferences: list[dict[str, Any]]
+    ownerReferences: list[OwnerReference]
     managedFields: list[ManagedFields]
 
 
@@ -88,6 +98,7 @@ class Container(TypedDict, total=False):
     """Container is a container or an init container of a pod."""
 
     resources: ContainerResources
+    restartPolicy: str
 
 
 class PodClaim(TypedDict, total=False):
@@ -119,6 +130,15 @@ class ExtendedResourceClaimStatus(TypedDict, total=False):
     """ExtendedResourceClaimStatus describes the claim that serves a pod's extended resources."""
 
     requestMappings: list[RequestMapping]
+    resourceClaimName: str
+
+
+class ContainerStatus(TypedDict, total=False):
+    """ContainerStatus has a state with one key: waiting, running or terminated."""
+
+    state: dict[str, Any]
+    lastState: dict[str, Any]
+    restartCount: int
 
 
 class PodStatus(TypedDict, total=False):
@@ -126,6 +146,10 @@ class PodStatus(TypedDict, total=False):
 
     phase: str
     conditions: list[Condition]
+    reason: str
+    message: str
+    initContainerStatuses: list[ContainerStatus]
+    containerStatuses: list[ContainerStatus]
     resourceClaimStatuses: list[PodClaim]
     extendedResourceClaimStatus: ExtendedResourceClaimStatus
 

@@ -54,6 +54,11 @@ spec:
         spec:
           completions: 16
           parallelism: 16
+          # An evicted pod is replaced, and counts as no failure of the Job or the JobSet.
+          podFailurePolicy:
+            rules:
+              - action: Ignore
+                onPodConditions: [{type: DisruptionTarget}]
           template:
             metadata:
               annotations:

@@ -97,12 +97,15 @@ node:
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
 
 # It runs only where claims are served. No pod waits for it: without it there are fewer Events,
-# no fabric labels and no probes.
+# no evictions, no fabric labels and no probes.
 controller:
   create: true
   replicas: 1  # with more, one leads and the others stand by
   # How long a node or its agent may be gone before the devices that it holds turn not Ready.
   graceSeconds: 30
+  # Evicts an owned pod that has not started and cannot start on its node, because its claim's NIC
+  # has been dead, gone, cordoned or held for 60 s. Its owner then makes another.
+  evictStuckPods: true
   # From docs/performance.md, for 1,000 nodes.
   resources:
     requests: {cpu: 10m, memory: 128Mi}

@@ -54,6 +54,7 @@ class Result(NamedTuple):
     admin: bool = False
     ready: ReadyStatus | None = None
     healthy: ReadyStatus | None = None  # None until the node has prepared it
+    tolerations: tuple[Toleration, ...] = ()
 
 
 class Claim(NamedTuple):
@@ -74,6 +75,7 @@ class Claim(NamedTuple):
     # Entries of `taken` with no share ID. They stay fully used even if the device becomes shared.
     whole: tuple[tuple[str, str, str], ...] = ()
     for_group: bool = False  # It has holders that are not among `pods`.
+    owner_uid: str = ""  # Of the pod that it was made for, once it is allocated.
 
     @property
     def node(self) -> str:
@@ -124,7 +126,9 @@ def read_any_claim(item: api.ResourceClaim) -> Claim | None:
         for each in allocation.get("devices", {}).get("results") or ()
         if not each.get("adminAccess")
     ]
+    owner = fields.controller_of(item)
     return claim._replace(
+        owner_uid=owner["uid"] if owner else "",
         results=_results(item),
         pods=fields.consumers(item),
         for_group=fields.is_for_group(item),
@@ -172,10 +176,15 @@ def _problems(configs: list[tuple[object, str]]) -> tuple[str, ...]:
     return tuple(map(one_line, islice(found, _MAX_PROBLEMS)))
 
 
+def _options(request: api.Request) -> list[api.RequestTerms]:
+    return request.get("firstAvailable") or ([request["exactly"]] if "exactly" in request else [])
+
+
+def _name(request: api.Request, option: api.RequestTerms) -> str:
+    return intern("/".join(filter(None, (request.get("name"), option.get("name")))))
+
+
 def _alternatives(request: api.Request) -> tuple[Ask, ...]:
-    options = request.get("firstAvailable") or (
-        [request["exactly"]] if "exactly" in request else []
-    )
     return tuple(
         Ask(
             class_name=intern(each["deviceClassName"]),
@@ -184,17 +193,24 @@ def _alternatives(request: api.Request) -> tuple[Ask, ...]:
             every=each.get("allocationMode") == "All",
             admin=bool(each.get("adminAccess")),
             tolerant=bool(each.get("tolerations")),
-            name=intern("/".join(filter(None, (request.get("name"), each.get("name"))))),
+            name=_name(request, each),
             expressions=selectors.expressions(each.get("selectors")),
             tolerations=tuple(map(placement.toleration, each.get("tolerations") or ())),
             sized=bool(each.get("capacity")),
         )
-        for each in options
+        for each in _options(request)
     )
 
 
 def _results(item: api.ResourceClaim) -> tuple[Result, ...]:
     entries = device_status.entries(item)
+    # Kubernetes 1.34 does not copy a request's tolerations to its results.
+    requests = item.get("spec", {}).get("devices", {}).get("requests") or ()
+    tolerations = {
+        _name(request, each): tuple(map(placement.toleration, each.get("tolerations") or ()))
+        for request in requests
+        for each in _options(request)
+    }
     return tuple(
         Result(
             node=intern(each["pool"]),
@@ -203,6 +219,7 @@ def _results(item: api.ResourceClaim) -> tuple[Result, ...]:
             admin=bool(each.get("adminAccess")),
             ready=_ready_status(entries.get(device_status.key(each)), READY),
             healthy=_ready_status(entries.get(device_status.key(each)), HEALTHY),
+            tolerations=tolerations.get(each.get("request", ""), ()),
         )
         for each in fields.results(item)
     )

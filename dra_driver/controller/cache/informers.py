@@ -75,8 +75,11 @@ class Cache:
     def claims_on(self, node: str) -> list[Key]:
         return self._claims.keys(node)
 
+    def slices_on(self, node: str) -> list[Slice]:
+        return list(filter(None, map(self.slices.get, self._slices.keys(node))))
+
     def nics(self, node: str) -> dict[str, Nic]:
-        return nodes.nics_of(filter(None, map(self.slices.get, self._slices.keys(node))))
+        return nodes.nics_of(self.slices_on(node))
 
     def absence(self, node: str) -> tuple[str, str] | None:
         published = bool(self._slices.keys(node))

@@ -10,6 +10,7 @@ from dra_driver.kube.scheduling_objects import NodeSelector, NodeSpec, PodSchedu
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _NAME_FIELD = "metadata.name"
+_HOSTNAME = "kubernetes.io/hostname"
 _UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
 _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 
@@ -43,6 +44,11 @@ class Requirement(NamedTuple):
     values: tuple[str, ...]
     field: bool = False
 
+    @property
+    def names_one_node(self) -> bool:
+        by_name = self.key == (_NAME_FIELD if self.field else _HOSTNAME)
+        return by_name and self.operator == "In" and len(self.values) == 1
+
     def holds(self, name: str, labels: Mapping[str, str]) -> bool:
         value = name if self.field and self.key == _NAME_FIELD else labels.get(self.key)
         if self.operator in ("In", "NotIn"):
@@ -65,6 +71,12 @@ class Placement(NamedTuple):
     affinity: Terms | None = None
     tolerations: tuple[Toleration, ...] = ()
     unread: tuple[str, ...] = ()  # Other requirements, which only the scheduler evaluates.
+
+    @property
+    def pinned(self) -> bool:
+        """Returns whether it names one node, as a DaemonSet and Kueue's topology scheduling do."""
+        named = [{r.values for r in term if r.names_one_node} for term in self.affinity or ()]
+        return _HOSTNAME in dict(self.selector) or bool(named and set.intersection(*named))
 
     def refusal(self, name: str, labels: Mapping[str, str], taints: Iterable[Taint]) -> str:
         """Says what keeps the pod off this node, or returns ""."""

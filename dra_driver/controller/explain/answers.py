@@ -37,7 +37,8 @@ class Answer(NamedTuple):
 
 
 def question(claims: Iterable[Claim], where: Placement, *, thorough: bool = True) -> Question:
-    return Question(tuple(claim._replace(ref=Ref(), pods=()) for claim in claims), where, thorough)
+    alike = tuple(claim._replace(ref=Ref(), pods=(), owner_uid="") for claim in claims)
+    return Question(alike, where, thorough)
 
 
 def answer(view: View, asked: Question, seconds: float) -> Answer:

@@ -21,10 +21,16 @@ rules:
   - apiGroups: [rdma.dra.internal]
     resources: [rdmanodes]
     verbs: [list, watch, patch]
-  # It watches only pods that are not scheduled. It also looks up the holders of a failed NIC.
+  # It watches only pods that are unscheduled or have failed. It also looks up the holders of a failed NIC.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
+  {{- if ne (toString .Values.controller.evictStuckPods) "false" }}
+  # To hand a pod that cannot start back to its owner.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
   # A new leader lists the earlier Events, and a repeat raises the count of one.
   - apiGroups: [""]
     resources: [events]

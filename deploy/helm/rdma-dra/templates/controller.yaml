@@ -46,6 +46,7 @@ spec:
           env:
             - {name: RDMA_DRA_CONFIG, value: {{ printf "/etc/rdma-dra/%s" (.Values.existingConfigMap.name | empty | ternary "config.yaml" .Values.existingConfigMap.key) | quote }}}
             - {name: RDMA_DRA_GRACE_SECONDS, value: "{{ .Values.controller.graceSeconds }}"}
+            - {name: RDMA_DRA_EVICT_STUCK_PODS, value: "{{ ne (toString .Values.controller.evictStuckPods) "false" }}"}
             - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "{{ .Values.probes.maxWithheldPercent }}"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
             - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
