@@ -1,5 +1,6 @@
 """List, then watch: a local copy of a set of objects."""
 
+import contextlib
 import logging
 import random
 import threading
@@ -23,6 +24,8 @@ Listener = Callable[[Key, T | None, T | None], None]
 
 _WATCH_SECONDS = (300, 600)  # spread, so that a cluster's watches do not renew together
 _STEADY_SECONDS = 1.0
+_CATCH_UP_SECONDS = 1
+_NO_OBJECT = "metadata.name=-"  # a field selector
 
 
 class Informer(Generic[T]):
@@ -47,8 +50,9 @@ class Informer(Generic[T]):
         self.current = False  # false while the copy may be behind
         self.last_error = LastError(log, f"watching {resource.plural} again")
         self.on_list: Callable[[], None] = lambda: None
+        self.on_not_found: Callable[[], None] = lambda: None  # The kind is not served any more.
+        self.resource: Resource[Any] = resource
         self._client = client
-        self._resource: Resource[Any] = resource
         self._digest: Callable[[Any], T | None] = digest
         self._listeners = [on_change]
         self._namespace = namespace
@@ -75,23 +79,28 @@ class Informer(Generic[T]):
         try:
             if not self._version:
                 self._list()
+            elif not self.current:
+                self._catch_up(stop)
             started = time.monotonic()
-            self._watch(stop)
+            self._watch(stop, random.randint(*_WATCH_SECONDS))
             if not stop.is_set() and time.monotonic() - started < _STEADY_SECONDS:
-                raise ApiError(0, f"the watch of {self._resource.plural} ended at once")
+                raise ApiError(0, f"the watch of {self.resource.plural} ended at once")
         except ApiError as error:
             self.current = False
-            # Whatever failed, list again: after a restore of etcd our version may be in the future.
-            self._version = ""
+            # A server that is away or busy is spared a new list from each of its clients.
+            if error.status not in (0, HTTPStatus.TOO_MANY_REQUESTS):
+                self._version = ""
+            if error.status == HTTPStatus.NOT_FOUND:
+                self.on_not_found()
             if started is None or time.monotonic() - started < _STEADY_SECONDS:
                 raise
             if error.status != HTTPStatus.GONE:
-                log.info("the watch of %s broke: %s", self._resource.plural, error)
+                log.info("the watch of %s broke: %s", self.resource.plural, error)
                 time.sleep(random.uniform(0, 0.5))
 
     def _list(self) -> None:
         unseen = set(self._items)
-        for page in self._client.pages(self._resource, self._namespace, **self._selectors):
+        for page in self._client.pages(self.resource, self._namespace, **self._selectors):
             for item in page["items"] or ():
                 unseen.discard(_key(item))
                 self._store(_key(item), self._read(item))
@@ -103,10 +112,24 @@ class Informer(Generic[T]):
         self.last_error.clear()
         self.on_list()
 
-    def _watch(self, stop: threading.Event) -> None:
-        seconds = random.randint(*_WATCH_SECONDS)
+    def _catch_up(self, stop: threading.Event) -> None:
+        """Reads what a broken watch has missed. The copy is current only after that."""
+        # After a restore of etcd our version may be in the future. A watch would wait for it in
+        # silence, but this list of nothing fails.
+        since = {"resourceVersion": self._version, "resourceVersionMatch": "NotOlderThan"}
+        list(self._client.pages(self.resource, self._namespace, fieldSelector=_NO_OBJECT, **since))
+        started = time.monotonic()
+        self._watch(stop, _CATCH_UP_SECONDS)
+        if time.monotonic() - started < _CATCH_UP_SECONDS:  # It may have been cut short.
+            self._list()
+            return
+        self.current = True
+        self.last_error.clear()
+        self.on_list()
+
+    def _watch(self, stop: threading.Event, seconds: int) -> None:
         for event in self._client.watch(
-            self._resource, self._namespace, self._version, seconds, **self._selectors
+            self.resource, self._namespace, self._version, seconds, **self._selectors
         ):
             if stop.is_set():
                 return
@@ -121,7 +144,7 @@ class Informer(Generic[T]):
             return self._digest(item)
         except Exception as error:
             raise_if_ours(error)
-            log.warning("cannot read %s %s: %r", self._resource.plural, "/".join(_key(item)), error)
+            log.warning("cannot read %s %s: %r", self.resource.plural, "/".join(_key(item)), error)
             return self._items.get(_key(item))
 
     def _store(self, key: Key, new: T | None) -> None:
@@ -138,6 +161,10 @@ class Informer(Generic[T]):
 
 def _key(item: Stored) -> Key:
     return item["metadata"].get("namespace", ""), item["metadata"]["name"]
+
+
+class _WithdrawnError(Exception):
+    """The cluster has stopped serving every version of an optional kind."""
 
 
 class OptionalInformer(Generic[T]):
@@ -178,19 +205,35 @@ class OptionalInformer(Generic[T]):
         return self._informer.items() if self._informer else {}
 
     def run(self, stop: threading.Event) -> None:
-        if self._informer:  # The loop was started again, and a new one would say "not served".
-            self._informer.run(stop)
+        while not stop.is_set():
+            # A loop that is started again keeps its informer, as a new one would say "not served".
+            if informer := self._informer or self._look(stop):
+                with contextlib.suppress(_WithdrawnError):
+                    informer.run(stop)
+            else:
+                self._settle()
+                stop.wait(self._look_every)
+
+    def _find(self) -> Resource[Any] | None:
+        return self._client.first_served(self._versions, **self._selectors)
+
+    def _look(self, stop: threading.Event) -> Informer[T] | None:
+        if resource := retry_forever(self._find, stop, LastError(log)):
+            informer = Informer(self._client, resource, self._digest, self._tell, **self._selectors)
+            informer.on_list = self._settle
+            informer.on_not_found = partial(self._look_again, informer)
+            self._informer = informer
+        return self._informer
+
+    def _look_again(self, informer: Informer[T]) -> None:
+        """An upgrade can move the kind to another version. Its items stay until that is listed."""
+        if resource := self._find():
+            informer.resource = resource
             return
-        find = partial(self._client.first_served, self._versions, **self._selectors)
-        while not (resource := retry_forever(find, stop, LastError(log))):
-            self._settle()
-            if stop.wait(self._look_every):
-                return
-        self._informer = informer = Informer(
-            self._client, resource, self._digest, self._tell, **self._selectors
-        )
-        informer.on_list = self._settle
-        informer.run(stop)
+        self._informer = None
+        for key, old in informer.items().items():
+            self._tell(key, old, None)
+        raise _WithdrawnError
 
     def _tell(self, key: Key, old: T | None, new: T | None) -> None:
         for listener in self.listeners:
