@@ -1,11 +1,12 @@
 """Why one pod waits, or what it holds, as `rdma-dra explain` shows it."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 
 from dra_driver.controller import overview
 from dra_driver.controller.cache import placement, pods
 from dra_driver.controller.cache.claims import Claim
-from dra_driver.controller.explain import answers, explanations
+from dra_driver.controller.explain import answers, explanations, extended_resources
 from dra_driver.controller.explain.answers import Answer
 from dra_driver.controller.explain.view import View
 from dra_driver.controller.reader import Reader
@@ -65,19 +66,24 @@ def _waiting(
     where = placement.of_pod(pod)
     if short := _short_of_resources(client, view, pod, where):
         return short
-    if not names:
+    claims = [known[name] for name in names]
+    if wanted := pods.read_pod(pod):
+        served = extended_resources.served_by_class(view.classes, view.nodes)
+        claims += extended_resources.implied_claims(wanted, served)
+    if not claims:
         return Answer(None, "", "it has no claim, so the scheduler's own message is exact")
-    return answers.answer(view, answers.question((known[name] for name in names), where), _SECONDS)
+    view = dataclasses.replace(view, release=client.release())
+    return answers.answer(view, answers.question(claims, where), _SECONDS)
 
 
 def _short_of_resources(
     client: Client, view: View, pod: Pod, where: placement.Placement
 ) -> Answer | None:
     """Finds an extended resource of which no node that the pod allows has a healthy unit."""
-    wanted = fields.extended_resources(pod) - {each.resource_name for each in view.classes.values()}
-    if not wanted:
-        return None
+    by_class = {each.resource_name for each in view.classes.values()}
     served = {name for node in view.nodes.values() for name in node.resource_names}
+    if not (wanted := fields.extended_resources(pod) - (by_class - served)):
+        return None
     allowed = {
         n for n, node in view.nodes.items() if not where.refusal(n, node.labels, node.taints)
     }
@@ -87,7 +93,13 @@ def _short_of_resources(
         for name, amount in item.get("status", {}).get("allocatable", {}).items()
         if amount != "0" and item["metadata"]["name"] in allowed
     }
-    for name in sorted(wanted - healthy):
+    for name in sorted((wanted - healthy) & by_class):
+        lingering = all(name in view.nodes[node].resource_names for node in allowed)
+        if allowed and lingering and client.release() == (1, 34):
+            cause = f"each node that the pod allows still lists {name} as a device plugin's"
+            cure = "It goes 5 minutes after the node's agent has changed to mode dra"
+            return Answer(False, "", f"{cause}, so Kubernetes 1.34 does not use its class. {cure}")
+    for name in sorted(wanted - healthy - by_class):
         if hint := explanations.near_miss(name, ours=served, served=served):
             return Answer(False, *hint)
         cure = "`kubectl rdma` shows which NICs are held, unhealthy or cordoned"

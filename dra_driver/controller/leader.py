@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from dra_driver.controller.agent_config import AgentConfig
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.events import EventWriter
 from dra_driver.controller.evictor import Evictor
@@ -19,6 +20,7 @@ from dra_driver.controller.reconcilers.fabric_map import FabricMap
 from dra_driver.controller.reconcilers.failed_devices import FailedDevices
 from dra_driver.controller.reconcilers.outages import Outages
 from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
+from dra_driver.controller.reconcilers.rejected_pods import RejectedPods
 from dra_driver.controller.reconcilers.split_jobs import SplitJobs
 from dra_driver.kube.client import Client, retry_forever
 from dra_driver.kube.work_queue import WorkQueue
@@ -69,10 +71,12 @@ class Leader:
         invalid_configs.report(self.cache, self.events)
         self.fabric = FabricMap(client, self.cache, self.events, options.pending_seconds)
         self._probes = ProbeSpecs(client, self.cache, options.max_withheld_percent)
+        config = AgentConfig(options.config)
         self._reconcilers: list[_Reconciler] = [
             Outages(client, self.cache, options.grace_seconds),
             FailedDevices(client, self.cache, self.events),
-            Pending(self.cache, self.events, options.pending_seconds, options.config),
+            Pending(self.cache, self.events, options.pending_seconds, config),
+            RejectedPods(self.cache, self.events, config, options.pending_seconds),
             SplitJobs(client, self.cache, self.events, options.pending_seconds),
             self.fabric,
             self._probes,
@@ -104,6 +108,9 @@ class Leader:
             return
         self._loop("failure-detector", self._probes.detect)
         self._loop("map", self.fabric.draw)
+        self._loop("failed-pods", self.cache.rejected.run)
+        if not self._wait_for(self.cache.rejected.synced):
+            return
         self._synced = True
         log.info("synced in %.1f s", time.monotonic() - started)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -131,6 +132,17 @@ class Client:
                 if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
                     raise
         return None
+
+    def release(self) -> tuple[int, int]:
+        """Returns the server's major and minor version, or zeros if it does not tell them."""
+        try:
+            reply = self.request("GET", Resource[Object]("", "version"), "/version")
+        except ApiError as error:
+            if error.transient:
+                raise
+            return 0, 0
+        found = re.match(r"v(\d+)\.(\d+)", reply.get("gitVersion", ""))
+        return (int(found[1]), int(found[2])) if found else (0, 0)
 
     def create(self, resource: Resource[T], body: Object, **query: str) -> T:
         path = resource.path(body["metadata"].get("namespace", ""))

@@ -9,7 +9,7 @@ from dra_driver.controller.cache import placement, selectors
 from dra_driver.controller.cache.placement import Taint
 from dra_driver.kube import fields
 from dra_driver.kube.dra_objects import DeviceTaintRule, ResourceSlice, SliceDevice
-from dra_driver.model import DRIVER
+from dra_driver.model import DRIVER, device_of
 
 # A version is held as bytes and a capacity as a float, so that CEL can tell them from the rest.
 Fact = str | int | bool | bytes | float
@@ -31,6 +31,7 @@ class Device(NamedTuple):
     shared: bool = False  # It allows multiple allocations.
     unread: str = ""  # A feature of the device that only the scheduler evaluates.
     place: int = 0  # The device's index in its slice.
+    lists: tuple[str, ...] = ()  # The attributes that are lists, which match by overlap.
 
     def attribute(self, name: str) -> Fact | None:
         return self.replica if name == REPLICA else self.attributes.get(name)
@@ -63,9 +64,10 @@ class TaintRule(NamedTuple):
     device: str
     class_name: str
     expressions: tuple[str, ...]
+    unselective: bool = False  # It has no selector, and so by the API's text matches no device.
 
     def names(self, driver: str, pool: str, device: str) -> bool:
-        return (
+        return not self.unselective and (
             self.driver in ("", driver) and self.pool in ("", pool) and self.device in ("", device)
         )
 
@@ -74,10 +76,12 @@ def read_listing(item: ResourceSlice) -> Listing:
     spec = item["spec"]
     driver, pool = intern(spec.get("driver", DRIVER)), intern(spec["pool"]["name"])
     devices: list[Device] = []
+    replicas: dict[str, Device] = {}  # The first of each NIC.
     for place, entry in enumerate(spec.get("devices") or ()):
         device = _device(driver, pool, entry, place)
-        if devices and devices[-1].attributes == device.attributes:
-            device = device._replace(attributes=devices[-1].attributes)
+        first = replicas.setdefault(device_of(device.name), device)
+        if first is not device and first.attributes == device.attributes:
+            device = device._replace(attributes=first.attributes)
         devices.append(device)
     generation, slices = spec["pool"]["generation"], spec["pool"].get("resourceSliceCount", 1)
     return Listing(intern(spec.get("nodeName", "")), driver, pool, generation, slices, (*devices,))
@@ -86,8 +90,10 @@ def read_listing(item: ResourceSlice) -> Listing:
 def read_taint_rule(item: DeviceTaintRule) -> TaintRule | None:
     selector = item["spec"].get("deviceSelector")
     taints = placement.taints([item["spec"]["taint"]], item["metadata"]["name"])
-    if selector is None or not taints:
+    if not taints:
         return None
+    if selector is None:
+        return TaintRule(taints[0], "", "", "", "", (), unselective=True)
     return TaintRule(
         taints[0],
         selector.get("driver", ""),
@@ -105,7 +111,10 @@ def _device(driver: str, pool: str, entry: SliceDevice, place: int) -> Device:
     attributes = {full(name): _fact(each) for name, each in entry.get("attributes", {}).items()}
     replica = attributes.pop(REPLICA, None)
     amounts = entry.get("capacity", {})
+    typed = entry.get("attributes", {}).items()
+    lists = tuple(full(name) for name, each in typed if list in map(type, each.values()))
     unread = {
+        "list attributes": bool(lists),
         "shared counters": "consumesCounters" in entry,
         "binding conditions": "bindingConditions" in entry,
     }
@@ -120,6 +129,7 @@ def _device(driver: str, pool: str, entry: SliceDevice, place: int) -> Device:
         bool(entry.get("allowMultipleAllocations")),
         next((name for name, present in unread.items() if present), ""),
         place,
+        lists,
     )
 
 

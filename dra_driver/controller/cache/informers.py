@@ -1,5 +1,7 @@
 """The controller's copy of the cluster: an informer for each kind, and two indexes by node."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +50,7 @@ class Cache:
         self.pods = Informer(client, api.PODS, pods.read_pod, fieldSelector=pods.UNSCHEDULED)
         self.others = Informer(client, api.SLICES, devices.read_listing, fieldSelector=OTHER_SLICES)
         self.others.name = "otherresourceslices"
+        self.rejected = Informer(client, api.PODS, pods.read_rejected, fieldSelector=pods.FAILED)
         self.on_taint_rule: Callable[[], None] = lambda: None
         self.taint_rules = OptionalInformer(
             client,
@@ -63,6 +66,8 @@ class Cache:
             *(self.claims, self.templates, self.classes),
             *(self.slices, self.nodes, self.pods, self.others),
         )
+        self._client = client
+        self._release, self._release_until = (0, 0), -math.inf
         self._claims, self._slices = _ByNode(), _ByNode()
         self.claims.listen(self._claims.update)
         self.slices.listen(self._slices.update)
@@ -71,6 +76,13 @@ class Cache:
     def current(self) -> bool:
         """While this is false, an object that is not in the cache may still exist."""
         return all(kind.current for kind in self.kinds)
+
+    def release(self) -> tuple[int, int]:
+        """Returns the cluster's version of Kubernetes, as it was at most a few minutes ago."""
+        if time.monotonic() >= self._release_until:
+            self._release = self._client.release()
+            self._release_until = time.monotonic() + _LOOK_SECONDS
+        return self._release
 
     def claims_on(self, node: str) -> list[Key]:
         return self._claims.keys(node)

@@ -1,5 +1,7 @@
-"""The fields that the controller keeps of pods that wait for the scheduler."""
+"""The fields that the controller keeps of pods that wait, or that a kubelet has rejected."""
 
+import re
+from collections import Counter
 from typing import NamedTuple
 
 from dra_driver.controller.cache import placement
@@ -8,6 +10,8 @@ from dra_driver.kube import fields, objects
 from dra_driver.model import Ref
 
 UNSCHEDULED = "spec.nodeName=,status.phase=Pending"  # a field selector
+FAILED = "status.phase=Failed"  # a field selector
+_WORD = re.compile(r"[\w./-]*\w")
 _REFUSALS = ("cannot allocate all claims", "DynamicResources", "trying to allocate devices")
 _FAILURES = ("Unschedulable", "SchedulerError")
 
@@ -24,6 +28,16 @@ class Pod(NamedTuple):
     refused: bool  # the scheduler says that it cannot allocate the claims
     placement: Placement = Placement()
     tried: bool = False  # The scheduler has failed to place it, for whatever cause.
+    amounts: tuple[tuple[str, int], ...] = ()  # The least that it needs of each extended resource.
+
+
+class Rejected(NamedTuple):
+    """Rejected is a pod that its kubelet did not admit, for want of an extended resource."""
+
+    ref: Ref
+    node: str
+    resource_name: str
+    by_claim: bool  # The scheduler had served that resource through a DeviceClass.
 
 
 def read_pod(item: objects.Pod) -> Pod | None:
@@ -41,4 +55,35 @@ def read_pod(item: objects.Pod) -> Pod | None:
         refused=any(words in message for message in messages for words in _REFUSALS),
         placement=placement.of_pod(item),
         tried=any(each.get("reason") in _FAILURES for each in status.get("conditions", ())),
+        amounts=_amounts(spec, resources),
     )
+
+
+def read_rejected(item: objects.Pod) -> Rejected | None:
+    """Returns None unless the kubelet's refusal names an extended resource of the pod."""
+    status = item.get("status", {})
+    reason = status.get("reason", "")
+    if reason == "UnexpectedAdmissionError":
+        named = _WORD.findall(status.get("message", ""))
+    else:
+        named = [reason.removeprefix("OutOf")]
+    if not (name := min(fields.extended_resources(item).intersection(named), default="")):
+        return None
+    mappings = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
+    by_claim = any(each["resourceName"] == name for each in mappings)
+    return Rejected(fields.ref(item), item["spec"].get("nodeName", ""), name, by_claim)
+
+
+def _amounts(spec: objects.PodSpec, names: frozenset[str]) -> tuple[tuple[str, int], ...]:
+    """A plain init container ends before the others start, so they may reuse its devices."""
+
+    def of(container: objects.Container) -> Counter[str]:
+        limits = container.get("resources", {}).get("limits", {})
+        return Counter({name: int(fields.quantity(limits[name])) for name in names & limits.keys()})
+
+    lasting, peak = Counter[str](), Counter[str]()
+    for container in spec.get("initContainers", ()):
+        peak |= lasting + of(container)
+        if container.get("restartPolicy") == "Always":
+            lasting += of(container)
+    return tuple(sorted((peak | sum(map(of, spec["containers"]), lasting)).items()))

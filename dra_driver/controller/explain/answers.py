@@ -70,7 +70,7 @@ def _weigh(view: View, asked: Question, budget: Budget) -> Answer:
     loose = doubts.loosely_checked(trial)
     if loose and any(trial.fits(node, loose) for node in allowed):
         cause = obstacles.name(trial, allowed)
-        return _unsure(f"{cause}, but Kubernetes 1.34 checks that only in part within one request")
+        return _unsure(f"{cause}, but the scheduler checks that only in part within one request")
     least = doubts.cut_short(trial)
     if least and any(trial.fits(node, loose, least) for node in allowed):
         return _unsure(f"{obstacles.name(trial, allowed)}, but {doubts.MISCOUNTED}")
@@ -116,6 +116,8 @@ def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequen
             return _unsure(f"{hazard}, and the scheduler gives up on the pod if it comes to that")
     doubt = {
         node: trial.prospect(node).doubt
+        or doubts.tainted_by_default(trial)
+        or doubts.needs_one_twice(trial, node)
         or doubts.misjudged(trial, node)
         or doubts.derailed(trial, node)
         for node in fitting

@@ -39,6 +39,7 @@ class Selector:
     """Selector is a compiled expression. Devices that are alike in what it reads cost one run."""
 
     def __init__(self, expression: str) -> None:
+        self.source = expression
         self.text = syntax.quote(expression)
         self.reads, self._complete = syntax.reads(expression)
         self._domains = syntax.domains(expression)

@@ -4,6 +4,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
+from dra_driver.controller.cache import placement
 from dra_driver.controller.cache.devices import Device
 from dra_driver.controller.explain.search import MAX_RESULTS, Option
 from dra_driver.controller.explain.trial import Requests, Trial
@@ -41,6 +42,30 @@ def misjudged(trial: Trial, node: str) -> str:
             return (
                 f"its claims fit on {node}, but with consumable capacity Kubernetes 1.34 can "
                 "refuse a free device when one of the first in its slice is full"
+            )
+    return ""
+
+
+def needs_one_twice(trial: Trial, node: str) -> str:
+    """From 1.36 the allocator does not give one request two shares of a device.
+
+    The API does not promise that, so the failure is not certain.
+    """
+    if trial.view.release < (1, 36) or trial.fits(node, repeats=False):
+        return ""
+    return (
+        f"its claims fit on {node} only if one request gets a device twice, which Kubernetes does "
+        "not do from 1.36: lower the count, or ask for each share in a request of its own"
+    )
+
+
+def tainted_by_default(trial: Trial) -> str:
+    """The API says that a rule with no selector taints nothing. The scheduler taints everything."""
+    for rule in (each for each in trial.view.taint_rules if each.unselective):
+        if any(placement.untolerated([rule.taint], ask.tolerations) for ask in trial.asks):
+            return (
+                f"the DeviceTaintRule {rule.taint.rule} has no deviceSelector, so the scheduler "
+                "may taint every device: give it one, or delete it"
             )
     return ""
 

@@ -1,31 +1,26 @@
 """Writes Events that say why a claim or a pod stays Pending."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
-from dra_driver.config import loader
+from dra_driver.controller.agent_config import AgentConfig
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.cache.placement import Placement
 from dra_driver.controller.cache.pods import Pod
 from dra_driver.controller.events import DesiredEvent, EventWriter, Topic
-from dra_driver.controller.explain import answers, explanations
+from dra_driver.controller.explain import answers, explanations, extended_resources
 from dra_driver.controller.explain.answers import Question
-from dra_driver.controller.explain.explanations import Explainer, Explanation
+from dra_driver.controller.explain.explanations import Explanation
 from dra_driver.controller.explain.turns import Answers
 from dra_driver.controller.explain.view import View
 from dra_driver.kube.informer import Key
 from dra_driver.kube.work_queue import WorkQueue
-from dra_driver.model import Error, Ref
-from dra_driver.runtime.logs import LastError
-
-log = logging.getLogger(__name__)
+from dra_driver.model import Ref
 
 _PASS = "all"
 _SETTLE_SECONDS = 0.25
@@ -52,12 +47,10 @@ class Pending:
     cache: Cache
     events: EventWriter
     patience: float
-    config: Path | None
+    config: AgentConfig
 
     def __post_init__(self) -> None:
         self.queue = WorkQueue[str]("pending")
-        self._config_error = LastError(log, "the config can be read again")
-        self._configured: set[str] = set()
         self._since: dict[tuple[Topic, str], float] = {}
         self._delay = _SETTLE_SECONDS
         self._version = 0
@@ -109,8 +102,9 @@ class Pending:
             others=cache.others.items().values(),
             claims=claims.values(),
             taint_rules=cache.taint_rules.items().values(),
+            release=cache.release() if pods else (0, 0),
         )
-        waiting = list(_waiting(view.explainer, claims, pods))
+        waiting = list(_waiting(view, claims, pods))
         asked: dict[str, dict[Question, None]] = {}
         for each in waiting:
             asked.setdefault(each.subject.namespace, {})[each.question] = None
@@ -133,44 +127,34 @@ class Pending:
         served.update(each.resource_name for each in classes)
         if not (unknown := {name for pod in pods for name in pod.resource_names} - served):
             return
-        ours = self._resource_names() | {each.resource_name for each in classes if each.scope.ours}
+        # A Node does not say which plugin serves a name, so ours come from the agents' config.
+        ours = {*self.config.resources(), *(c.resource_name for c in classes if c.scope.ours)}
         hints = {name: explanations.near_miss(name, ours=ours, served=served) for name in unknown}
         for pod in pods:
             for name in pod.resource_names & unknown:
                 yield from _events("Pod", [pod.ref], f"resource/{name}", hints[name])
 
-    def _resource_names(self) -> set[str]:
-        """A Node does not say which plugin serves a name, so ours come from the agents' config."""
-        try:
-            config = loader.load(self.config)
-        except Error as error:
-            self._config_error.set(f"keeping the last good config: {error}")
-        else:
-            self._config_error.clear()
-            self._configured = {group.resource_name for group in config.groups}
-            self._configured.update(pool.resource_name for pool in config.pools)
-        return self._configured
 
-
-def _waiting(
-    explainer: Explainer, claims: Mapping[Key, Claim], pods: list[Pod]
-) -> Iterator[_Waiting]:
+def _waiting(view: View, claims: Mapping[Key, Claim], pods: list[Pod]) -> Iterator[_Waiting]:
     def ask(kind: str, subject: Ref, together: list[Claim], users: list[Pod]) -> _Waiting:
         placements = {pod.placement for pod in users}
         agreed = len(placements) == 1
-        thorough = agreed and any(pod.tried for pod in users) and explainer.is_ours(together)
+        thorough = agreed and any(pod.tried for pod in users) and view.explainer.is_ours(together)
         selectors = [pod.node_selector for pod in users] or [frozenset()]
         where = placements.pop() if agreed else Placement(frozenset.intersection(*selectors))
         question = answers.question(together, where, thorough=thorough)
         return _Waiting(kind, subject, question, thorough and any(pod.refused for pod in users))
 
     users: dict[Key, list[Pod]] = {}
+    served = extended_resources.served_by_class(view.classes, view.nodes)
     for pod in pods:
         keys = [(pod.ref.namespace, name) for name in pod.claim_names]
         for key in keys:
             users.setdefault(key, []).append(pod)
         # A pod's claims must fit on one node, so they can be too much together.
-        if together := [claims[key] for key in keys if key in claims]:
+        together = [claims[key] for key in keys if key in claims]
+        together += extended_resources.implied_claims(pod, served)
+        if together:
             yield ask("Pod", pod.ref, together, [pod])
     for key, claim in claims.items():
         if claim.requests:

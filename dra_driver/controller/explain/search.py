@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dra_driver.controller.explain.budget import Budget
@@ -38,6 +38,7 @@ class Search:
     candidates: Sequence[Candidate]
     distinct: dict[int, bool]
     budget: Budget
+    repeats: bool = True  # A request for a number of devices can be given several shares of one.
 
     def __post_init__(self) -> None:
         self._users: list[list[int]] = [[] for _ in self.candidates]  # The claims on each device.
@@ -46,7 +47,7 @@ class Search:
 
     def succeeds(self) -> bool:
         # One request that fails alone would otherwise fail anew for each choice of the others.
-        alone = (Search([r], self.candidates, self.distinct, self.budget) for r in self.requests)
+        alone = (replace(self, requests=[request]) for request in self.requests)
         return all(search._meet(0) for search in alone) and self._meet(0)
 
     def _meet(self, request: int) -> bool:
@@ -70,8 +71,7 @@ class Search:
         self.budget.check()
         constraints = [number for number in option.constraints if number in self.distinct]
         places = [place for place in places if self._allows(option, constraints, place)]
-        # A request for a number of devices can be given several shares of one.
-        repeats = option.amount is not None
+        repeats = self.repeats and option.amount is not None
         if sum(self._room(place) if repeats else 1 for place in places) < left:
             return False
         tried = set()

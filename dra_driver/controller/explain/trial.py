@@ -56,16 +56,27 @@ class Trial:
             self._prospects[node] = self._look(node)
         return self._prospects[node]
 
-    def fits(self, node: str, without: Collection[int] = (), instead: Requests = ()) -> bool:
+    def fits(
+        self,
+        node: str,
+        without: Collection[int] = (),
+        instead: Requests = (),
+        *,
+        repeats: bool = True,
+    ) -> bool:
         """`without` numbers constraints to leave out. `instead` stands in for the requests."""
         prospect = self.prospect(node)
-        key = prospect.candidates, bool(prospect.doubt), tuple(map(tuple, instead)), *without
+        listed = {name for device in prospect.devices for name in device.lists}
+        without = [*without, *(n for n, c in enumerate(self.constraints) if c.attribute in listed)]
+        asked = tuple(map(tuple, instead)), repeats, *without
+        key = prospect.candidates, bool(prospect.doubt), asked
         if key not in self._fits:
             requests = instead or self.requests
             if prospect.doubt:  # A device that only may match must not count against All.
                 requests = [[o._replace(amount=o.amount or 1) for o in each] for each in requests]
             kept = {n: each.distinct for n, each in enumerate(self.constraints) if n not in without}
-            self._fits[key] = Search(requests, prospect.candidates, kept, self.budget).succeeds()
+            search = Search(requests, prospect.candidates, kept, self.budget, repeats)
+            self._fits[key] = search.succeeds()
         return self._fits[key]
 
     def _option(self, ask: Ask, claim: int, constraints: list[tuple[int, Constraint]]) -> Option:
@@ -105,6 +116,9 @@ class Trial:
             self._selectors[number] = list(map(cel.selector, self.expressions(self.asks[number])))
         result: cel.Outcome = True
         for selector in self._selectors[number]:
+            if any(name.partition("/")[2] in selector.source for name in device.lists):
+                result = cel.Unknown(f"{selector.text} may read a list attribute of {device.name}")
+                continue
             outcome = selector.evaluate(device, self.budget)
             if isinstance(outcome, cel.Unknown):
                 result = outcome

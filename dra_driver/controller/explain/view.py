@@ -26,6 +26,7 @@ class View:
     others: Collection[Listing]
     claims: Collection[Claim]
     taint_rules: Collection[TaintRule]
+    release: tuple[int, int] = (0, 0)  # The version of Kubernetes, where it is known.
 
     @cached_property
     def nics(self) -> Mapping[str, Mapping[str, Nic]]:

@@ -29,6 +29,7 @@ from dra_driver.runtime.clock import Clock
 NOT_OFFERED = "NotOffered"
 _BEHIND_SECONDS = 1.0
 _LOOK_AGAIN_SECONDS = 20.0  # For a pod that may have to go later. We do not watch bound pods.
+_RETRY_SECONDS = 10.0  # Each attempt reads the pod, and many pods can wait for the rate limit.
 _ANSWER_SECONDS = 1.0
 
 
@@ -114,7 +115,8 @@ class StuckPods:
         if placement.of_pod(pod).pinned and not self._fits_again(pod, claim.node):
             return _LOOK_AGAIN_SECONDS
         cause = f"it cannot start on {claim.node} with claim {claim.ref.name}. {found.message}"
-        return self.evictor.evict(pod, found.reason, cause)
+        wait = self.evictor.evict(pod, found.reason, cause)
+        return max(wait, _RETRY_SECONDS) if wait else 0
 
     def _fits_again(self, pod: Pod, node: str) -> bool:
         """Returns False if a new pod like this one is certain to find no devices on the node."""

@@ -200,3 +200,35 @@ def test_only_a_few_of_a_claims_config_problems_are_kept():
     spec["devices"]["config"] = [wrong] * 32
     problems = claims.read_claim({"metadata": METADATA, "spec": spec}).problems
     assert len(problems) == 8 and max(map(len, problems)) <= 1024
+
+
+def test_from_1_36_two_shares_of_one_nic_are_in_doubt(view):
+    items = scenarios.nic_slices("n1", [scenarios.offer(0, shares=4)], Features(False, True))
+    view = dataclasses.replace(view, slices=list(map(nodes.read_slice, items)))
+    spec = objects.devices("rdma", count=2)
+    assert "gets a device twice" not in answer(view, spec).message
+    view = dataclasses.replace(view, release=(1, 36))
+    found = answer(view, spec)
+    assert found.placeable is None and "gets a device twice" in found.message
+    assert answer(view, objects.devices("rdma")).placeable
+
+
+def test_a_taint_rule_with_no_selector_is_named_as_a_doubt(view):
+    item = {"metadata": {"name": "all"}, "spec": {"taint": {"key": "a", "effect": "NoSchedule"}}}
+    view = dataclasses.replace(view, taint_rules=[devices.read_taint_rule(item)])
+    found = answer(view, objects.devices("rdma"))
+    assert found.placeable is None and "DeviceTaintRule all has no" in found.message
+
+
+def test_a_list_attribute_gives_no_certain_answer(view):
+    gpu = scenarios.gpu(0, "")
+    gpu["attributes"] |= {PCIE_ROOT: {"strings": ["pci0000:10"]}, "model": {"strings": ["h100"]}}
+    others = [devices.read_listing(scenarios.slice_of("n1", GPUS, [gpu]))]
+    view = dataclasses.replace(view, others=others)
+    paired = objects.devices("rdma")
+    paired["devices"]["requests"].append({"name": "gpu", "exactly": {"deviceClassName": GPUS}})
+    paired["devices"]["constraints"] = [{"matchAttribute": PCIE_ROOT}]
+    selected = objects.devices(GPUS, cel=f'device.attributes["{GPUS}"].model[0] == "h100"')
+    for spec in (paired, selected):
+        found = answer(view, spec)
+        assert found.placeable is None and "list attribute" in found.message
