@@ -1,6 +1,6 @@
 # Every GPU and every compute NIC of a node, on any machine. NCCL pairs them itself.
 # Where the cluster drops device taints, All takes the NICs that are left. To wait for a node on
-# which none has failed, write `count: 8` in its place.
+# which none has failed, write `count: 8` in its place. Kueue refuses All, and needs a count too.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -60,15 +60,14 @@ def contents(
 ) -> list[Content]:
     """Returns at least one slice, so that a node with no devices differs from one with no driver.
 
-    A withdrawn device keeps its place, so a change of health rewrites one slice and not all.
+    A withdrawn device keeps its place, so a change of health moves no other device.
     `parts` is kept between calls, so that a grant costs the work of one device.
     """
-    result, places = [Content()], 0
+    places: list[tuple[tuple[bool, int], SliceDevice | None, Entry | None]] = []
     parts = {} if parts is None else parts
     for name in parts.keys() - snapshot.states.keys():
         del parts[name]
-    # The scheduler takes the first devices that fit, so front-end ports come last.
-    for name, state in sorted(snapshot.states.items(), key=lambda each: each[1].role == FRONTEND):
+    for name, state in snapshot.states.items():
         holders = held.get(name, ())
         if not (holders or (state.offered and state.group)):
             continue
@@ -79,13 +78,18 @@ def contents(
             parts[name] = _Part(inputs, devices, note)
         _, devices, note = parts[name]
         for n, device in enumerate(devices):
-            if places and not places % DEVICES_PER_SLICE:
-                result.append(Content())
-            places += 1
-            if device:
-                result[-1].devices.append(device)
-            if note and not n:
-                result[-1].withheld.append(note)
+            places.append(((state.role == FRONTEND, n), device, None if n else note))
+    # The scheduler takes the first devices that fit. So front-end ports come last, and each NIC's
+    # first replica comes before any NIC's second, which spreads a claim over distinct NICs.
+    places.sort(key=lambda place: place[0])
+    result = [Content()]
+    for n, (_, device, note) in enumerate(places):
+        if n and not n % DEVICES_PER_SLICE:
+            result.append(Content())
+        if device:
+            result[-1].devices.append(device)
+        if note:
+            result[-1].withheld.append(note)
     for content in result:
         content.withheld = fit(content.withheld)
     return result

@@ -29,6 +29,7 @@ def one(documents, kind):
     [
         {},
         {"mode": "dra", "deviceClasses": {"extendedResourceNames": True}},
+        {"mode": "device-plugin", "deviceClasses": {"extendedResourceNames": True}},
         {"mode": "device-plugin", "existingConfigMap": {"name": "rdma-devices"}},
         {
             "simulate": True,
@@ -81,6 +82,15 @@ def test_on_openshift_the_agent_may_be_privileged_and_the_controller_names_no_us
         assert (sccs, "runAsUser" in security) == (
             ([["privileged"]], False) if flags else ([], True)
         )
+
+
+@pytest.mark.parametrize(("value", "on"), [(True, True), (None, True), (False, False)])
+def test_the_controller_evicts_and_may_evict_unless_it_is_told_not_to(value, on):
+    documents = chart.render({"controller": {"evictStuckPods": value}})
+    (container,) = one(documents, "Deployment")["spec"]["template"]["spec"]["containers"]
+    assert {"name": "RDMA_DRA_EVICT_STUCK_PODS", "value": str(on).lower()} in container["env"]
+    rules = [rule for each in documents for rule in each.get("rules", ())]
+    assert any("pods/eviction" in rule["resources"] for rule in rules) == on
 
 
 def test_the_pod_monitor_is_optional_and_selects_the_agents():
@@ -174,6 +184,13 @@ def test_example_several_nics(make_node, cluster):
 def test_example_gpu_and_nic(make_node, cluster):
     (attributes,) = run_example(make_node, cluster, "gpu-and-nic").values()
     assert attributes["rdmaDevice"] == {"string": "mlx5_5"}
+
+
+def test_a_claim_for_two_shares_gets_two_nics_with_no_constraint(node):
+    node.configure(node_config({"name": "roce", "shares": 2}))
+    node.start()
+    claim = node.scheduled(node.submit(objects.devices("rdma-roce", count=2)))
+    assert len(set(map(device_of, node.allocated(claim)))) == 2
 
 
 def test_example_distinct_nics_by_replica(make_node, cluster):

@@ -1,6 +1,7 @@
 """The example quota, against the real API server, quota controller and scheduler."""
 
 import pytest
+import yaml
 
 from dra_driver.agent.publish.slices import Features
 from dra_driver.demo import objects
@@ -14,16 +15,11 @@ from tests.support.waiting import eventually
 QUOTAS = Resource("v1", "resourcequotas")
 
 
-class StrictCluster(Cluster):
-    def install(self, values=None):
-        super().install({"deviceClasses": {"catchAll": False}})
-
-
 @pytest.fixture
 def client(tmp_path):
     # Only a control plane that expects kubelets runs the quota controller.
     with ControlPlane(tmp_path, feature_gates=ALPHA_GATES, kubelets=True) as plane:
-        client = StrictCluster(plane).client
+        client = Cluster(plane).client
         plane.kubectl("apply", "-f", str(chart.ROOT / "deploy/examples/team-quota.yaml"))
 
         def counted():
@@ -47,7 +43,7 @@ def ask_for(client, resource):
 
 def test_no_class_mode_or_resource_gets_a_ninth_nic(client):
     classes = [item["metadata"]["name"] for item in client.list(DEVICE_CLASSES)]
-    assert classes == ["rdma-ib", "rdma-other", "rdma-roce"]
+    assert classes == ["rdma", "rdma-compute", "rdma-ib", "rdma-other", "rdma-roce"]
     claim(client, objects.devices("rdma-ib", count=8))
     for name in classes:
         for request in (
@@ -67,3 +63,15 @@ def test_no_class_mode_or_resource_gets_a_ninth_nic(client):
     ask_for(client, "deviceclass.resource.kubernetes.io/rdma-ib")
     eventually(lambda: client.get(PODS, "legacy", "default")["status"].get("conditions"))
     assert len(list(client.list(CLAIMS))) == 1
+
+
+def test_with_one_allocator_a_class_and_its_resource_have_the_same_limit():
+    """Kubernetes 1.34 does not charge a claim to the resource, so this compares the manifests."""
+    text = (chart.ROOT / "deploy/examples/team-quota-one-allocator.yaml").read_text()
+    hard = yaml.safe_load(text)["spec"]["hard"]
+    documents = chart.render({"mode": "dra", "deviceClasses": {"extendedResourceNames": True}})
+    for each in (each for each in documents if each["kind"] == "DeviceClass"):
+        limit = hard.pop(f"{each['metadata']['name']}.deviceclass.resource.k8s.io/devices")
+        if name := each["spec"].get("extendedResourceName"):
+            assert hard.pop(f"requests.{name}") == limit
+    assert not hard

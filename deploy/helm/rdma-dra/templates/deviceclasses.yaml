@@ -1,6 +1,3 @@
-{{- if and .Values.deviceClasses.extendedResourceNames (ne .Values.mode "dra") }}
-{{- fail "deviceClasses.extendedResourceNames needs mode: dra, because a device plugin that serves the same name wins over the class" }}
-{{- end }}
 {{- if and .Values.deviceClasses.create (include "rdma-dra.servesClaims" .) }}
 {{- if ne (toString .Values.deviceClasses.catchAll) "false" }}
 apiVersion: resource.k8s.io/v1
@@ -43,6 +40,9 @@ spec:
     - cel:
         expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == {{ quote .name }}
   {{- if and $.Values.deviceClasses.extendedResourceNames .resourceName }}
+  {{- if ne $.Values.mode "dra" }}
+  {{- fail (printf "deviceClasses.extendedResourceNames needs mode: dra, because in mode both a node would serve %s by the device plugin and by the class rdma-%s at once. To switch one node at a time, also set node.updateStrategy.type=OnDelete" .resourceName .name) }}
+  {{- end }}
   {{- if hasKey $names .resourceName }}
   {{- fail (printf "groups %s and %s both have the resourceName %s, but only one DeviceClass can serve it: merge the groups, or rename one resource" (get $names .resourceName) .name .resourceName) }}
   {{- end }}
