@@ -7,7 +7,8 @@ from tests.e2e.test_network import MACVLAN, reserved
 from tests.support.chart import NAMESPACE
 
 GROUP = {"name": "rail0", "match": {"ifName": "rdma0"}, "resourceName": ROCE, "shares": 2}
-CONFIG = {"groups": [GROUP | {"network": MACVLAN}]}
+# The second group names no network, so its default changes with the upgrade.
+CONFIG = {"groups": [GROUP | {"network": MACVLAN}, {"name": "rail1"}]}
 # The slow reader holds the client back, which would otherwise take the guest's only CPU.
 CLIENT = "until rping -c -v -S 2000 -a {}; do sleep 1; done | while read line; do sleep 0.5; done"
 
@@ -18,7 +19,7 @@ def in_background(lab, name, command):
 
 def state(lab, *names):
     """What must not change: each pod's container, interface, devices and RDMA processes."""
-    look = "ip -brief -4 address; cat /sys/class/net/rdma0/address; ibv_devices; pgrep rping || :"
+    look = "ip -brief -4 address; cat /sys/class/net/*/address; ibv_devices; pgrep rping || :"
     statuses = [lab.get("pod", name)["status"]["containerStatuses"][0] for name in names]
     return [each["containerID"] for each in statuses], [lab.exec(name, look) for name in names]
 
@@ -41,7 +42,9 @@ def test_an_upgrade_and_a_rollback_lose_nothing(lab):
     lab.wait_for(lambda: driver.allocatable(lab, two) == "2", f"{ROCE}: 2")
     lab.apply(with_claim(pod("claimed", one), class_name="rdma-rail0"))
     lab.apply(with_resource(pod("legacy", two)))
-    lab.wait_ready("claimed", "legacy")
+    lab.apply(with_claim(pod("plain", two), class_name="rdma-rail1"))
+    lab.wait_ready("claimed", "legacy", "plain")
+    plain = state(lab, "plain"), two.run("ip -brief address show rdma1")
     server = traffic.address(lab, "claimed")
     in_background(lab, "claimed", f"rping -s -S 2000 -a {server}")
     in_background(lab, "legacy", CLIENT.format(server))
@@ -51,6 +54,7 @@ def test_an_upgrade_and_a_rollback_lose_nothing(lab):
     driver.install(lab, config=CONFIG)
     assert_traffic_flows(lab)
     assert state(lab, "claimed", "legacy") == before
+    assert (state(lab, "plain"), two.run("ip -brief address show rdma1")) == plain
     assert addresses <= reserved(lab)
     lab.apply(with_resource(pod("late-legacy", one)))
     lab.apply(with_claim(pod("late-claimed", two), class_name="rdma-rail0"))

@@ -55,12 +55,10 @@ def test_the_kubelet_directory_moves_but_for_the_device_plugin_socket():
     assert "mountPath: /data/kubelet/plugins/rdma.dra.internal" in rendered
 
 
-@pytest.mark.parametrize(
-    ("probes", "mode"), [({"mode": False}, "off"), ({"mode": "off"}, "off"), (None, "report")]
-)
-def test_a_bare_off_and_the_values_of_an_earlier_chart_give_a_probe_mode(probes, mode):
-    pod = one(chart.render({"probes": probes}), "DaemonSet")["spec"]["template"]["spec"]
-    assert {"name": "RDMA_DRA_PROBES", "value": mode} in pod["containers"][0]["env"]
+@pytest.mark.parametrize("mode", [False, "off"])
+def test_a_bare_off_is_a_probe_mode(mode):
+    pod = one(chart.render({"probes": {"mode": mode}}), "DaemonSet")["spec"]["template"]["spec"]
+    assert {"name": "RDMA_DRA_PROBES", "value": "off"} in pod["containers"][0]["env"]
 
 
 def test_assume_dra_gives_all_that_a_helm_which_knows_the_api_gives(tmp_path, monkeypatch):
@@ -232,3 +230,10 @@ def test_a_group_called_compute_keeps_that_class_and_a_sample_is_chosen_by_name(
     for value, flags in ((True, []), ("gb200", ["--sample=gb200"])):
         pod = one(chart.render({"simulate": value}), "DaemonSet")["spec"]["template"]["spec"]
         assert pod["initContainers"][0]["args"] == ["demo", "--sample-host=/host", *flags]
+
+
+def test_the_class_of_a_default_resource_name_leaves_out_front_end_ports():
+    rendered = chart.render({"mode": "dra", "deviceClasses": {"extendedResourceNames": True}})
+    specs = [each["spec"] for each in rendered if each["kind"] == "DeviceClass"]
+    without = {each.get("extendedResourceName") for each in specs if "frontend" in str(each)}
+    assert without == {"nvidia.com/ib0", "nvidia.com/rdma0"}

@@ -40,6 +40,11 @@ spec:
     - cel:
         expression: device.driver == "rdma.dra.internal" && device.attributes["rdma.dra.internal"].group == {{ quote .name }}
   {{- if and $.Values.deviceClasses.extendedResourceNames .resourceName }}
+  {{- /* As with the device plugin, a default resource name must not mix rails with front-end ports. */}}
+  {{- if and (has .resourceName (list "nvidia.com/ib0" "nvidia.com/rdma0")) (empty (omit (.match | default dict) "linkLayer")) }}
+    - cel:
+        expression: device.attributes["rdma.dra.internal"].?role.orValue("") != "frontend"
+  {{- end }}
   {{- if ne $.Values.mode "dra" }}
   {{- fail (printf "deviceClasses.extendedResourceNames needs mode: dra, because in mode both a node would serve %s by the device plugin and by the class rdma-%s at once. To switch one node at a time, also set node.updateStrategy.type=OnDelete" .resourceName .name) }}
   {{- end }}
