@@ -17,6 +17,7 @@ from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.sources import Sources
 from dra_driver.agent.network.attachments import Attachments
+from dra_driver.agent.network.auto import AutoNetwork
 from dra_driver.agent.network.host_addresses import HostAddresses
 from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.agent.network.ipam import Ipam
@@ -97,13 +98,13 @@ class Parts:
         self.nri = NriStatus(clock)
         # The device-plugin mode has no RBAC for claims, slices or the RdmaNode's status.
         dra_client = None if options.mode == "device-plugin" else self.client
+        name, client = options.node_name, self.client
+        self.recorder = Recorder(client, "rdma-dra", name) if client else None
         self._build_core(dra_client)
         self._build_network()
         self.dra = dra_client and self._build_dra(dra_client)
         self.device_plugin = self._build_device_plugin() if options.mode != "dra" else None
         self.fabric = self._build_fabric(dra_client, self.watches)
-        name, client = options.node_name, self.client
-        self.recorder = Recorder(client, "rdma-dra", name) if client else None
         self.events = NodeEvents(
             self.recorder, name, self.monitor, self.ledger, self.config_file, clock.wall()
         )
@@ -144,8 +145,10 @@ class Parts:
         self.attachments = Attachments(
             monitor, ledger, self.allocator, self.ipam, interfaces, self.clock
         )
+        node_addresses = self.watches.node_addresses if self.watches else frozenset
+        auto = AutoNetwork(self.attachments, self.recorder, node_addresses)
         self.sandboxes = Sandboxes(
-            monitor, ledger, kubelet, self.attachments, self.ipam, interfaces
+            monitor, ledger, kubelet, self.attachments, auto, self.ipam, interfaces
         )
         memlock = options.unlimited_memlock
         containers = Containers(monitor, ledger, self.allocator, kubelet, memlock=memlock)

@@ -25,6 +25,7 @@ class Node(NamedTuple):
     labels: Mapping[str, str]
     zeroed: frozenset[str]  # Resources that its status lists with a capacity of 0.
     uid: str = ""
+    addresses: frozenset[str] = frozenset()
 
 
 class Pod(NamedTuple):
@@ -64,6 +65,9 @@ class Watches:
     @property
     def rdma_node(self) -> objects.RdmaNode | None:
         return self.rdma_nodes.get(("", self.node_name))
+
+    def node_addresses(self) -> frozenset[str]:
+        return node.addresses if (node := self.node) else frozenset()
 
     def taint_rules(self) -> dict[str, str]:
         """Maps each tainted device, or "" for all of them, to the name of a DeviceTaintRule."""
@@ -107,7 +111,8 @@ class Watches:
 def _node(node: objects.Node) -> Node:
     metadata, amounts = node["metadata"], fields.amounts(node)
     zeroed = frozenset(name for name, amount in amounts.items() if amount == "0")
-    return Node(metadata.get("labels", {}), zeroed, metadata["uid"])
+    addresses = frozenset(each["address"] for each in node.get("status", {}).get("addresses", ()))
+    return Node(metadata.get("labels", {}), zeroed, metadata["uid"], addresses)
 
 
 def _pod(pod: objects.Pod) -> Pod | None:

@@ -1,9 +1,15 @@
 """What a group's config asks of a device that the device cannot give."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Device, DeviceState, Network
+from dra_driver.model import FRONTEND, MAX_ATTRIBUTE_LENGTH, Device, DeviceState, Network
 
+# This is the one setting that gives a pod an interface on a RoCE NIC that `type: auto` cannot move.
+NEEDS_RANGE = (
+    "give the group a range of free addresses, such as `network: {type: auto, subnet: host, "
+    "rangeStart: 128, rangeEnd: 250}`, and each pod gets a macvlan"
+)
 _ON_ETHERNET = ("macvlan", "ipvlan")
 
 
@@ -15,16 +21,29 @@ def unfit(device: Device, network: Network, *, shared: bool) -> str:
         return f"is InfiniBand, and a {network.type} needs Ethernet: use `type: ipoib`"
     if network.type == "ipoib" and device.attributes["linkLayer"] != "InfiniBand":
         return "is not InfiniBand, which `type: ipoib` needs: use `type: macvlan`"
-    reasons = {
-        "is shared": shared,
-        "is a bond or in one": device.bonded,
-        "carries the host's default route": device.attributes.get("defaultRoute"),
-    }
+    reasons = _obstacles_to_a_move(device, shared=shared)
     if network.type == "move" and (reason := next(filter(reasons.get, reasons), "")):
         infiniband = device.attributes["linkLayer"] == "InfiniBand"
         other = "an ipoib" if infiniband else "a macvlan or ipvlan"
         return f"{reason}, so it is never moved: use {other} network"
     return ""
+
+
+def why_never_moved(device: Device, *, shared: bool, role: str) -> str:
+    """Returns why `type: auto` leaves the netdev on the host, whatever runs there, or ""."""
+    reasons = {
+        **_obstacles_to_a_move(device, shared=shared),
+        "is a front-end port": role == FRONTEND,
+    }
+    return next(filter(reasons.get, reasons), "")
+
+
+def _obstacles_to_a_move(device: Device, *, shared: bool) -> dict[str, bool]:
+    return {
+        "is shared": shared,
+        "is a bond or in one": device.bonded,
+        "carries the host's default route": bool(device.attributes.get("defaultRoute")),
+    }
 
 
 def of(state: DeviceState) -> Iterator[str]:
@@ -39,6 +58,10 @@ def of(state: DeviceState) -> Iterator[str]:
         )
     if network := state.group.network:
         yield from _of_network(state, network)
+    elif (network := state.group.auto_network) and (network.subnet or network.pkey):
+        infiniband = state.device.attributes["linkLayer"] == "InfiniBand"
+        chosen = replace(network, type="ipoib") if infiniband else replace(network, pkey=0)
+        yield from _of_network(state, chosen)
 
 
 def _of_network(state: DeviceState, network: Network) -> Iterator[str]:

@@ -15,8 +15,8 @@ def resolve(network: Network, netdev: Netdev | None) -> Network:
     if not netdev or not (address := primary(netdev)):
         where = f"VLAN {network.vlan} on it" if network.vlan else "its netdev"
         raise Error(
-            f"its group has `subnet: host`, and {where} has no address on the host: give it one, "
-            "or name a subnet"
+            f"its group uses the host's subnet, and {where} has no address on the host: give it "
+            "one, or name a subnet"
         )
     subnet = address.network
     if not (bounded := within(network, address)):
@@ -41,10 +41,10 @@ def resolve(network: Network, netdev: Netdev | None) -> Network:
 
 
 def primary(netdev: Netdev) -> Interface | None:
-    """Returns its first IPv4 address, or else its first IPv6 one, unless that is link-local."""
+    """Returns its first IPv4 address, or else its first IPv6 one, or else one of 169.254/16."""
     addresses = map(ipaddress.ip_interface, (*netdev.addresses, *netdev.leased))
-    routable = (address for address in addresses if not address.ip.is_link_local)
-    return min(routable, key=lambda address: address.version, default=None)
+    usable = (each for each in addresses if each.version == 4 or not each.ip.is_link_local)
+    return min(usable, key=lambda each: (each.ip.is_link_local, each.version), default=None)
 
 
 def within(network: Network, address: Interface) -> Network | None:

@@ -247,7 +247,7 @@ _GROUP = Record(
             Number(0, 255), "For holders' packets: four times the DSCP, plus ECN"
         ),
         "limits": Field(_LIMITS, "The most that one container can make on one NIC"),
-        "network": Field(network.SCHEMA, "A netdev and an address for each holder"),
+        "network": Field(network.SCHEMA, "Each holder's interface. By default, type auto"),
     },
     _check_group,
 )
@@ -281,7 +281,8 @@ def _group(fields: dict[str, Any]) -> Group:
         errors_per_hour={**ERRORS_PER_HOUR, **fields.get("errorsPerHour", {})},
         management=fields.get("management", False),
         attributes=fields.get("attributes", {}),
-        network=network.build(fields["network"]) if "network" in fields else None,
+        network=network.required(fields.get("network")),
+        auto_network=network.auto(fields.get("network")),
         node_selector=fields.get("nodeSelector", {}),
         traffic_class=fields.get("trafficClass"),
         limits=Limits(**fields["limits"]) if fields.get("limits") else None,

@@ -81,9 +81,13 @@ class _Pkey(Type):
 
 def _check(fields: dict[str, Any], place: Place) -> None:
     kind = fields.get("type")
-    if "vlan" in fields and kind in ("move", "ipoib"):
+    if kind == "none":
+        for key in sorted(fields.keys() - {"type"}):
+            place.at(key).fail("has no effect with type none. Remove it, or change the type")
+        return
+    if "vlan" in fields and kind in ("auto", "move", "ipoib"):
         place.at("vlan").fail(f"is for macvlan and ipvlan, not {kind}. Change one of the two")
-    if "pkey" in fields and kind not in ("ipoib", None):
+    if "pkey" in fields and kind not in ("auto", "ipoib", None):
         place.at("pkey").fail(f"is for type ipoib, not {kind}. Change one of the two")
     offsets = [key for key in _BOUNDS if isinstance(fields.get(key), int)]
     if fields.get("subnet") == HOST_SUBNET:
@@ -134,8 +138,8 @@ def _check_addresses(fields: dict[str, Any], place: Place) -> None:
 SCHEMA = Record(
     {
         "type": Field(
-            Choice(("macvlan", "ipvlan", "ipoib", "move")),
-            "macvlan, ipvlan, ipoib or move",
+            Choice(("auto", "none", "macvlan", "ipvlan", "ipoib", "move")),
+            "auto, none, macvlan, ipvlan, ipoib or move",
             required=True,
         ),
         "subnet": Field(
@@ -153,9 +157,21 @@ SCHEMA = Record(
 )
 
 
-def build(fields: dict[str, Any]) -> Network:
+def required(fields: dict[str, Any] | None) -> Network | None:
+    """Returns the network that the group names outright."""
+    if not fields or fields["type"] in ("auto", "none"):
+        return None
+    return _build(fields["type"], fields)
+
+
+def auto(fields: dict[str, Any] | None) -> Network | None:
+    """Returns the group's `auto_network`, which a group that names no network has too."""
+    return _build("macvlan", fields or {}) if not fields or fields["type"] == "auto" else None
+
+
+def _build(kind: str, fields: dict[str, Any]) -> Network:
     return Network(
-        type=fields["type"],
+        type=kind,
         subnet=fields.get("subnet", ""),
         range_start=str(fields.get("rangeStart", "")),
         range_end=str(fields.get("rangeEnd", "")),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from dra_driver import phrases
-from dra_driver.config import host_subnet
+from dra_driver.config import cautions, host_subnet
 from dra_driver.config.parameters import API_VERSION
 from dra_driver.model import COMPUTE, FRONTEND, DeviceState, Netdev
 
@@ -64,19 +64,23 @@ def _network(members: Sequence[DeviceState], netdevs: Netdevs) -> Iterator[str]:
             "A RoCE pod needs an address, and not all of these NICs have one on the host to go "
             "by. Fill in a subnet that their switch ports carry."
         )
-        yield "# network: {type: macvlan, subnet: 192.0.2.0/24, rangeStart: 192.0.2.128}"
+        yield "# network: {type: auto, subnet: 192.0.2.0/24, rangeStart: 192.0.2.128}"
     elif size < _ROOMY:
-        yield from _comment(f"{subnets} have no room, so a pod takes the NIC with its address.")
-        yield "network: {type: move}"
+        yield from _comment(f"A pod takes the NIC with its address. {subnets} have no other.")
     else:
         size = min(size, 2**16)
         yield from _comment(
-            f"Each pod gets an address in its NIC's own subnet (here {subnets}), at one of these "
-            "offsets. The nodes' addresses and gateways are left out. Check that no other machine "
-            "uses the range."
+            "A pod takes the NIC with its address, unless the NIC is shared or the host uses it. "
+            f"It then needs an address of its own in the NIC's subnet (here {subnets}), at one of "
+            "these offsets. The nodes' addresses and gateways are left out. Check that no other "
+            "machine uses the range."
         )
         offsets = f"rangeStart: {size // 2}, rangeEnd: {size - 2}"
-        yield f"network: {{type: macvlan, subnet: host, {offsets}}}"
+        stays = any(
+            cautions.why_never_moved(state.device, shared=False, role=state.role)
+            for state in members
+        )
+        yield f"{'' if stays else '# '}network: {{type: auto, subnet: host, {offsets}}}"
 
 
 def _frontend(members: Sequence[DeviceState]) -> Iterator[str]:

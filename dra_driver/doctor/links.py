@@ -18,6 +18,7 @@ from dra_driver.model import (
     Condition,
     DeviceState,
     Error,
+    Group,
     Reason,
     Scope,
 )
@@ -69,27 +70,38 @@ def _finding(state: DeviceState, condition: Condition) -> Finding:
 
 
 def pod_addresses(host_root: Path, states: Sequence[DeviceState]) -> Iterator[Finding]:
-    """Warns of RoCE NICs that give a pod no address, and tries out each `subnet: host`."""
-    bare: dict[str, list[str]] = defaultdict(list)
+    """Says what each RoCE NIC gives a pod, and tries out each `subnet: host`."""
+    interfaces = Interfaces(host_root)
     for state in states:
         device, group = state.device, state.group
         if not (group and state.offered) or state.gone or device.simulated:
             continue
-        if group.network and group.network.subnet == HOST_SUBNET:
-            try:
-                subnet = Interfaces(host_root).resolve(group.network, device).subnet
-                yield ok(f"pods get addresses in {subnet}").about(device.kernel_name)
-            except Error as error:
-                yield from_message(Status.PROBLEM, str(error)).about(device.kernel_name)
-        elif not group.network and device.attributes["transport"] == "roce":
-            bare[group.name] += [device.kernel_name] * (state.role == COMPUTE)
-    for name, devices in bare.items():
-        if devices:
-            yield warning(
-                f"group {name} has no `network`, so a pod gets no address on these RoCE NICs, and "
-                "cannot connect unless it has hostNetwork or an interface from Multus",
-                "run `rdma-dra config init --helm`, which proposes one",
-            ).about(*devices)
+        if finding := _pod_address(interfaces, state, group):
+            yield finding.about(device.kernel_name)
+
+
+def _pod_address(interfaces: Interfaces, state: DeviceState, group: Group) -> Finding | None:
+    device, network = state.device, group.network or group.auto_network
+    if not group.network and device.attributes["transport"] == "roce":
+        if not network:
+            return ok("its group's network is `none`, so a pod needs hostNetwork or Multus")
+        reason = cautions.why_never_moved(device, shared=state.shares > 1, role=state.role)
+        if not reason and not (device.netdev and interfaces.has_netdev(device)):
+            return ok("its netdev is not on the host, as while a pod has it")
+        if not (reason := reason or interfaces.why_in_use(device)):
+            return ok("a pod gets its netdev, with the addresses and routes")
+        if not network.subnet:
+            cause = f"{device.netdev} {reason}, so a pod gets no interface on it"
+            if state.role != COMPUTE:
+                return ok(cause)
+            cause += ", and cannot connect unless it has hostNetwork or one from Multus"
+            return warning(cause, cautions.NEEDS_RANGE)
+    if not network or network.subnet != HOST_SUBNET:
+        return None
+    try:
+        return ok(f"pods get addresses in {interfaces.resolve(network, device).subnet}")
+    except Error as error:
+        return from_message(Status.PROBLEM, str(error))
 
 
 def rates(states: Sequence[DeviceState]) -> Iterator[Finding]:
@@ -134,8 +146,8 @@ def roce_addresses(host: Host, states: Sequence[DeviceState]) -> Iterator[Findin
 
 
 def _roce_address(host: Host, state: DeviceState) -> Finding:
-    if state.group and state.group.network and state.group.network.subnet:
-        subnet = state.group.network.subnet
+    network = state.group and (state.group.network or state.group.auto_network)
+    if network and (subnet := network.subnet):
         source = "the host's subnet" if subnet == HOST_SUBNET else subnet
         return ok(f"each pod gets its own address, from {source}")
     if state.device.unusable:
@@ -147,6 +159,8 @@ def _roce_address(host: Host, state: DeviceState) -> Finding:
         return unknown("its GID table cannot be read", f"run `ip address show {netdev}`")
     if routable := [gid for gid in table if not gid.automatic]:
         return ok(f"it has the address {routable[0].address}")
+    if network and not state.device.netdev:
+        return unknown("its netdev is not on the host, as while a pod has it")
     return Finding(
         # A VF usually gets its address inside a pod, from a CNI plugin.
         Status.WARNING if state.device.virtual or state.role == FRONTEND else Status.PROBLEM,

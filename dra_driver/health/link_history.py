@@ -58,6 +58,10 @@ class LinkHistory:
             self._lasting, self._flapping = None, False
         return self._lasting
 
+    def excuse_drops(self) -> None:
+        """Has the next reading count no drop, since the agent itself took the link down."""
+        self._link = None
+
     def _down_for_good(self, now: float) -> bool:
         return now - max([*self._seen, *self._counted], default=now) > FLAP_WINDOW_SECONDS
 

@@ -69,6 +69,7 @@ class NodeStatus(TypedDict, total=False):
 
     capacity: dict[str, str]
     allocatable: dict[str, str]
+    addresses: list[dict[str, str]]
     conditions: list[Condition]
 
 

@@ -29,4 +29,13 @@ from dra_driver.model.grants import (
     claim_grant_id,
     unit_grant_id,
 )
-from dra_driver.model.network import HOST_SUBNET, HostRoute, Netdev, Network, Route
+from dra_driver.model.network import (
+    HOST_SUBNET,
+    HostRoute,
+    IpConfig,
+    Netdev,
+    Network,
+    NextHop,
+    Route,
+    SavedRoute,
+)

@@ -15,6 +15,7 @@ ERRORS_PER_HOUR: Mapping[str, int] = {
     "local_link_integrity_errors": 0,
     "excessive_buffer_overrun_errors": 0,
 }
+_NO_RANGE = Network(type="macvlan")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -38,7 +39,9 @@ class Group:
     min_rate_gbps: float = 0
     management: bool = False
     attributes: Mapping[str, Value] = field(default_factory=dict)
-    network: Network | None = None
+    network: Network | None = None  # Every holder gets this interface, or does not start.
+    # With `type: auto`, this is the interface for a NIC that cannot move. `network` outranks it.
+    auto_network: Network | None = _NO_RANGE
     role: str = ""  # If empty, the role is inferred.
     tolerate: frozenset[str] = frozenset()
     errors_per_hour: Mapping[str, int] = field(default_factory=lambda: ERRORS_PER_HOUR)

@@ -29,6 +29,7 @@ class Sandbox(Stored):
     id: str
     pod: Ref
     netns: str = ""  # a path on the host; empty for a host-network pod
+    multus: bool = False  # The pod asks Multus for interfaces.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -61,6 +62,9 @@ class GrantedDevice(Stored):
     admin: bool = False  # adminAccess: takes no share, netdev or address
     parameters: Parameters = Parameters()
     network: Network | None = None
+    # With `type: auto`, `network` is chosen for one sandbox, and is None before and after that.
+    auto_network: Network | None = None
+    without_interface: tuple[str, ...] = ()  # The IDs of the latest sandboxes that got none.
     traffic_class: int | None = None
     limits: Limits | None = None
     netdev_moved: bool = False  # set before the netdev enters a pod, cleared once it is back
@@ -71,6 +75,11 @@ class GrantedDevice(Stored):
     # After a reload, `device` is what the `restarted` containers have. The others may have these.
     stale_nodes: tuple[str, ...] = ()
     restarted: tuple[str, ...] = ()
+
+    @property
+    def required_network(self) -> Network | None:
+        """Returns the interface without which its pod must not start."""
+        return None if self.auto_network else self.network
 
     def lacks_address(self, owner: Ref) -> bool:
         """Returns whether it still needs an address that is reserved for this claim or pod."""

@@ -1,6 +1,7 @@
 """The interface that a group gives its holders, and the host's state that it displaces."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from dra_driver.model.stored import Stored
 
@@ -45,6 +46,39 @@ class HostRoute(Stored):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class NextHop(Stored):
+    """NextHop is one path of a route."""
+
+    netdev: str
+    weight: int = 1
+    onlink: bool = False
+    attributes: str = ""  # Its netlink attributes in hex, such as the gateway.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SavedRoute(Stored):
+    """SavedRoute is a route's netlink message in hex, and the next hops that were taken from it."""
+
+    message: str
+    hops: tuple[NextHop, ...] = ()
+    first: bool = False  # It came before other routes with its destination and metric.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class IpConfig(Stored):
+    """IpConfig is all that a move erases. Addresses, rules and neighbours are netlink, in hex."""
+
+    index: int = 0
+    saved_at: float = 0  # Lifetimes count from this Unix time.
+    addresses: tuple[str, ...] = ()
+    routes: tuple[SavedRoute, ...] = ()
+    rules: tuple[str, ...] = ()
+    neighbours: tuple[str, ...] = ()
+    sysctls: Mapping[str, str] = field(default_factory=dict)
+    tuned: tuple[str, ...] = ()  # These sysctls differed from the host's defaults.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Netdev(Stored):
     """Netdev is an interface as the host had it. The kernel forgets most of this in a move."""
 
@@ -58,3 +92,4 @@ class Netdev(Stored):
     routes: tuple[HostRoute, ...] = ()
     leased: tuple[str, ...] = ()  # A router's advertisements gave it these IPv6 addresses.
     router: str = ""  # This router advertised a default route.
+    ip_config: IpConfig | None = None  # 0.1.0 restores only the plain addresses and routes above.

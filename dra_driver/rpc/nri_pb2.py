@@ -24,17 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64ra_driver/rpc/nri.proto\x12\x14nri.pkg.api.v1alpha1\"\x07\n\x05\x45mpty\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"A\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"\x87\x01\n\x12SynchronizeRequest\x12.\n\x04pods\x18\x01 \x03(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x33\n\ncontainers\x18\x02 \x03(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"#\n\x13SynchronizeResponse\x12\x0c\n\x04more\x18\x02 \x01(\x08\"m\n\x10StateChangeEvent\x12*\n\x05\x65vent\x18\x01 \x01(\x0e\x32\x1b.nri.pkg.api.v1alpha1.Event\x12-\n\x03pod\x18\x02 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\"B\n\x11PodSandboxRequest\x12-\n\x03pod\x18\x01 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\"{\n\x16\x43reateContainerRequest\x12-\n\x03pod\x18\x01 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x32\n\tcontainer\x18\x02 \x01(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\"T\n\x17\x43reateContainerResponse\x12\x39\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32).nri.pkg.api.v1alpha1.ContainerAdjustment\"\x89\x01\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x34\n\x05linux\x18\x08 \x01(\x0b\x32%.nri.pkg.api.v1alpha1.LinuxPodSandbox\x12\x0b\n\x03pid\x18\t \x01(\r\"K\n\x0fLinuxPodSandbox\x12\x38\n\nnamespaces\x18\x05 \x03(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxNamespace\",\n\x0eLinuxNamespace\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\xb3\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0b\n\x03\x65nv\x18\x08 \x03(\t\x12\x33\n\x05linux\x18\x0b \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxContainer\x12\x32\n\x07rlimits\x18\r \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\"D\n\x0eLinuxContainer\x12\x32\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32!.nri.pkg.api.v1alpha1.LinuxDevice\"\x1b\n\x0bLinuxDevice\x12\x0c\n\x04path\x18\x01 \x01(\t\"\xb5\x01\n\x13\x43ontainerAdjustment\x12+\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1e.nri.pkg.api.v1alpha1.KeyValue\x12=\n\x05linux\x18\x06 \x01(\x0b\x32..nri.pkg.api.v1alpha1.LinuxContainerAdjustment\x12\x32\n\x07rlimits\x18\x07 \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\"S\n\x18LinuxContainerAdjustment\x12\x37\n\tresources\x18\x02 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"\x84\x01\n\x0eLinuxResources\x12\x42\n\x07unified\x18\x06 \x03(\x0b\x32\x31.nri.pkg.api.v1alpha1.LinuxResources.UnifiedEntry\x1a.\n\x0cUnifiedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"7\n\x0bPOSIXRlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04*m\n\x05\x45vent\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x13\n\x0fRUN_POD_SANDBOX\x10\x01\x12\x14\n\x10STOP_POD_SANDBOX\x10\x02\x12\x16\n\x12REMOVE_POD_SANDBOX\x10\x03\x12\x14\n\x10\x43REATE_CONTAINER\x10\x04\x32\x65\n\x07Runtime\x12Z\n\x0eRegisterPlugin\x12+.nri.pkg.api.v1alpha1.RegisterPluginRequest\x1a\x1b.nri.pkg.api.v1alpha1.Empty2\xdd\x05\n\x06Plugin\x12\\\n\tConfigure\x12&.nri.pkg.api.v1alpha1.ConfigureRequest\x1a\'.nri.pkg.api.v1alpha1.ConfigureResponse\x12\x62\n\x0bSynchronize\x12(.nri.pkg.api.v1alpha1.SynchronizeRequest\x1a).nri.pkg.api.v1alpha1.SynchronizeResponse\x12\x44\n\x08Shutdown\x12\x1b.nri.pkg.api.v1alpha1.Empty\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12n\n\x0f\x43reateContainer\x12,.nri.pkg.api.v1alpha1.CreateContainerRequest\x1a-.nri.pkg.api.v1alpha1.CreateContainerResponse\x12R\n\x0bStateChange\x12&.nri.pkg.api.v1alpha1.StateChangeEvent\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12U\n\rRunPodSandbox\x12\'.nri.pkg.api.v1alpha1.PodSandboxRequest\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12V\n\x0eStopPodSandbox\x12\'.nri.pkg.api.v1alpha1.PodSandboxRequest\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12X\n\x10RemovePodSandbox\x12\'.nri.pkg.api.v1alpha1.PodSandboxRequest\x1a\x1b.nri.pkg.api.v1alpha1.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64ra_driver/rpc/nri.proto\x12\x14nri.pkg.api.v1alpha1\"\x07\n\x05\x45mpty\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"A\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"\x87\x01\n\x12SynchronizeRequest\x12.\n\x04pods\x18\x01 \x03(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x33\n\ncontainers\x18\x02 \x03(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"#\n\x13SynchronizeResponse\x12\x0c\n\x04more\x18\x02 \x01(\x08\"m\n\x10StateChangeEvent\x12*\n\x05\x65vent\x18\x01 \x01(\x0e\x32\x1b.nri.pkg.api.v1alpha1.Event\x12-\n\x03pod\x18\x02 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\"B\n\x11PodSandboxRequest\x12-\n\x03pod\x18\x01 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\"{\n\x16\x43reateContainerRequest\x12-\n\x03pod\x18\x01 \x01(\x0b\x32 .nri.pkg.api.v1alpha1.PodSandbox\x12\x32\n\tcontainer\x18\x02 \x01(\x0b\x32\x1f.nri.pkg.api.v1alpha1.Container\"T\n\x17\x43reateContainerResponse\x12\x39\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32).nri.pkg.api.v1alpha1.ContainerAdjustment\"\x85\x02\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x46\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\x31.nri.pkg.api.v1alpha1.PodSandbox.AnnotationsEntry\x12\x34\n\x05linux\x18\x08 \x01(\x0b\x32%.nri.pkg.api.v1alpha1.LinuxPodSandbox\x12\x0b\n\x03pid\x18\t \x01(\r\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"K\n\x0fLinuxPodSandbox\x12\x38\n\nnamespaces\x18\x05 \x03(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxNamespace\",\n\x0eLinuxNamespace\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\xb3\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0b\n\x03\x65nv\x18\x08 \x03(\t\x12\x33\n\x05linux\x18\x0b \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxContainer\x12\x32\n\x07rlimits\x18\r \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\"D\n\x0eLinuxContainer\x12\x32\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32!.nri.pkg.api.v1alpha1.LinuxDevice\"\x1b\n\x0bLinuxDevice\x12\x0c\n\x04path\x18\x01 \x01(\t\"\xb5\x01\n\x13\x43ontainerAdjustment\x12+\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1e.nri.pkg.api.v1alpha1.KeyValue\x12=\n\x05linux\x18\x06 \x01(\x0b\x32..nri.pkg.api.v1alpha1.LinuxContainerAdjustment\x12\x32\n\x07rlimits\x18\x07 \x03(\x0b\x32!.nri.pkg.api.v1alpha1.POSIXRlimit\"S\n\x18LinuxContainerAdjustment\x12\x37\n\tresources\x18\x02 \x01(\x0b\x32$.nri.pkg.api.v1alpha1.LinuxResources\"\x84\x01\n\x0eLinuxResources\x12\x42\n\x07unified\x18\x06 \x03(\x0b\x32\x31.nri.pkg.api.v1alpha1.LinuxResources.UnifiedEntry\x1a.\n\x0cUnifiedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"&\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"7\n\x0bPOSIXRlimit\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04hard\x18\x02 \x01(\x04\x12\x0c\n\x04soft\x18\x03 \x01(\x04*m\n\x05\x45vent\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x13\n\x0fRUN_POD_SANDBOX\x10\x01\x12\x14\n\x10STOP_POD_SANDBOX\x10\x02\x12\x16\n\x12REMOVE_POD_SANDBOX\x10\x03\x12\x14\n\x10\x43REATE_CONTAINER\x10\x04\x32\x65\n\x07Runtime\x12Z\n\x0eRegisterPlugin\x12+.nri.pkg.api.v1alpha1.RegisterPluginRequest\x1a\x1b.nri.pkg.api.v1alpha1.Empty2\xdd\x05\n\x06Plugin\x12\\\n\tConfigure\x12&.nri.pkg.api.v1alpha1.ConfigureRequest\x1a\'.nri.pkg.api.v1alpha1.ConfigureResponse\x12\x62\n\x0bSynchronize\x12(.nri.pkg.api.v1alpha1.SynchronizeRequest\x1a).nri.pkg.api.v1alpha1.SynchronizeResponse\x12\x44\n\x08Shutdown\x12\x1b.nri.pkg.api.v1alpha1.Empty\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12n\n\x0f\x43reateContainer\x12,.nri.pkg.api.v1alpha1.CreateContainerRequest\x1a-.nri.pkg.api.v1alpha1.CreateContainerResponse\x12R\n\x0bStateChange\x12&.nri.pkg.api.v1alpha1.StateChangeEvent\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12U\n\rRunPodSandbox\x12\'.nri.pkg.api.v1alpha1.PodSandboxRequest\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12V\n\x0eStopPodSandbox\x12\'.nri.pkg.api.v1alpha1.PodSandboxRequest\x1a\x1b.nri.pkg.api.v1alpha1.Empty\x12X\n\x10RemovePodSandbox\x12\'.nri.pkg.api.v1alpha1.PodSandboxRequest\x1a\x1b.nri.pkg.api.v1alpha1.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dra_driver.rpc.nri_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_LINUXRESOURCES_UNIFIEDENTRY']._loaded_options = None
   _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_options = b'8\001'
-  _globals['_EVENT']._serialized_start=1839
-  _globals['_EVENT']._serialized_end=1948
+  _globals['_EVENT']._serialized_start=1963
+  _globals['_EVENT']._serialized_end=2072
   _globals['_EMPTY']._serialized_start=50
   _globals['_EMPTY']._serialized_end=57
   _globals['_REGISTERPLUGINREQUEST']._serialized_start=59
@@ -56,31 +58,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATECONTAINERRESPONSE']._serialized_start=708
   _globals['_CREATECONTAINERRESPONSE']._serialized_end=792
   _globals['_PODSANDBOX']._serialized_start=795
-  _globals['_PODSANDBOX']._serialized_end=932
-  _globals['_LINUXPODSANDBOX']._serialized_start=934
-  _globals['_LINUXPODSANDBOX']._serialized_end=1009
-  _globals['_LINUXNAMESPACE']._serialized_start=1011
-  _globals['_LINUXNAMESPACE']._serialized_end=1055
-  _globals['_CONTAINER']._serialized_start=1058
-  _globals['_CONTAINER']._serialized_end=1237
-  _globals['_LINUXCONTAINER']._serialized_start=1239
-  _globals['_LINUXCONTAINER']._serialized_end=1307
-  _globals['_LINUXDEVICE']._serialized_start=1309
-  _globals['_LINUXDEVICE']._serialized_end=1336
-  _globals['_CONTAINERADJUSTMENT']._serialized_start=1339
-  _globals['_CONTAINERADJUSTMENT']._serialized_end=1520
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=1522
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=1605
-  _globals['_LINUXRESOURCES']._serialized_start=1608
-  _globals['_LINUXRESOURCES']._serialized_end=1740
-  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_start=1694
-  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_end=1740
-  _globals['_KEYVALUE']._serialized_start=1742
-  _globals['_KEYVALUE']._serialized_end=1780
-  _globals['_POSIXRLIMIT']._serialized_start=1782
-  _globals['_POSIXRLIMIT']._serialized_end=1837
-  _globals['_RUNTIME']._serialized_start=1950
-  _globals['_RUNTIME']._serialized_end=2051
-  _globals['_PLUGIN']._serialized_start=2054
-  _globals['_PLUGIN']._serialized_end=2787
+  _globals['_PODSANDBOX']._serialized_end=1056
+  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_start=1006
+  _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_end=1056
+  _globals['_LINUXPODSANDBOX']._serialized_start=1058
+  _globals['_LINUXPODSANDBOX']._serialized_end=1133
+  _globals['_LINUXNAMESPACE']._serialized_start=1135
+  _globals['_LINUXNAMESPACE']._serialized_end=1179
+  _globals['_CONTAINER']._serialized_start=1182
+  _globals['_CONTAINER']._serialized_end=1361
+  _globals['_LINUXCONTAINER']._serialized_start=1363
+  _globals['_LINUXCONTAINER']._serialized_end=1431
+  _globals['_LINUXDEVICE']._serialized_start=1433
+  _globals['_LINUXDEVICE']._serialized_end=1460
+  _globals['_CONTAINERADJUSTMENT']._serialized_start=1463
+  _globals['_CONTAINERADJUSTMENT']._serialized_end=1644
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=1646
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=1729
+  _globals['_LINUXRESOURCES']._serialized_start=1732
+  _globals['_LINUXRESOURCES']._serialized_end=1864
+  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_start=1818
+  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_end=1864
+  _globals['_KEYVALUE']._serialized_start=1866
+  _globals['_KEYVALUE']._serialized_end=1904
+  _globals['_POSIXRLIMIT']._serialized_start=1906
+  _globals['_POSIXRLIMIT']._serialized_end=1961
+  _globals['_RUNTIME']._serialized_start=2074
+  _globals['_RUNTIME']._serialized_end=2175
+  _globals['_PLUGIN']._serialized_start=2178
+  _globals['_PLUGIN']._serialized_end=2911
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,7 @@ probes:
 
 # The NodeConfig, which docs/config.md describes. Agents apply an edit without a restart.
 # Quote vendorID and deviceID here: Helm would read 0x15b3 as the number 5555.
+# A group that names no `network` has {type: auto}, which docs/networking.md describes.
 config:
   groups:
     - name: ib

@@ -62,7 +62,7 @@ class Admission:
                 raise Error(f"{old.holder} still has its earlier devices. {cure}")
         else:
             raise Error(f"claim {ref} was unprepared meanwhile. The kubelet will try again")
-        if len(grant.pods) > 1 and any(granted.network for granted in grant.holdings):
+        if len(grant.pods) > 1 and any(granted.required_network for granted in grant.holdings):
             raise Error(grants.several_pods(grant, grant.pods))
         return grant
 
@@ -103,6 +103,8 @@ class Admission:
             granted = grants.granted_device(
                 self._state(result), result.unit, parameters, admin=result.admin
             )
+            if not request.pods:  # A PodGroup's claim names no pod, and all of its pods share it.
+                granted = dataclasses.replace(granted, auto_network=None)
             holdings.append(
                 dataclasses.replace(granted, request=result.request, share_id=result.share_id)
             )

@@ -23,6 +23,8 @@ def granted_device(
 ) -> GrantedDevice:
     """Copies the group's terms into the grant, so that a later config edit does not change them."""
     group = state.group or Group(name="")
+    attach = parameters.attach_network and not admin
+    auto = attach and not (group.network or state.device.simulated)
     return GrantedDevice(
         unit=unit,
         device=state.device,
@@ -30,7 +32,8 @@ def granted_device(
         management=group.management,
         admin=admin,
         parameters=parameters,
-        network=group.network if parameters.attach_network and not admin else None,
+        network=group.network if attach else None,
+        auto_network=group.auto_network if auto else None,
         traffic_class=group.traffic_class,
         limits=group.limits,
     )
@@ -41,7 +44,7 @@ def on_its_terms(granted: GrantedDevice) -> DeviceState:
     group = Group(
         name="",
         shares=1 if granted.exclusive else 2,
-        network=granted.network,
+        network=granted.required_network,
         traffic_class=granted.traffic_class,
         limits=granted.limits,
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.fabric.api import CORDONED
-from dra_driver.model import COMPUTE, Device, DeviceState, Reason
+from dra_driver.model import COMPUTE, Device, DeviceState, GrantedDevice, Reason
 
 _TRANSPORTS = ("ib", "roce")
 
@@ -31,17 +31,26 @@ class Port(NamedTuple):
         return bool(failed and not (self.state.link.active or self.busy))
 
 
-def in_pods(ledger: Ledger, *, exclusive: bool) -> set[str]:
+def in_pods(ledger: Ledger, *, exclusive: bool, nri: bool) -> set[str]:
     """Returns the devices that move into pods, as all granted ones do in exclusive netns mode.
 
     A grant is written before its sandbox starts, so the prober closes the device before the move.
+    Without `nri`, no sandbox is reported, and `type: auto` moves nothing.
     """
     return {
         name
         for name, holders in ledger.held().items()
         for _, granted in holders
-        if exclusive or (granted.network and granted.network.type == "move")
+        if exclusive
+        or (granted.network and granted.network.type == "move")
+        or (nri and _may_move(granted))
     }
+
+
+def _may_move(granted: GrantedDevice) -> bool:
+    undecided = granted.auto_network and not (granted.network or granted.without_interface)
+    roce = granted.device.attributes.get("transport") == "roce"
+    return bool(undecided) and roce and granted.exclusive
 
 
 def of(snapshot: Snapshot, away: Collection[str]) -> dict[str, Port]:

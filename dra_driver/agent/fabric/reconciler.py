@@ -87,7 +87,8 @@ class FabricReconciler:
 
     def _follow_ports(self) -> None:
         snapshot = self.monitor.snapshot
-        away = ports.in_pods(self.sources.ledger, exclusive=snapshot.node.agent.exclusive_netns)
+        ledger, agent = self.sources.ledger, snapshot.node.agent
+        away = ports.in_pods(ledger, exclusive=agent.exclusive_netns, nri=not agent.nri_problem)
         situation = snapshot, away
         if situation == self._ports_for:
             return

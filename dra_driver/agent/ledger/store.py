@@ -25,12 +25,14 @@ class LedgerStore(Ledger):
     """LedgerStore adds the writes, each of which runs in a `transaction`.
 
     A file that cannot be read is renamed to `<id>.damaged`. Its grant counts as damaged until a
-    `put` or `remove` of that ID repairs it.
+    `put` or `remove` of that ID repairs it. A grant with a moved netdev is also kept in `copies`,
+    since nothing else could tell what that netdev had on the host.
     """
 
     def __init__(self, directory: Path, clock: Clock) -> None:
         super().__init__(clock)
         self._folder = str(directory / "grants")
+        self._copy_folder = directory / "copies"
         self._archive_folder = directory / "damaged"
         self._unread_since: dict[str, float] = {}
         self._mutex = threading.Lock()
@@ -38,6 +40,7 @@ class LedgerStore(Ledger):
         self._stamp: bytes | None = None
         try:
             Path(self._folder).mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._copy_folder.mkdir(mode=0o700, exist_ok=True)
             self._lock = os.open(directory / "serialize.lock", os.O_RDWR | os.O_CREAT, 0o600)
             for created in (directory, directory.parent):
                 files.sync_directory(str(created))
@@ -89,8 +92,13 @@ class LedgerStore(Ledger):
     def put(self, grant: Grant) -> None:
         """Returns once the grant would survive a power cut."""
         with self._writing(grant.id):
-            files.replace(self._path(grant.id), grant_format.encode(grant), durable=True)
+            data, copy = grant_format.encode(grant), str(self._copy_path(grant.id))
+            if _needs_copy(grant):
+                files.replace(copy, data, durable=True)
+            files.replace(self._path(grant.id), data, durable=True)
             files.sync_directory(self._folder)
+            if not _needs_copy(grant):
+                files.remove(copy)
             self._index(grant.id, grant)
             self._repair(grant.id)
 
@@ -99,6 +107,7 @@ class LedgerStore(Ledger):
             if grant_id not in self._grants and grant_id not in self._damaged:
                 return
             with self._writing(grant_id):
+                files.remove(str(self._copy_path(grant_id)))
                 files.remove(self._path(grant_id))
                 self._repair(grant_id)
                 files.sync_directory(self._folder)
@@ -152,6 +161,9 @@ class LedgerStore(Ledger):
     def _path(self, grant_id: str) -> str:
         return f"{self._folder}/{grant_id}.json"
 
+    def _copy_path(self, grant_id: str) -> Path:
+        return self._copy_folder / f"{grant_id}.json"
+
     def _index(self, grant_id: str, new: Grant | None) -> None:
         old = self._grants.get(grant_id)
         if new:
@@ -181,6 +193,11 @@ class LedgerStore(Ledger):
                 known = self._damaged.get(path.stem)
                 devices = known.devices if known else _devices_by_name(path.stem)
                 damaged[path.stem] = DamagedGrant(devices, path.stem in self._unread_since)
+        wanted = {*damaged, *(grant.id for grant in grants.values() if _needs_copy(grant))}
+        with contextlib.suppress(OSError):  # A crash or a rollback can leave a copy behind.
+            for path in self._copy_folder.iterdir():
+                if path.stem not in wanted:
+                    path.unlink()
         holders: dict[str, list[Holder]] = {}
         for grant in grants.values():
             for holder in _holders_of(grant):
@@ -203,8 +220,23 @@ class LedgerStore(Ledger):
             log.error("the ledger file %s is damaged, and is set aside: %s", path, error)
             with contextlib.suppress(OSError):  # On a read-only disk the file keeps its name.
                 self._archive(path.with_suffix(".damaged"))
+                if copy := self._from_copy(path):
+                    return copy
                 path.rename(path.with_suffix(".damaged"))
             return None
+        return grant
+
+    def _from_copy(self, path: Path) -> Grant | None:
+        """Puts the grant's copy in place of its damaged file, if there is a whole one."""
+        try:
+            data = self._copy_path(path.stem).read_bytes()
+            grant = grant_format.decode(data)
+            self._archive_folder.mkdir(mode=0o700, exist_ok=True)
+            os.link(path, self._archive_folder / f"{path.stem}.{time.time_ns()}.damaged")
+            files.replace(str(path), data, durable=True)
+        except (OSError, ValueError):
+            return None
+        log.info("%s is repaired from its copy", grant.id)
         return grant
 
     def _may_yet_be_read(self, path: Path, error: OSError) -> bool:
@@ -232,6 +264,11 @@ def _looks_writable(folder: str) -> bool:
         return False
     free = status.f_bavail if os.geteuid() else status.f_bfree
     return free > 0 and not status.f_flag & os.ST_RDONLY
+
+
+def _needs_copy(grant: Grant) -> bool:
+    attachments = (each.attachment for each in grant.holdings)
+    return any(each and (each.saved or each.ipoib) for each in attachments)
 
 
 def _holders_of(grant: Grant | None) -> list[Holder]:

@@ -49,10 +49,12 @@ class LinkRecords:
                 error_history.note_errors(record, before, totals, self._clock.wall())
                 self._totals[name] = totals
 
-    def observe(self, state: DeviceState, history: NodeHistory) -> DeviceState:
+    def observe(self, state: DeviceState, history: NodeHistory, *, moving: bool) -> DeviceState:
         """Takes a checked device, and adds Flapping or the fault that it is recovering from."""
         name, now = state.device.name, self._clock.now()
         link = self._histories[name]
+        if moving:
+            link.excuse_drops()
         lasting = link.observe(state.link, state.conditions, now)
         cordoned = state.conditions.find(Reason.CORDONED)
         if link.dropped or cordoned or not state.link.active:

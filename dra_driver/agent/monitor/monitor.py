@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 
 from dra_driver.agent.monitor.link_records import LinkRecords
+from dra_driver.agent.monitor.moves import Moves
 from dra_driver.agent.monitor.scanner import RESCAN_SECONDS, Scanner
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.monitor.sources import Sources
@@ -48,6 +49,7 @@ class Monitor:
         self.changed = Signal()
         self.snapshot = Snapshot()
         self.scanner = Scanner(host, clock)
+        self.moves = Moves(clock, lambda: self.scanner.readings)
         self._host = host
         self._sources = sources
         self._ledger = sources.ledger
@@ -60,6 +62,7 @@ class Monitor:
         self._classified_for: object = None
         self._present: Mapping[str, Reading] = {}
         self._vanished: dict[str, tuple[Reading, float]] = {}
+        self._settling: Mapping[str, Reading] = {}
         self._errors_due = 0.0
         self._no_devices = LastError(log)
 
@@ -74,7 +77,7 @@ class Monitor:
             moved = self._read(config, linger)
             facts, held = self._sources.facts(), set(self._ledger.held())
             due = self._clock.now() >= self._errors_due
-            inputs = config, facts, set(moved), held
+            inputs = config, facts, set(moved), held, set(self._settling)
             changed = (self.scanner.readings, inputs) != self._classified_for
             if not (changed or due or self._is_recovering()):
                 return
@@ -94,7 +97,9 @@ class Monitor:
         moved, held = self._moved(), self._ledger.held()
         names = {holders[0].granted.device.kernel_name: name for name, holders in held.items()}
         everything = matching.follows_link(config)
-        self.scanner.update((set(moved), config), names, everything=everything, linger=linger)
+        context, due = (set(moved), config), self.moves.due()
+        self.scanner.update(context, names, everything=everything, linger=linger, also=due)
+        self._settling = self.moves.settling()
         # A device can enter or leave a pod during the reads, so the ledger is asked again.
         moved |= self._moved()
         self._links.note_moved(moved)
@@ -141,6 +146,9 @@ class Monitor:
         self, config: Config, facts: NodeFacts, moved: Mapping[str, GrantedDevice]
     ) -> None:
         present = {reading.device.name: reading for reading in self.scanner.readings.values()}
+        for name, before in self._settling.items():
+            if name in present and not present[name].link.active:
+                present[name] = before
         history, gpus = self._history, self.scanner.gpus
         for name, granted in moved.items():
             if reading := _as_granted(present.get(name), granted, history):
@@ -199,7 +207,8 @@ class Monitor:
             # A device whose first reading was slow needs no time to recover from that.
             unread = name in self._present and state.device.kernel_name in self.scanner.unread
             if presence is not Presence.MISSING and not unread:
-                states[name] = self._links.observe(states[name], self._history)
+                moving = name in self._settling
+                states[name] = self._links.observe(states[name], self._history, moving=moving)
         before, after = self.snapshot, Snapshot(config, states, boot, facts)
         if after != before:
             self.snapshot = after

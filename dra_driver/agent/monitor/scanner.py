@@ -75,11 +75,18 @@ class Scanner:
         return bool(new)
 
     def update(
-        self, context: object, names: Mapping[str, str], *, everything: bool, linger: float = 0
+        self,
+        context: object,
+        names: Mapping[str, str],
+        *,
+        everything: bool,
+        linger: float = 0,
+        also: Collection[str] = (),
     ) -> None:
         """Reads every device when the host or `context` has changed, or with `everything` in turn.
 
-        `names` maps kernel names to the device names that they must keep at the first scan.
+        `names` maps kernel names to the device names that they must keep at the first scan. The
+        links of the devices in `also` are read in any case.
         """
         requests = {self._requests.get() for _ in range(self._requests.qsize())}
         if None in requests:
@@ -99,7 +106,7 @@ class Scanner:
             except BaseException:
                 self._fingerprint = None
                 raise
-        asked = set(filter(None, requests))
+        asked = {*filter(None, requests), *also}
         families = self._group_families()
         stuck = {*self._missed, *(name for name in self._overdue if name in self.watched)}
         unseen = {name for name in families if due and name not in self._read_in_full}

@@ -20,7 +20,7 @@ from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.agent.network.ipam import Ipam
 from dra_driver.config import cautions
 from dra_driver.health import holder_health
-from dra_driver.model import Attachment, Error, Grant, GrantedDevice, Network, Ref, Sandbox
+from dra_driver.model import Attachment, Error, Grant, GrantedDevice, Netdev, Network, Ref, Sandbox
 from dra_driver.runtime import exhaustion
 from dra_driver.runtime.clock import Clock
 
@@ -45,8 +45,9 @@ class Attachments:
         self._lock = threading.RLock()
         self._awaited_since: dict[str, float] = {}
 
-    def needed(self, granted: GrantedDevice) -> bool:
-        return bool(granted.network) or (not granted.admin and self.interfaces.exclusive)
+    def needed(self, granted: GrantedDevice, sandbox: Sandbox) -> bool:
+        networked = granted.network and sandbox.id not in granted.without_interface
+        return bool(networked) or (not granted.admin and self.interfaces.exclusive)
 
     @contextlib.contextmanager
     def reserved_addresses(self, grant: Grant, owner: Ref) -> Iterator[grants.Addresses]:
@@ -78,13 +79,13 @@ class Attachments:
         self.allocator.update(grant.id, lambda g: replace(g, holdings=tuple(map(drop, g.holdings))))
         self.ipam.changed.send()
 
-    def attach(self, grant_id: str, sandbox: Sandbox, live: Callable[[], bool]) -> None:
-        """Makes the grant whole in the sandbox, unless `live` says that it stopped meanwhile."""
+    def attach(self, grant_id: str, n: int, sandbox: Sandbox, live: Callable[[], bool]) -> None:
+        """Puts the grant's device `n` in the sandbox, unless `live` says that it has stopped."""
         with self._changing_kernel():
-            for n, granted in self._devices(grant_id):
-                if self.needed(granted) and live():
-                    with _explained(f"cannot give {granted.device.label} to pod {sandbox.pod}"):
-                        self._attach(grant_id, n, granted, sandbox)
+            granted = self._device(grant_id, n)
+            if granted and self.needed(granted, sandbox) and live():
+                with _explained(f"cannot give {granted.device.label} to pod {sandbox.pod}"):
+                    self._attach(grant_id, n, granted, sandbox)
 
     def repair(self, grant_id: str, live: Callable[[Sandbox], bool]) -> None:
         """Puts back what a driver reload took from a running pod. Raises Error until it has."""
@@ -145,7 +146,8 @@ class Attachments:
             granted = self._begin(grant_id, n, granted, sandbox)
         assert granted.attachment
         try:
-            done = self.interfaces.enter(granted, granted.attachment, tag)
+            with self._moving(granted):
+                done = self.interfaces.enter(granted, granted.attachment, tag)
         except (OSError, Error):
             with contextlib.suppress(Error):  # The record stays, so a later pass retries.
                 self._detach(grant_id, n)
@@ -196,7 +198,8 @@ class Attachments:
                 "it is shared, and in exclusive RDMA netns mode only one pod can see it: set "
                 "`shares: 1`, or use hostNetwork"
             )
-        saved = self.interfaces.save(device) if network and network.type == "move" else None
+        moves = network and network.type == "move"
+        saved = self.interfaces.save(device, self._away()) if moves else None
         ipoib = self.interfaces.save_ipoib(device) if exclusive else None
 
         def begin(now: GrantedDevice) -> GrantedDevice:
@@ -221,7 +224,7 @@ class Attachments:
         if not granted or not (attachment := granted.attachment):
             return
         what = f"{granted.device.label} back from pod {attachment.sandbox.pod}"
-        with _explained(f"cannot take {what}"):
+        with _explained(f"cannot take {what}"), self._moving(granted):
             back = self.interfaces.leave(granted, attachment, tag)
             if granted.network and granted.network.vlan and self._is_last_on_vlan(granted):
                 self.interfaces.remove_vlan(granted.device, granted.network.vlan)
@@ -235,7 +238,18 @@ class Attachments:
         else:
             log.error("the kernel never gave %s: see `ip link` and `rdma dev` on the node", what)
         self._awaited_since.pop(tag, None)
-        self._note(grant_id, n, granted, attachment=None, netdev_moved=False, device_moved=False)
+        cleared: dict[str, Any] = {"attachment": None, "netdev_moved": False, "device_moved": False}
+        if granted.auto_network:  # The next sandbox gets a choice of its own.
+            cleared |= {"network": None, "address": "", "address_holder": None}
+        self._note(grant_id, n, granted, **cleared)
+
+    def _moving(self, granted: GrantedDevice) -> contextlib.AbstractContextManager[None]:
+        moves = self.monitor.moves
+        return moves.moving(granted.device) if granted.netdev_moved else contextlib.nullcontext()
+
+    def _away(self) -> list[Netdev]:
+        holdings = (each for grant in self.ledger.grants() for each in grant.holdings)
+        return [h.attachment.saved for h in holdings if h.attachment and h.attachment.saved]
 
     def _is_last_on_vlan(self, granted: GrantedDevice) -> bool:
         def place(each: GrantedDevice) -> object:

@@ -31,13 +31,14 @@ class HostAddresses:
     interfaces: Interfaces
 
     def __post_init__(self) -> None:
-        self._last_error = LastError(log, "this self.node's addresses are reserved")
+        self._last_error = LastError(log, "this node's addresses are reserved")
         self._reserved: Mapping[str, str] | None = None
 
     def reconcile(self) -> None:
         # Groups that select other nodes count too, since their pods can share a subnet with us.
         groups = self.monitor.snapshot.config.groups
-        networks = [group.network for group in groups if group.network and group.network.subnet]
+        named = (group.network or group.auto_network for group in groups)
+        networks = [network for network in named if network and network.subnet]
         if not self.client or not (networks or self._reserved):
             return
         wanted = _assignable(self._addresses(), networks)

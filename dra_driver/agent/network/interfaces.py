@@ -1,6 +1,6 @@
 """What the kernel is asked to do for one granted device in one sandbox. It keeps no records.
 
-The imports inside functions keep pyroute2 out of an agent that has no `network` to serve.
+The imports inside functions keep pyroute2 out of an agent whose pods get no interface.
 """
 
 import contextlib
@@ -8,11 +8,12 @@ import dataclasses
 import importlib
 import ipaddress
 import socket
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dra_driver.config import host_subnet
-from dra_driver.host.net import netns, rdma_netlink
+from dra_driver.host.net import host_use, netns, rdma_netlink
 from dra_driver.model import (
     HOST_SUBNET,
     Attachment,
@@ -24,6 +25,7 @@ from dra_driver.model import (
     Network,
     Sandbox,
 )
+from dra_driver.runtime import exhaustion
 
 if TYPE_CHECKING:
     from dra_driver.host.net.pod_links import PodLink
@@ -64,18 +66,36 @@ class Interfaces:
         path = self.namespace(sandbox)
         return netns.is_host(self._root, path) if path else not sandbox.netns
 
-    def save(self, device: Device) -> Netdev:
+    def has_netdev(self, device: Device) -> bool:
+        return host_use.find(self._root, device.netdev) is not None
+
+    def has_interface_on(self, sandbox: Sandbox, device: Device) -> bool:
+        path = self.namespace(sandbox)
+        return bool(path and host_use.has_interface_on(self._root, path, device))
+
+    def why_in_use(self, device: Device, node_addresses: Collection[str] = ()) -> str:
+        """Returns why the host keeps the netdev, to follow its name, or "". Doubt is a reason."""
+        try:
+            return host_use.why_in_use(self._root, device, node_addresses)
+        except OSError as error:
+            exhaustion.raise_if_ours(error)
+            return f"may be in use, as the agent could not look ({error.strerror or error})"
+
+    def save(self, device: Device, away: Sequence[Netdev]) -> Netdev:
         from dra_driver.host.net import moved_links
 
-        return moved_links.save(self._root, device.netdev)
+        return moved_links.save(self._root, device.netdev, away)
+
+    def describe(self, device: Device) -> Netdev | None:
+        from dra_driver.host.net import host_links
+
+        return host_links.describe(self._root, device.netdev)
 
     def save_ipoib(self, device: Device) -> Netdev | None:
         """Returns the netdev that a move of the device would destroy, if it has one."""
         if device.attributes["linkLayer"] != "InfiniBand" or not device.netdev:
             return None
-        from dra_driver.host.net import host_links
-
-        return host_links.describe(self._root, device.netdev)
+        return self.describe(device)
 
     def resolve(self, network: Network, device: Device, saved: Netdev | None = None) -> Network:
         """Fills in `subnet: host`, from `saved` if the netdev has left the host. Raises Error."""
@@ -88,7 +108,7 @@ class Interfaces:
     def host_addresses(self) -> list[str]:
         from dra_driver.host.net import host_links
 
-        return host_links.addresses(self._root)
+        return host_links.all_addresses(self._root)
 
     def remove_vlan(self, device: Device, vlan: int) -> None:
         from dra_driver.host.net import vlans
@@ -187,12 +207,18 @@ class Interfaces:
                 link.add(network.type, netdev, vlan=network.vlan, pkey=network.pkey)
         addresses: tuple[str, ...] = (granted.address,) if granted.address else ()
         routes = _routes(network)
-        leased: tuple[str, ...] = ()
+        if saved:
+            from dra_driver.host.net import moved_links
+
+            moved_links.keep_shared_routes(self._root, saved)
         if saved and not network.subnet:
-            addresses, routes, leased = saved.addresses, _carried_routes(saved), saved.leased
-            network = dataclasses.replace(network, gateway=saved.router if leased else "")
+            addresses = _by_preference([*saved.addresses, *saved.leased])
+            routes = _carried_routes(saved)
+            network = dataclasses.replace(network, gateway=saved.router if saved.leased else "")
         name = granted.parameters.interface_name or granted.device.netdev
-        made = link.configure(name, network, addresses, routes, leased)
+        # NCCL would choose an IPoIB interface with only a link-local address for its bootstrap.
+        bare = bool(granted.auto_network) and network.type == "ipoib" and not addresses
+        made = link.configure(name, network, addresses, routes, saved, ipv6=not bare)
         return dataclasses.replace(
             attachment, interface=made.name, mac=made.mac, addresses=addresses
         )
@@ -227,7 +253,12 @@ def _routes(network: Network) -> list[HostRoute]:
     return routes
 
 
+def _by_preference(addresses: Sequence[str]) -> tuple[str, ...]:
+    """Libraries are told the first address, which is from 169.254/16 only if there is no other."""
+    return tuple(sorted(addresses, key=lambda text: ipaddress.ip_interface(text).is_link_local))
+
+
 def _carried_routes(saved: Netdev) -> list[HostRoute]:
-    """Returns the host's routes through the netdev, less those from addresses that stay behind."""
+    """Returns the routes for a netdev that 0.1.0 saved, and that so has no `ip_config`."""
     own = {"", *(str(ipaddress.ip_interface(address).ip) for address in saved.addresses)}
     return [route for route in saved.routes if route.source in own]

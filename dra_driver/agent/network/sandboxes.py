@@ -4,15 +4,17 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dra_driver.agent.allocator.grants import several_pods
 from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.network.attachments import Attachments
+from dra_driver.agent.network.auto import AutoNetwork
 from dra_driver.agent.network.interfaces import Interfaces, preload
 from dra_driver.agent.network.ipam import Ipam
-from dra_driver.model import Error, Grant, Sandbox, unit_grant_id
+from dra_driver.model import Error, Grant, GrantedDevice, Sandbox, unit_grant_id
 from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ class Sandboxes:
     ledger: Ledger
     kubelet: Kubelet
     attachments: Attachments
+    auto: AutoNetwork
     ipam: Ipam
     interfaces: Interfaces
 
@@ -60,7 +63,7 @@ class Sandboxes:
     def grants_of(self, sandbox: Sandbox) -> list[Grant]:
         """Returns the pod's grants that have something to attach."""
         every = self.interfaces.exclusive
-        grants = [g for g in self.ledger.grants() if every or any(h.network for h in g.holdings)]
+        grants = [g for g in self.ledger.grants() if every or any(map(_asks, g.holdings))]
         uid = sandbox.pod.uid
         claims = [g for g in grants if g.claim and any(pod.uid == uid for pod in g.pods)]
         units = {grant.id: grant for grant in grants if not grant.claim}
@@ -77,7 +80,8 @@ class Sandboxes:
         lacking = {
             grant.id: grant
             for grant in grants
-            for granted in filter(self.attachments.needed, grant.holdings)
+            for granted in grant.holdings
+            if self.attachments.needed(granted, sandbox) or self.auto.is_open(granted, sandbox)
             if not ((had := granted.attachment) and had.ready and had.sandbox.id == sandbox.id)
         }
         return list(lacking.values())
@@ -91,14 +95,19 @@ class Sandboxes:
             for other in _sandboxes_of(grant):
                 if other.id != sandbox.id and self._has_ended(other):
                     self.attachments.detach(grant.id, other.id)
-                elif other.id != sandbox.id and grant.claim:
+                elif other.id != sandbox.id and grant.claim and self._is_for_one_pod(grant):
                     raise Error(several_pods(grant, (other.pod, sandbox.pod)))
-            self.attachments.assign_addresses(grant.id, sandbox.pod)
+            if any(granted.required_network for granted in grant.holdings):
+                self.attachments.assign_addresses(grant.id, sandbox.pod)
 
     def attach(self, sandbox: Sandbox, grants: Sequence[Grant]) -> None:
-        if not self.interfaces.on_host_network(sandbox):
-            for grant in grants:
-                self.attachments.attach(grant.id, sandbox, lambda: self._is_live(sandbox))
+        live, on_host = partial(self._is_live, sandbox), self.interfaces.on_host_network(sandbox)
+        for grant in grants:
+            for n, granted in enumerate(grant.holdings):
+                if not granted.required_network:
+                    self.auto.attach(grant.id, n, sandbox, live)
+                if not on_host:
+                    self.attachments.attach(grant.id, n, sandbox, live)
 
     def detach(self, sandbox: Sandbox, grants: Sequence[Grant]) -> None:
         for grant in grants:
@@ -107,6 +116,7 @@ class Sandboxes:
     def reconcile(self) -> None:
         groups = self.monitor.snapshot.config.groups
         networks = [group.network for group in groups if group.network]
+        networks += [g.auto_network for g in groups if g.auto_network and g.auto_network.subnet]
         networks += [d.network for g in self.ledger.grants() for d in g.holdings if d.network]
         if not self._audited and any(network.subnet for network in networks):
             self.ipam.audit()
@@ -149,6 +159,9 @@ class Sandboxes:
             except Error as error:
                 yield f"pod {sandbox.pod} runs without its RDMA network: {error}"
 
+    def _is_for_one_pod(self, grant: Grant) -> bool:
+        return self.interfaces.exclusive or any(h.required_network for h in grant.holdings)
+
     def _is_live(self, sandbox: Sandbox) -> bool:
         if self._live is None:
             return True
@@ -157,6 +170,10 @@ class Sandboxes:
 
     def _has_ended(self, sandbox: Sandbox) -> bool:
         return not self._is_live(sandbox) or not self.interfaces.namespace(sandbox)
+
+
+def _asks(granted: GrantedDevice) -> bool:
+    return bool(granted.network or granted.auto_network or granted.parameters.interface_name)
 
 
 def _sandboxes_of(grant: Grant) -> set[Sandbox]:

@@ -182,7 +182,7 @@ def _describe(
 
 
 def _network_data(granted: GrantedDevice) -> Object:
-    """Describes the pod's interface once it has one, or the host's where the group makes none."""
+    """Describes the pod's interface once it has one."""
     attachment = granted.attachment
     if attachment and attachment.ready and attachment.interface:
         return {
@@ -190,9 +190,7 @@ def _network_data(granted: GrantedDevice) -> Object:
             "hardwareAddress": attachment.mac,
             "ips": list(dict.fromkeys(attachment.addresses))[:16],  # the API's limit
         }
-    if granted.network:
-        return {"ips": [granted.address] if granted.address else []}
-    return {"interfaceName": granted.device.netdev}
+    return {"ips": [granted.address] if granted.address else []}
 
 
 def _ours(entry: DeviceStatus) -> DeviceStatus:

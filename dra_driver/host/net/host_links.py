@@ -1,19 +1,9 @@
 """Reads the addresses and routes that the host's netdevs have."""
 
-import ipaddress
-import socket
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from dra_driver.host.net import netns, rtnetlink, vlans
-from dra_driver.model import HostRoute, Netdev
-
-ADVERTISED = 9  # The protocol number of a route that a router advertised.
-_IFA_F_PERMANENT = 0x80
-_UNICAST = 1
-_KERNEL_PROTOCOLS = (2, ADVERTISED)  # Routes from addresses and routers come back by themselves.
-_ANYWHERE = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
+from dra_driver.host.net import addresses, netns, routes, rtnetlink, vlans
+from dra_driver.model import Netdev
 
 
 def describe(host_root: Path, name: str, vlan: int = 0) -> Netdev | None:
@@ -22,26 +12,24 @@ def describe(host_root: Path, name: str, vlan: int = 0) -> Netdev | None:
         interface = handle.find(name)
         if interface and vlan:
             interface = vlans.find(handle, name, vlan)
-        return snapshot(handle, interface, all_routes(handle)) if interface else None
+        return snapshot(interface) if interface else None
 
 
-def addresses(host_root: Path) -> list[str]:
+def all_addresses(host_root: Path) -> list[str]:
     """Returns every address of the host, with its prefix length."""
-    with netns.host(host_root), rtnetlink.connect() as handle:
-        return [address for _, address, _ in _addresses(handle)]
+    with netns.host(host_root):
+        return [str(address) for address in addresses.read() if address.routable]
 
 
-def all_routes(handle: rtnetlink.Socket) -> list[Any]:
-    return [route for route in handle.ask("route", "dump") if route["family"] in _ANYWHERE]
-
-
-def snapshot(handle: rtnetlink.Socket, interface: rtnetlink.Interface, routes: list[Any]) -> Netdev:
-    own = [(text, leased) for index, text, leased in _addresses(handle) if index == interface.index]
-    routers = (
-        route.get("gateway")
-        for route in routes
-        if (route.get("oif"), route["proto"], route["dst_len"]) == (interface.index, ADVERTISED, 0)
-    )
+def snapshot(interface: rtnetlink.Interface) -> Netdev:
+    """Describes a netdev of the calling thread's namespace."""
+    own = [each for each in addresses.read(interface.index) if each.routable and each.repeatable]
+    through = (route.through(interface.name) for route in routes.read() if route.unicast)
+    plain = [summary for route in through for summary in route.summaries()]
+    advertised = (route for route in plain if route.protocol == routes.ADVERTISED)
+    routers = (route.gateway for route in advertised if route.destination.endswith("/0"))
+    # Routes from addresses and routers come back by themselves.
+    static = (r for r in plain if r.protocol not in (routes.KERNEL, routes.ADVERTISED))
     return Netdev(
         name=interface.name,
         kind=interface.kind,
@@ -49,39 +37,9 @@ def snapshot(handle: rtnetlink.Socket, interface: rtnetlink.Interface, routes: l
         alias=interface.alias,
         mtu=interface.mtu,
         up=interface.up,
-        addresses=tuple(text for text, leased in own if not leased),
-        routes=tuple(_own_routes(routes, interface.index)),
-        leased=tuple(text for text, leased in own if leased),
+        addresses=tuple(str(address) for address in own if not address.leased),
+        # The routes with no gateway come first, because the others may need them.
+        routes=tuple(sorted(static, key=lambda route: bool(route.gateway))),
+        leased=tuple(str(address) for address in own if address.leased),
         router=next(filter(None, routers), ""),
     )
-
-
-def _addresses(handle: rtnetlink.Socket) -> Iterator[tuple[int, str, bool]]:
-    """Yields each address, its netdev's index, and whether IPv6 will restore it by itself."""
-    for message in handle.ask("addr", "dump"):
-        if message["family"] in _ANYWHERE:
-            address = ipaddress.ip_address(message.get("local") or message.get("address"))
-            leased = address.version == 6 and not message["flags"] & _IFA_F_PERMANENT
-            if address.version == 4 or not address.is_link_local:
-                yield message["index"], f"{address}/{message['prefixlen']}", leased
-
-
-def _own_routes(routes: list[Any], index: int) -> list[HostRoute]:
-    """Puts the routes with no gateway first, because the others may need them."""
-    own = [
-        HostRoute(
-            destination=f"{route.get('dst') or _ANYWHERE[route['family']]}/{route['dst_len']}",
-            gateway=route.get("gateway") or "",
-            source=route.get("prefsrc") or "",
-            table=route.get("table"),
-            metric=route.get("priority") or 0,
-            scope=route["scope"],
-            protocol=route["proto"],
-            onlink=bool(route["flags"] & rtnetlink.ONLINK),
-        )
-        for route in routes
-        if route.get("oif") == index
-        and route["type"] == _UNICAST
-        and route["proto"] not in _KERNEL_PROTOCOLS
-    ]
-    return sorted(own, key=lambda route: bool(route.gateway))

@@ -1,11 +1,11 @@
 """Saves a host netdev's state before it goes to a pod, and restores it afterwards."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from dra_driver.host.net import host_links, netns, rtnetlink
+from dra_driver.host.net import host_links, host_use, ip_config, netns, rtnetlink, sysctls
 from dra_driver.model import Error, Netdev
 
 log = logging.getLogger(__name__)
@@ -13,14 +13,22 @@ log = logging.getLogger(__name__)
 _GUID = slice(-len("00:00:00:00:00:00:00:00"), None)
 
 
-def save(host_root: Path, name: str) -> Netdev:
-    """Raises Error if the host cannot do without this netdev."""
+def save(host_root: Path, name: str, away: Sequence[Netdev] = ()) -> Netdev:
+    """Raises Error if the host cannot do without it. `away` has the netdevs that are in pods."""
     with netns.host(host_root), rtnetlink.connect() as handle:
         interface = handle.interface(name)
-        routes = host_links.all_routes(handle)
-        if reason := _why_it_stays(handle, interface, routes):
+        if reason := host_use.why_immovable(host_root, name):
             raise Error(f"{name} {reason}, so it is never moved: use a macvlan or ipvlan network")
-        return host_links.snapshot(handle, interface, routes)
+        others = [each.ip_config for each in away if each.ip_config]
+        config = ip_config.save(name, interface.index, others)
+        return replace(host_links.snapshot(interface), ip_config=config)
+
+
+def keep_shared_routes(host_root: Path, saved: Netdev) -> None:
+    """Gives the host's other netdevs back the routes that they shared with one that has left."""
+    if saved.ip_config:
+        with netns.host(host_root):
+            ip_config.keep_other_hops(saved.ip_config, saved.name)
 
 
 def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
@@ -41,18 +49,27 @@ def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
             handle.set(index, ifname=saved.name)
         if interface.mac != saved.mac and saved.kind != "ipoib":  # Its address names a queue pair.
             handle.set(index, address=saved.mac)
-        handle.set(index, mtu=saved.mtu, state="up" if saved.up else "down")
-        for address in saved.addresses:
-            handle.add_address(index, address)
-        for route in saved.routes:
-            try:
-                handle.add_route(index, route)
-            except OSError as error:  # the host has changed, which must not block the pod's removal
-                log.warning(
-                    "cannot restore %s's route to %s: %s", saved.name, route.destination, error
-                )
+        handle.set(index, mtu=saved.mtu, ifalias=tag)
+        if saved.ip_config:  # Some decide what happens at link-up, as `addr_gen_mode` does.
+            sysctls.write(saved.name, saved.ip_config.sysctls)
+        handle.set(index, state="up" if saved.up else "down")
+        if saved.ip_config:
+            ip_config.restore(saved.ip_config, saved.name, index)
+        else:
+            _restore_plain(handle, saved, index)
         handle.set(index, ifalias=saved.alias)  # last, so that an interrupted restore is resumed
         return True
+
+
+def _restore_plain(handle: rtnetlink.Socket, saved: Netdev, index: int) -> None:
+    """Serves an IPoIB netdev that the kernel made anew, and a netdev that 0.1.0 moved."""
+    for address in saved.addresses:
+        handle.add_address(index, address)
+    for route in saved.routes:
+        try:
+            handle.add_route(index, route)
+        except OSError as error:  # The host has changed, which must not block the pod's removal.
+            log.warning("cannot restore %s's route to %s: %s", saved.name, route.destination, error)
 
 
 def _recognise(handle: rtnetlink.Socket, saved: Netdev, tag: str) -> rtnetlink.Interface | None:
@@ -68,29 +85,3 @@ def _recognise(handle: rtnetlink.Socket, saved: Netdev, tag: str) -> rtnetlink.I
 
 def _is_child(interface: rtnetlink.Interface) -> bool:
     return interface.kind == "ipoib" and bool(interface.parent)
-
-
-def _why_it_stays(
-    handle: rtnetlink.Socket, interface: rtnetlink.Interface, routes: list[Any]
-) -> str:
-    if interface.kind == "bond":
-        return "is a bond"
-    if interface.master:
-        return f"is a member of {handle.interface(interface.master).name}"
-    for index in _default_route_interfaces(routes):
-        while index and index != interface.index:
-            index = handle.interface(index).parent
-        if index:
-            return "carries the host's default route"
-    return ""
-
-
-def _default_route_interfaces(routes: list[Any]) -> Iterator[int]:
-    """Leaves out the routes that routers advertise on every rail, unless the host has no other."""
-    defaults = [r for r in routes if not r["dst_len"] and r.get("table") == rtnetlink.MAIN_TABLE]
-    defaults = [route for route in defaults if route["proto"] != host_links.ADVERTISED] or defaults
-    for route in defaults:
-        rivals = (other for other in defaults if other["family"] == route["family"])
-        if all((route.get("priority") or 0) <= (other.get("priority") or 0) for other in rivals):
-            yield route.get("oif") or 0
-            yield from (hop["oif"] for hop in route.get("multipath") or ())

@@ -80,6 +80,27 @@ def find(host_root: Path, path: str) -> str | None:
     return next(filter(_is_namespace, candidates), None)
 
 
+def others(host_root: Path) -> list[str]:
+    """Returns a path to each namespace but the host's that a process or a mount keeps alive."""
+    proc = str(host_root / "proc")
+    paths = [*_mounted("/proc/self"), *(f"{proc}/1/root{path}" for path in _mounted(f"{proc}/1"))]
+    paths += [f"{proc}/{name}/ns/net" for name in os.listdir(proc) if name.isdecimal()]
+    found: dict[int, str] = {}
+    for path in filter(_is_namespace, paths):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # It has just ended.
+            found.setdefault(os.stat(path).st_ino, path)
+    found.pop(os.stat(_host_path(host_root) or _CURRENT).st_ino, None)
+    return list(found.values())
+
+
+def _mounted(process: str) -> list[str]:
+    try:
+        rows = Path(process, "mountinfo").read_text(errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+    return [row[4] for row in map(str.split, rows) if row[3].startswith("net:[")]
+
+
 def _is_namespace(path: str) -> bool:
     # An unmounted namespace can leave an ordinary file behind.
     try:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dra_driver.host.net import netns, rtnetlink, vlans
+from dra_driver.host.net import ip_config, netns, rtnetlink, sysctls, vlans
 from dra_driver.model import Error, HostRoute, Netdev, Network
 
 _MAX_NAME = 15
@@ -29,6 +29,7 @@ _MODES: dict[str, dict[str, str | int]] = {
 _IPV4_SETTINGS = {"arp_ignore": "1", "arp_announce": "2", "rp_filter": "2", "arp_notify": "1"}
 # The `notify` settings announce the addresses at link-up, as peers may remember another MAC.
 _IPV6_SETTINGS = {"ndisc_notify": "1", "accept_ra_defrtr": "0"}
+_DISABLE_IPV6 = "ipv6/conf/disable_ipv6"
 _TAG = re.compile("rdma[0-9a-f]{11}")
 _HINTS = {
     errno.EOPNOTSUPP: "load the {type} kernel module",
@@ -73,7 +74,14 @@ class PodLink:
         with netns.opened_host(self.host_root) as host, self._inside() as handle:
             # A pod with NET_ADMIN can put the tag on an interface of its own making.
             if (interface := self._find(handle)) and interface.kind == saved.kind:
-                handle.set(interface.index, net_ns_fd=host, ifname=self.tag)
+                fields = {"net_ns_fd": host, "ifname": self.tag}
+                wanted = {"new_ifindex": saved.ip_config.index} if saved.ip_config else {}
+                try:
+                    handle.set(interface.index, **fields, **wanted)
+                except OSError as error:
+                    if error.errno != errno.EBUSY:  # Another netdev of the host has that index.
+                        raise
+                    handle.set(interface.index, **fields)
 
     def delete(self) -> None:
         with self._inside() as handle:
@@ -86,12 +94,17 @@ class PodLink:
         network: Network,
         addresses: Sequence[str],
         routes: Sequence[HostRoute],
-        leased: Sequence[str] = (),
+        saved: Netdev | None = None,
+        *,
+        ipv6: bool = True,
     ) -> rtnetlink.Interface:
         """Names the interface and brings it up. If the name is taken, it gets a numbered one.
 
-        A router is expected to give it addresses in the subnets of `leased`.
+        A moved netdev also gets what it had as `saved`. Its addresses and routes come from there
+        too, unless the network has a subnet. Without `ipv6` it gets no link-local address.
         """
+        config = saved.ip_config if saved else None
+        carried = None if network.subnet else config
         with self._inside() as handle:
             if not (interface := self._find(handle)):
                 raise OSError(errno.ENODEV, "the interface has vanished from the pod")
@@ -102,11 +115,24 @@ class PodLink:
             if network.mtu:
                 _set_mtu(handle, interface, network.mtu)
             interface = handle.interface(index)
-            _tune(interface.name, [*addresses, *leased])
-            for address in addresses:
-                handle.add_address(index, address)
+            if config:
+                sysctls.write(interface.name, ip_config.pod_sysctls(config))
+            _tune(interface.name, addresses, ipv6=ipv6)
+            if carried:
+                if carried.sysctls.get(_DISABLE_IPV6) == "0":  # A CNI plugin may have set it.
+                    sysctls.write(interface.name, {_DISABLE_IPV6: "0"})
+                ip_config.carry_addresses(carried, index)
+            else:
+                for address in addresses:
+                    handle.add_address(index, address)
             handle.set(index, state="up")
-            _route(handle, interface, addresses, routes, network.gateway, leased)
+            if config:
+                ip_config.carry_neighbours(config, index)
+            _add_rules(handle, interface, addresses, saved.leased if saved else ())
+            if saved and carried:
+                ip_config.carry_routes(carried, saved.name, interface.name, _table(interface))
+            else:
+                _add_routes(handle, interface, addresses, routes, network.gateway)
             return interface
 
     def _find(self, handle: rtnetlink.Socket) -> rtnetlink.Interface | None:
@@ -151,7 +177,7 @@ def _set_mtu(handle: rtnetlink.Socket, interface: rtnetlink.Interface, mtu: int)
         ) from error
 
 
-def _tune(name: str, addresses: Sequence[str]) -> None:
+def _tune(name: str, addresses: Sequence[str], *, ipv6: bool) -> None:
     """/proc/sys/net shows the calling thread's namespace."""
     versions = {ipaddress.ip_interface(address).version for address in addresses}
     if 4 in versions:
@@ -160,32 +186,48 @@ def _tune(name: str, addresses: Sequence[str]) -> None:
     with contextlib.suppress(FileNotFoundError):  # This kernel has no IPv6.
         for setting, value in _IPV6_SETTINGS.items():
             Path(f"/proc/sys/net/ipv6/conf/{name}/{setting}").write_text(value)
+        if not ipv6:
+            Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("1")
     if 6 in versions:
         Path(f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6").write_text("0")
 
 
-def _route(
+def _table(interface: rtnetlink.Interface) -> int:
+    return _FIRST_TABLE + interface.index
+
+
+def _add_rules(
+    handle: rtnetlink.Socket,
+    interface: rtnetlink.Interface,
+    addresses: Sequence[str],
+    leased: Sequence[str],
+) -> None:
+    """Gives the interface a table of its own, for all that is sent from it or from its addresses.
+
+    The main table alone would send everything for a subnet through the first NIC on it. A router
+    may give it more addresses in the subnets of `leased`.
+    """
+    for text in addresses:
+        address = ipaddress.ip_interface(text)
+        own = ipaddress.ip_network(address.ip)
+        rule = {"family": rtnetlink.family(address.version), "table": _table(interface)}
+        handle.add("rule", "add", oifname=interface.name, priority=_RULE_PRIORITY, **rule)
+        # A subnet's rule comes later, since another NIC can have an address in that subnet.
+        for n, source in enumerate([own, address.network] if text in leased else [own]):
+            selector = {"src": str(source[0]), "src_len": source.prefixlen}
+            handle.add("rule", "add", priority=_RULE_PRIORITY + n, **selector, **rule)
+
+
+def _add_routes(
     handle: rtnetlink.Socket,
     interface: rtnetlink.Interface,
     addresses: Sequence[str],
     routes: Sequence[HostRoute],
     gateway: str,
-    leased: Sequence[str],
 ) -> None:
-    """Gives the interface a table of its own, for all that is sent from it or from its addresses.
-
-    The main table alone would send everything for a subnet through the first NIC on it.
-    """
-    table = _FIRST_TABLE + interface.index
-    own = list(routes)
-    for text in (*addresses, *leased):
-        address = ipaddress.ip_interface(text)
-        source = address.network if text in leased else ipaddress.ip_network(address.ip)
-        own.insert(0, HostRoute(destination=str(address.network), scope=rtnetlink.SCOPE_LINK))
-        rule = {"family": rtnetlink.family(address.version), "table": table}
-        rule["priority"] = _RULE_PRIORITY
-        handle.add("rule", "add", src=str(source[0]), src_len=source.prefixlen, **rule)
-        handle.add("rule", "add", oifname=interface.name, **rule)
+    table = _table(interface)
+    subnets = (str(ipaddress.ip_interface(text).network) for text in addresses)
+    own = [*(HostRoute(destination=to, scope=rtnetlink.SCOPE_LINK) for to in subnets), *routes]
     if gateway:
         own.append(
             HostRoute(destination="::/0" if ":" in gateway else "0.0.0.0/0", gateway=gateway)

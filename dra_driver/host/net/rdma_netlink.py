@@ -2,12 +2,11 @@
 
 import errno
 import os
-import socket
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from dra_driver.host.net.netlink import ATTRIBUTE, HEADER, records
+from dra_driver.host.net import netlink
 from dra_driver.model import DeviceNode
 from dra_driver.runtime.exhaustion import raise_if_ours
 
@@ -15,8 +14,9 @@ _NETLINK_RDMA = 20
 _NLDEV = 5 << 10
 _GET, _SET, _GET_CHARDEV = 1, 2, 15
 _INDEX, _NAME, _NETNS_FD, _CHARDEV_TYPE, _CHARDEV_NAME, _CHARDEV = 1, 2, 68, 69, 70, 72
-_REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
-_ERROR, _DONE = 2, 3
+_GET_QPS, _GET_CM_IDS = 10, 11
+_QPS, _QP_TYPE, _KERNEL_OWNER, _CM_IDS = 19, 26, 29, 30
+_CONNECTED_TYPES = (2, 3, 9, 10)  # RC, UC, and both ends of XRC
 
 Attributes = Mapping[int, bytes]
 
@@ -36,19 +36,43 @@ def exclusive(host_root: Path) -> bool | None:
 
 def devices() -> dict[str, int]:
     """Returns the index of each device, by its kernel name."""
-    return {_text(reply[_NAME]): _number(reply[_INDEX]) for reply in _ask(_GET, {}, _DUMP)}
+    replies = _ask(_GET, {}, netlink.DUMP)
+    return {netlink.text(reply[_NAME]): netlink.number(reply[_INDEX]) for reply in replies}
+
+
+def user(name: str) -> str:
+    """Returns who has a connection or a kernel listener on the device, or "".
+
+    Datagram queue pairs do not count, since the kernel's own services and the prober have those.
+    """
+    try:
+        index = devices().get(name)
+    except OSError as error:
+        if error.errno != errno.EPROTONOSUPPORT:  # A kernel without ib_core has no such user.
+            raise
+        return ""
+    if index is None:
+        return ""
+    for each in _resources(_GET_CM_IDS, _CM_IDS, netlink.u32(index)):
+        if owner := each.get(_KERNEL_OWNER):
+            return f"the kernel's {netlink.text(owner)}"
+    for each in _resources(_GET_QPS, _QPS, netlink.u32(index)):
+        if netlink.number(each.get(_QP_TYPE, b"")) in _CONNECTED_TYPES:
+            owner = each.get(_KERNEL_OWNER)
+            return f"the kernel's {netlink.text(owner)}" if owner else "a running process"
+    return ""
 
 
 def move(name: str, namespace: int) -> None:
     """Moves a device to the namespace with that descriptor, closing every context open on it."""
-    _ask(_SET, {_INDEX: _index(name), _NETNS_FD: struct.pack("=I", namespace)}, _ACK)
+    _ask(_SET, {_INDEX: _index(name), _NETNS_FD: struct.pack("=I", namespace)}, netlink.ACK)
 
 
 def uverbs(name: str) -> DeviceNode:
     """Returns a device's uverbs node. A move makes it anew, with the lowest free number."""
-    [reply] = _ask(_GET_CHARDEV, {_INDEX: _index(name), _CHARDEV_TYPE: b"uverbs\0"}, _ACK)
-    number = _number(reply[_CHARDEV])
-    path = f"/dev/infiniband/{_text(reply[_CHARDEV_NAME])}"
+    [reply] = _ask(_GET_CHARDEV, {_INDEX: _index(name), _CHARDEV_TYPE: b"uverbs\0"}, netlink.ACK)
+    number = netlink.number(reply[_CHARDEV])
+    path = f"/dev/infiniband/{netlink.text(reply[_CHARDEV_NAME])}"
     return DeviceNode(path, os.major(number), os.minor(number))
 
 
@@ -58,33 +82,12 @@ def _index(name: str) -> bytes:
     return struct.pack("=I", index)
 
 
+def _resources(command: int, table: int, device: bytes) -> Iterator[Attributes]:
+    for reply in _ask(command, {_INDEX: device}, netlink.DUMP):
+        for _, entry in netlink.records(reply.get(table, b""), netlink.ATTRIBUTE):
+            yield netlink.attributes(entry)
+
+
 def _ask(command: int, attributes: Attributes, flags: int) -> list[Attributes]:
-    body = b"".join(
-        ATTRIBUTE.pack(ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
-        for kind, value in attributes.items()
-    )
-    header = HEADER.pack(HEADER.size + len(body), _NLDEV + command, _REQUEST | flags, 1, 0)
-    replies: list[Attributes] = []
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_RDMA) as handle:
-        handle.settimeout(10)
-        handle.send(header + body)
-        while True:
-            for kind, payload in records(handle.recv(65536), HEADER):
-                if kind in (_ERROR, _DONE):
-                    _check(payload)
-                    return replies
-                replies.append(dict(records(payload, ATTRIBUTE)))
-
-
-def _check(payload: bytes) -> None:
-    if payload and (code := -struct.unpack_from("=i", payload)[0]):
-        raise OSError(code, os.strerror(code))
-
-
-def _text(value: bytes) -> str:
-    return value.rstrip(b"\0").decode()
-
-
-def _number(value: bytes) -> int:
-    number: int = struct.unpack("=I" if len(value) == 4 else "=Q", value)[0]
-    return number
+    replies = netlink.ask(_NETLINK_RDMA, _NLDEV + command, flags, netlink.pack(attributes))
+    return [netlink.attributes(reply) for reply in replies]

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from dra_driver.host.net import netns
 
+_COUNTDOWNS = ("valid_life_time", "preferred_life_time", "expires")
+
 
 class Namespace:
     def __init__(self, path: Path) -> None:
@@ -50,6 +52,40 @@ class Namespace:
                 json.dumps(route | {"flags": []}) for route in routes if route["dst"] != "fe80::/64"
             ),
         }
+
+    def sysctl(self, key: str, value: str = "") -> str:
+        with netns.entered(self.path):
+            path = Path("/proc/sys/net", key)
+            if value:
+                path.write_text(value)
+            return path.read_text().strip()
+
+    def whole_state(self) -> dict:
+        """Every netdev, address, route, rule, fixed neighbour and per-interface sysctl."""
+
+        def steady(item):
+            if isinstance(item, list):
+                return [steady(each) for each in item if each not in ("linkdown", "LOWER_UP")]
+            if not isinstance(item, dict):
+                return item
+            return {
+                key: value < 2**32 - 1 if key in _COUNTDOWNS else steady(value)
+                for key, value in item.items()
+            }
+
+        with netns.entered(self.path):
+            files = sorted(Path("/proc/sys/net").glob("ipv[46]/*/*/*"))
+            sysctls = {str(path): path.read_text() for path in files if "secret" not in path.name}
+        state = {"sysctls": sysctls, "addresses": steady(self.show("address"))}
+        for family in ("-4", "-6"):
+            routes = steady(self.show(f"{family} route show table all"))
+            # Order matters only among the routes of one table and destination.
+            routes.sort(
+                key=lambda r: (r["table"], r["dst"], r["dst"][:2] in ("fe", "ff") and r["dev"])
+            )
+            state[family] = routes, self.show(f"{family} rule")
+        fixed = [*self.show("neighbor show nud permanent"), *self.show("neighbor show proxy")]
+        return state | {"neighbours": sorted(map(json.dumps, fixed))}
 
     def add_nic(self, name: str, switch: "Namespace") -> None:
         """A veth to the switch's bridge stands in for a NIC."""

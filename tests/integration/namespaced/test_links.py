@@ -152,7 +152,7 @@ def test_a_netdev_that_the_kernel_returned_is_recognised(root, host_netns, pod, 
     before, saved = host_netns.state("rdma0"), moved_links.save(root, "rdma0")
     link = PodLink(root, pod.path, "tag")
     link.move_in("rdma0")
-    link.configure("net1", MOVE, saved.addresses, saved.routes)
+    link.configure("net1", MOVE, saved.addresses, saved.routes, saved)
     # A veth would die with the namespace. This is what the kernel does with hardware.
     pod.ip(f"link set dev net1 {meddling}", f"link set dev net1 netns {host_netns.path} name dev7")
     assert moved_links.restore(root, saved, "tag")

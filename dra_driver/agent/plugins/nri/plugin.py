@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _EVENTS = (pb.RUN_POD_SANDBOX, pb.STOP_POD_SANDBOX, pb.REMOVE_POD_SANDBOX, pb.CREATE_CONTAINER)
 _RESERVING, _ATTACHING = "reserving an address", "attaching the NIC"
+_MULTUS = "k8s.v1.cni.cncf.io/networks"
 
 
 class Plugin:
@@ -118,4 +119,5 @@ def _sandbox(pod: pb.PodSandbox) -> Sandbox:
         if each.type == "network"
     ]
     ref = Ref(uid=pod.uid, namespace=pod.namespace, name=pod.name)
-    return Sandbox(id=pod.id, pod=ref, netns=paths[0] if paths else "")
+    multus = bool(pod.annotations.get(_MULTUS, "").strip())
+    return Sandbox(id=pod.id, pod=ref, netns=paths[0] if paths else "", multus=multus)

@@ -79,7 +79,7 @@ class Kernel:
     def delete(self):
         del self.netdevs["pod"]
 
-    def configure(self, name, *_):
+    def configure(self, name, *_, **__):
         self.netdevs["pod"] = "configured"
         return Netdev(name=name)
 
