@@ -1,6 +1,5 @@
 # An NCCL all-reduce between two nodes, each with a GPU and the NIC below the same PCIe root.
-# It needs a GPU DRA driver that publishes resource.kubernetes.io/pcieRoot, as NVIDIA's does. On
-# RoCE, the NIC's group needs a `network` (docs/networking.md); InfiniBand needs none.
+# It needs a GPU DRA driver that publishes resource.kubernetes.io/pcieRoot, as NVIDIA's does.
 #
 #   kubectl logs job/nccl    # look for "NET/IB : Using [0]mlx5_", then "all-reduce is right"
 apiVersion: resource.k8s.io/v1

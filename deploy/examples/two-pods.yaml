@@ -51,7 +51,7 @@ items:
             - |
               command -v rping || { apt-get update && apt-get install -y rdmacm-utils ibverbs-providers iproute2; }
               address=$(ip -brief address show dev rail scope global | awk '{print $3}' | cut -d/ -f1)
-              [ "$address" ] || { echo "This pod has no address on its NIC: give the group a network."; exit 1; }
+              [ "$address" ] || { echo "This pod has no address on its NIC: see its Events."; exit 1; }
               echo "$address" >/tmp/address
               while :; do rping -s -a "$address" || sleep 1; done
   - apiVersion: v1

@@ -24,7 +24,7 @@ _NOTHING_REQUESTED = problem(
     "the container's resources.limits, or name a ResourceClaimTemplate for the DeviceClass "
     "`rdma-compute` in both the pod's resourceClaims and the container's resources.claims",
 )
-_GIVE_NETWORK = "give the device's group a `network` with a subnet, or use hostNetwork or Multus"
+_GIVE_NETWORK = "give the group's `network` a subnet, or follow the pod's Event RdmaNoInterface"
 
 
 def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:

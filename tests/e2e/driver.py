@@ -14,6 +14,8 @@ from tests.support.chart import CHART, NAMESPACE
 
 AGENTS = "app.kubernetes.io/name=rdma-dra,app.kubernetes.io/component=node"
 ROCE = "nvidia.com/rdma0"
+# For tests that act on a held NIC's netdev from the host.
+NETDEVS_STAY = {"groups": [{"name": "roce", "resourceName": ROCE, "network": {"type": "none"}}]}
 _installed = {}  # the values in force, by lab
 
 

@@ -9,7 +9,12 @@ from tests.support.chart import NAMESPACE
 MACVLAN = {"type": "macvlan", "subnet": "10.78.0.0/24", "rangeStart": "10.78.0.100"}
 GROUPS = [
     {"name": "rail0", "match": {"ifName": "rdma0"}, "network": MACVLAN},
-    {"name": "rail1", "match": {"ifName": "rdma1"}, "resourceName": ROCE},
+    {
+        "name": "rail1",
+        "match": {"ifName": "rdma1"},
+        "resourceName": ROCE,
+        "network": {"type": "none"},
+    },
 ]
 # Soft-RoCE receives only on the netdev that it was added to, so the granted device cannot use the
 # pod's GID as hardware would. A second one, on the pod's interface, stands in for it.

@@ -8,7 +8,7 @@ from tests.e2e.driver import pod, with_claim
 
 @pytest.fixture(autouse=True)
 def chart(cluster):
-    driver.install(cluster)
+    driver.install(cluster, config=driver.NETDEVS_STAY)
 
 
 def holder_health(lab, name):

@@ -120,7 +120,7 @@ def test_pods_of_both_apis_are_ready_for_nccl_and_leave_nothing_behind(lab):
 
 MOVE = """
 import pathlib
-from dra_driver.host import moved_links, pod_links
+from dra_driver.host.net import moved_links, pod_links
 from dra_driver.model import *
 host = pathlib.Path("/host")
 try:
@@ -135,7 +135,7 @@ print(saved)
 """
 RESTORE = """
 import pathlib
-from dra_driver.host import moved_links
+from dra_driver.host.net import moved_links
 from dra_driver.model import *
 assert moved_links.restore(pathlib.Path("/host"), {saved}, "tag")
 """

@@ -19,7 +19,7 @@ def ready(lab):
 
 
 def test_every_holder_is_told_the_truth(lab):
-    driver.install(lab)
+    driver.install(lab, config=driver.NETDEVS_STAY)
     node = lab.node(1)
     lab.apply(with_claim(pod("claimed", node), "rdma0"))
     lab.wait_ready("claimed")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from dra_driver.host.net import netlink, raw_rtnetlink
 from dra_driver.host.net.raw_rtnetlink import ADDRESS, Message
 
+Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
+
 _PEER, _LOCAL, _LABEL, _LIFETIMES, _FLAGS = 1, 2, 3, 6, 8
 _TEMPORARY, _NO_DAD, _DAD_FAILED, _PERMANENT, _MAKES_TEMPORARY = 0x1, 0x2, 0x8, 0x80, 0x100
 _FOREVER = 2**32 - 1
@@ -28,7 +30,7 @@ class Address(NamedTuple):
         return f"{self.ip}/{self.message.head[1]}"
 
     @property
-    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    def ip(self) -> Ip:
         attributes = self.message.attributes
         return ipaddress.ip_address(attributes.get(_LOCAL) or attributes[_PEER])
 

@@ -1,6 +1,5 @@
 """Whether the host, or anyone else, uses a netdev. Each reason is a phrase to follow its name."""
 
-import contextlib
 import errno
 import ipaddress
 import socket
@@ -74,9 +73,12 @@ def why_in_use(host_root: Path, device: Device, node_addresses: Collection[str])
     if uppers:
         return f"has {uppers[0]} on top of it"
     for path in netns.others(host_root):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+        try:
             if children := _children(host_root, path, index):
                 return f"has {children[0].name} on top of it, in another network namespace"
+        except OSError:
+            if netns.is_namespace(path):  # Otherwise it has just ended, and so uses nothing.
+                raise
     return ""
 
 

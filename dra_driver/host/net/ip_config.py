@@ -4,13 +4,15 @@ The addresses, routes, neighbours and sysctls are saved, given to the pod, and r
 """
 
 import contextlib
+import ipaddress
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dra_driver.host.net import addresses, neighbours, raw_rtnetlink, routes, rules, sysctls
-from dra_driver.host.net.addresses import Address
+from dra_driver.host.net.addresses import Address, Ip
 from dra_driver.host.net.routes import Route
 from dra_driver.model import IpConfig, SavedRoute
 from dra_driver.runtime.exhaustion import raise_if_ours
@@ -102,8 +104,11 @@ def carry_routes(config: IpConfig, host_name: str, name: str, table: int) -> Non
     """Gives a pod the host's routes through the netdev, which is `name` there.
 
     They go in the netdev's own `table`, in the main table, and in those that its rules choose.
+    A route that covers the cluster's own addresses, as 10.0.0.0/8 may, would cut the pod off from
+    its Services. So it serves only what the pod sends from the netdev or its addresses.
     """
-    carried = [rules.from_hex(text) for text in config.rules]
+    cluster = _cluster_addresses(name)
+    carried = [rule for rule in map(rules.from_hex, config.rules) if not rules.takes(rule, cluster)]
     ruled, placed = set(map(rules.table, carried)), set()
     own = [route for route in map(Route.from_saved, config.routes) if route.unicast]
     for whole in sorted(own, key=lambda each: (not each.direct, each.table != routes.MAIN_TABLE)):
@@ -120,11 +125,29 @@ def carry_routes(config: IpConfig, host_name: str, name: str, table: int) -> Non
         routes.add(copy)
         if route.protocol == routes.KERNEL and route.table == routes.MAIN_TABLE:
             routes.add(route)
-        elif route.destination.prefixlen or route.destination.version == 4:
-            # The metric keeps the pod's own IPv4 default route ahead. Its IPv6 one has 1024.
+        elif _leaves_the_cluster_alone(route, cluster):
             routes.add(route.placed(routes.MAIN_TABLE, min(table + route.metric, _MAX_METRIC)))
     for rule in carried:
         rules.carry(rule, name)
+
+
+def _cluster_addresses(name: str) -> list[Ip]:
+    """Returns the pod's addresses on its primary network, and that of one Service."""
+    main = (route for route in routes.read() if route.table == routes.MAIN_TABLE)
+    defaults = (route for route in main if route.unicast and not route.destination.prefixlen)
+    primary = {hop.netdev for route in defaults for hop in route.hops} - {name}
+    indexes = [link.ifindex for link in raw_rtnetlink.links() if link.name in primary]
+    found = [each.ip for index in indexes for each in addresses.read(index) if each.routable]
+    with contextlib.suppress(ValueError):  # The kubelet sets this in the agent's own pod.
+        found.append(ipaddress.ip_address(os.environ.get("KUBERNETES_SERVICE_HOST", "")))
+    return found
+
+
+def _leaves_the_cluster_alone(route: Route, cluster: Sequence[Ip]) -> bool:
+    if not route.destination.prefixlen:
+        # Its metric keeps the pod's own IPv4 default route ahead, but not an IPv6 one with 1024.
+        return route.destination.version == 4
+    return not any(address in route.destination for address in cluster)
 
 
 def _restore_route(route: Route, *, first: bool) -> None:

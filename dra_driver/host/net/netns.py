@@ -77,7 +77,7 @@ def find(host_root: Path, path: str) -> str | None:
         candidates = [f"{host_root}{path}"]
     else:  # the second serves runtimes that keep their namespaces outside /var/run/netns
         candidates = [path, f"{host_root}/proc/1/root{path}"]
-    return next(filter(_is_namespace, candidates), None)
+    return next(filter(is_namespace, candidates), None)
 
 
 def others(host_root: Path) -> list[str]:
@@ -86,7 +86,7 @@ def others(host_root: Path) -> list[str]:
     paths = [*_mounted("/proc/self"), *(f"{proc}/1/root{path}" for path in _mounted(f"{proc}/1"))]
     paths += [f"{proc}/{name}/ns/net" for name in os.listdir(proc) if name.isdecimal()]
     found: dict[int, str] = {}
-    for path in filter(_is_namespace, paths):
+    for path in filter(is_namespace, paths):
         with suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # It has just ended.
             found.setdefault(os.stat(path).st_ino, path)
     found.pop(os.stat(_host_path(host_root) or _CURRENT).st_ino, None)
@@ -101,7 +101,7 @@ def _mounted(process: str) -> list[str]:
     return [row[4] for row in map(str.split, rows) if row[3].startswith("net:[")]
 
 
-def _is_namespace(path: str) -> bool:
+def is_namespace(path: str) -> bool:
     # An unmounted namespace can leave an ordinary file behind.
     try:
         return os.stat(path).st_dev == os.stat(_CURRENT).st_dev
@@ -112,7 +112,7 @@ def _is_namespace(path: str) -> bool:
 
 def _host_path(host_root: Path) -> str | None:
     path = f"{host_root}/proc/1/ns/net"
-    return path if host_root != Path("/") and _is_namespace(path) else None
+    return path if host_root != Path("/") and is_namespace(path) else None
 
 
 def _setns(descriptor: int, path: str) -> None:

@@ -7,7 +7,7 @@ import ipaddress
 from collections.abc import Collection, Sequence
 
 from dra_driver.host.net import netlink, raw_rtnetlink
-from dra_driver.host.net.addresses import Address
+from dra_driver.host.net.addresses import Address, Ip
 from dra_driver.host.net.raw_rtnetlink import RULE, Message
 
 _TO, _FROM, _IN, _MARK, _SUPPRESS, _TABLE, _OUT = 1, 2, 3, 10, 14, 15, 17
@@ -35,6 +35,14 @@ def leading_to(tables: Collection[int], netdev: str, own: Sequence[Address]) -> 
 def tables_for_all() -> set[tuple[int, int]]:
     """Returns the family and the table of each rule that applies to every packet."""
     return {(rule.head[0], table(rule)) for rule in _lookups() if _takes_all(rule)}
+
+
+def takes(rule: Message, destinations: Sequence[Ip]) -> bool:
+    """Returns whether it applies to packets for one of these, whatever their source."""
+    if _TO not in rule.attributes or rule.attributes.keys() & {_FROM, _OUT, _MARK}:
+        return False
+    subnet = ipaddress.ip_network((rule.attributes[_TO], rule.head[1]), strict=False)
+    return any(address in subnet for address in destinations)
 
 
 def table(rule: Message) -> int:

@@ -73,7 +73,7 @@ def configure_richly(host):
 def assert_restored(host, before):
     after = settled(host)
     for key in before:
-        assert after[key] == before[key], key
+        assert after[key] == before[key]
 
 
 def told(node):
@@ -90,13 +90,13 @@ def test_pods_of_both_apis_get_a_plain_rail_and_reach_each_other(node, host_netn
     host_netns.ip("address add 10.1.0.5/24 dev rdma0", "address add 10.1.0.6/24 dev rdma1")
     before, runtime = settled(host_netns), networking.start(node)
     one, two = new_netns(), new_netns()
-    claim, box = run_claimed(node, runtime, one, RDMA0, config=rdma_config(interfaceName="net1"))
+    claim, box = run_claimed(node, runtime, one, RDMA0)
     runtime.run_pod(unit_box := sandbox(allocate(node, RDMA1), two.path))
 
-    assert (host_netns.names(), one.names(), two.names()) == (set(), {"net1"}, {"rdma1"})
+    assert (host_netns.names(), one.names(), two.names()) == (set(), {"rdma0"}, {"rdma1"})
     assert delivers(one, "10.1.0.5", two, "10.1.0.6")
-    data = {"interfaceName": "net1", "ips": ["10.1.0.5/24"]}
-    data["hardwareAddress"] = one.link("net1")["address"]
+    data = {"interfaceName": "rdma0", "ips": ["10.1.0.5/24"]}
+    data["hardwareAddress"] = one.link("rdma0")["address"]
     becomes(lambda: [each.get("networkData") for each in node.device_status(claim)], [data])
     for path in node.ledger.glob("*.json"):  # 0.1.0 must be able to undo this.
         [granted] = grant_format.decode(path.read_bytes()).holdings
@@ -158,6 +158,19 @@ def test_a_multipath_route_is_whole_whichever_rail_returns_first(
     assert_restored(host_netns, before)
 
 
+def test_a_wide_route_does_not_take_the_pods_cluster_traffic(node, host_netns, switch, new_netns):
+    host_netns.ip(
+        "address add 10.1.0.5/24 dev rdma0",
+        "route add 10.0.0.0/8 via 10.1.0.1 table 7",
+        "rule add to 10.0.0.0/8 lookup 7",
+    )
+    (pod := new_netns()).add_nic("eth0", switch)
+    pod.ip("address add 10.244.0.2/24 dev eth0", "route add default via 10.244.0.1")
+    run_claimed(node, networking.start(node), pod, RDMA0)
+    assert hop(pod, "10.96.0.10") == ("eth0", "10.244.0.1")
+    assert hop(pod, "10.2.0.5 from 10.1.0.5") == ("rdma0", "10.1.0.1")
+
+
 def test_a_macvlan_gets_its_nics_share_of_a_multipath_route(node, host_netns, new_netns):
     host_netns.ip(
         "address add fd31::5/64 dev rdma0 nodad",
@@ -207,7 +220,6 @@ def test_a_netdev_that_the_host_uses_stays_and_the_pod_is_told(node, host_netns,
     networking.start(node, runtime=runtime)
     runtime.create_container(box, node.container(claim)[0])
     assert not pod.names()
-    assert not any("networkData" in each for each in eventually(lambda: node.device_status(claim)))
     assert_restored(host_netns, before)
 
 

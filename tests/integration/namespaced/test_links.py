@@ -115,6 +115,15 @@ def test_configuring_again_changes_nothing(root, pod):
     assert (pod.state("rdma0"), pod.show("rule")) == before
 
 
+def test_an_interface_without_ipv6_has_no_address_at_all(root, pod):
+    link = PodLink(root, pod.path, "tag")
+    link.add("macvlan", "rdma0")
+    link.configure("ib0", MACVLAN, [], [], ipv6=False)
+    assert "UP" in pod.link("ib0")["flags"]
+    assert pod.sysctl("ipv6/conf/ib0/disable_ipv6") == "1"
+    assert pod.show("address show dev ib0")[0]["addr_info"] == []
+
+
 def test_a_name_that_is_taken_gets_a_number(root, pod):
     for n in range(3):
         macvlan(root, pod, "rdma0", f"10.1.0.1{n}/24", tag=f"share{n}")

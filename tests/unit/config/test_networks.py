@@ -114,20 +114,29 @@ def test_a_host_without_room_says_so(addresses, said):
 @pytest.mark.parametrize(
     ("form", "network"),
     [
-        (
-            "10.0.{}.5/24",
-            Network(type="macvlan", subnet="host", range_start="128", range_end="254"),
-        ),
-        ("10.0.{}.0/31", Network(type="move")),
-        ("", None),
+        ("10.0.{}.5/24", "subnet: host, rangeStart: 128, rangeEnd: 254"),
+        ("169.254.{}.5/16", "subnet: host, rangeStart: 32768"),
+        ("10.0.{}.0/31", "A pod takes the NIC with its address"),
+        ("", "subnet: 192.0.2.0/24"),
     ],
 )
 def test_config_init_proposes_a_network_from_the_hosts_addresses(tree, form, network):
     hosts.add_rails(tree, 2, **hosts.ETHERNET)
     netdevs = {f"rail{n}": Netdev(name="r", addresses=(form.format(n),)) for n in (0, 1) if form}
     text = proposal.propose(scan_once(Host(tree.root), native.DEFAULT), netdevs)
-    assert parse(text).groups[0].network == network
-    assert "network: {" in text
+    assert network in text
+    for each in (text, text.replace("# network:", "network:")):
+        group = parse(each).groups[0]
+        assert (group.network, group.auto_network.type) == (None, "macvlan")
+
+
+@pytest.mark.parametrize(
+    ("network", "auto"), [({}, True), ({"type": "auto"}, True), ({"type": "none"}, False)]
+)
+def test_auto_is_the_default_and_needs_no_nri(tree, network, auto):
+    add_rails(tree, 1)
+    [state] = look(tree, {"name": "all"} | ({"network": network} if network else {})).values()
+    assert (bool(state.group.auto_network), state.group.nri_need()) == (auto, "")
 
 
 def test_limits_come_with_a_caution_about_the_kernel(tree):

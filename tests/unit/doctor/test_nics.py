@@ -37,7 +37,8 @@ def add_function(node, vendor, device, driver="", kind=0x020000, address="0000:3
 
 def test_a_good_node_passes_every_check(node):
     add_roce(node, files=ADDRESSED | {f"ports/1/gids/{n}": "::" for n in range(6, 16)})
-    assert "config init" in node.diagnosis("pod-address")["cure"]
+    node.configure({"name": "a", "shares": 2})
+    assert "rangeStart" in node.diagnosis("pod-address")["cure"]
     network = {"type": "ipvlan", "subnet": "10.0.0.0/24"}
     node.configure({"name": "a", "match": {"ifName": "rdma0"}, "network": network}, {"name": "b"})
     found = node.findings()

@@ -18,7 +18,7 @@ def test_a_claim_says_what_it_got_and_follows_its_link(node):
     (entry,) = eventually(lambda: node.device_status(claim))
     assert (entry["driver"], entry["pool"], entry["device"]) == (DRIVER, node.name, IB0)
     assert entry["data"] == {"rdmaDevice": "mlx5_0", "linkLayer": "InfiniBand", "rateGbps": 400}
-    assert entry["networkData"] == {"interfaceName": "ib0"}
+    assert "networkData" not in entry
     assert node.ready(claim) == [("True", "DeviceHealthy")]
 
     node.host.nics["mlx5_0"].set_state("DOWN")
