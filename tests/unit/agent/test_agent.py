@@ -26,7 +26,7 @@ def test_building_an_agent_starts_nothing(rig):
 def test_the_kernels_lock_cannot_be_taken_under_the_ledgers(rig):
     rig.start()
     with rig.parts.ledger.transaction(), pytest.raises(AssertionError, match="before the ledger's"):
-        rig.parts.attachments.attach("claim-1", Sandbox(id="s", pod=Ref()), lambda: True)
+        rig.parts.attachments.attach("claim-1", 0, Sandbox(id="s", pod=Ref()), lambda: True)
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ class WholeAgent(RuleBasedStateMachine):
             def detach(grant_id, real=attachments.detach, **options):
                 real(grant_id, **options)
                 if attacks and attacks.pop():
-                    attachments.attach(grant_id, pod.sandbox, lambda: True)
+                    attachments.attach(grant_id, 0, pod.sandbox, lambda: True)
 
             with mock.patch.object(attachments, "detach", detach):
                 self.claims.unprepare(pod.claim.uid)
