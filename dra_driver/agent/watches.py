@@ -26,6 +26,7 @@ class Node(NamedTuple):
     zeroed: frozenset[str]  # Resources that its status lists with a capacity of 0.
     uid: str = ""
     allocatable: Mapping[str, int] = {}  # Only its extended resources.
+    addresses: frozenset[str] = frozenset()
 
 
 class Pod(NamedTuple):
@@ -70,6 +71,9 @@ class Watches:
     @property
     def rdma_node(self) -> objects.RdmaNode | None:
         return self.rdma_nodes.get(("", self.node_name))
+
+    def node_addresses(self) -> frozenset[str]:
+        return node.addresses if (node := self.node) else frozenset()
 
     def taint_rules(self) -> dict[str, str]:
         """Maps each tainted device, or "" for all of them, to the name of a DeviceTaintRule."""
@@ -119,7 +123,8 @@ def _node(node: objects.Node) -> Node:
     zeroed = frozenset(name for name, amount in amounts.items() if amount == "0")
     allocatable = node.get("status", {}).get("allocatable", {})
     extended = {name: int(fields.quantity(n)) for name, n in allocatable.items() if "/" in name}
-    return Node(metadata.get("labels", {}), zeroed, metadata["uid"], extended)
+    addresses = frozenset(each["address"] for each in node.get("status", {}).get("addresses", ()))
+    return Node(metadata.get("labels", {}), zeroed, metadata["uid"], extended, addresses)
 
 
 def _pod(pod: objects.Pod) -> Pod | None:

@@ -77,10 +77,31 @@ def find(host_root: Path, path: str) -> str | None:
         candidates = [f"{host_root}{path}"]
     else:  # the second serves runtimes that keep their namespaces outside /var/run/netns
         candidates = [path, f"{host_root}/proc/1/root{path}"]
-    return next(filter(_is_namespace, candidates), None)
+    return next(filter(is_namespace, candidates), None)
 
 
-def _is_namespace(path: str) -> bool:
+def others(host_root: Path) -> list[str]:
+    """Returns a path to each namespace but the host's that a process or a mount keeps alive."""
+    proc = str(host_root / "proc")
+    paths = [*_mounted("/proc/self"), *(f"{proc}/1/root{path}" for path in _mounted(f"{proc}/1"))]
+    paths += [f"{proc}/{name}/ns/net" for name in os.listdir(proc) if name.isdecimal()]
+    found: dict[int, str] = {}
+    for path in filter(is_namespace, paths):
+        with suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # It has just ended.
+            found.setdefault(os.stat(path).st_ino, path)
+    found.pop(os.stat(_host_path(host_root) or _CURRENT).st_ino, None)
+    return list(found.values())
+
+
+def _mounted(process: str) -> list[str]:
+    try:
+        rows = Path(process, "mountinfo").read_text(errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+    return [row[4] for row in map(str.split, rows) if row[3].startswith("net:[")]
+
+
+def is_namespace(path: str) -> bool:
     # An unmounted namespace can leave an ordinary file behind.
     try:
         return os.stat(path).st_dev == os.stat(_CURRENT).st_dev
@@ -91,7 +112,7 @@ def _is_namespace(path: str) -> bool:
 
 def _host_path(host_root: Path) -> str | None:
     path = f"{host_root}/proc/1/ns/net"
-    return path if host_root != Path("/") and _is_namespace(path) else None
+    return path if host_root != Path("/") and is_namespace(path) else None
 
 
 def _setns(descriptor: int, path: str) -> None:

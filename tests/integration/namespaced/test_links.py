@@ -115,6 +115,15 @@ def test_configuring_again_changes_nothing(root, pod):
     assert (pod.state("rdma0"), pod.show("rule")) == before
 
 
+def test_an_interface_without_ipv6_has_no_address_at_all(root, pod):
+    link = PodLink(root, pod.path, "tag")
+    link.add("macvlan", "rdma0")
+    link.configure("ib0", MACVLAN, [], [], ipv6=False)
+    assert "UP" in pod.link("ib0")["flags"]
+    assert pod.sysctl("ipv6/conf/ib0/disable_ipv6") == "1"
+    assert pod.show("address show dev ib0")[0]["addr_info"] == []
+
+
 def test_a_name_that_is_taken_gets_a_number(root, pod):
     for n in range(3):
         macvlan(root, pod, "rdma0", f"10.1.0.1{n}/24", tag=f"share{n}")
@@ -152,7 +161,7 @@ def test_a_netdev_that_the_kernel_returned_is_recognised(root, host_netns, pod, 
     before, saved = host_netns.state("rdma0"), moved_links.save(root, "rdma0")
     link = PodLink(root, pod.path, "tag")
     link.move_in("rdma0")
-    link.configure("net1", MOVE, saved.addresses, saved.routes)
+    link.configure("net1", MOVE, saved.addresses, saved.routes, saved)
     # A veth would die with the namespace. This is what the kernel does with hardware.
     pod.ip(f"link set dev net1 {meddling}", f"link set dev net1 netns {host_netns.path} name dev7")
     assert moved_links.restore(root, saved, "tag")
