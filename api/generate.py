@@ -52,7 +52,6 @@ def definition() -> Iterator[tuple[Path, str]]:
 def manifest() -> Iterator[tuple[Path, str]]:
     helm = [str(binaries.find("helm")), "template", "rdma-dra", str(CHART)]
     flags = ["--namespace=kube-system", f"--kube-version={binaries.KUBERNETES_VERSION}"]
-    flags.append("--api-versions=resource.k8s.io/v1")
     rendered = subprocess.check_output([*helm, *flags], text=True)
     header = "# Rendered from deploy/helm/rdma-dra by `make generate`. Do not edit.\n"
     yield ROOT / "deploy/install.yaml", header + rendered

@@ -428,6 +428,11 @@ rules:
     resources: [leases]
     resourceNames: [rdma-dra-controller]
     verbs: [get, update]
+  # This one exists while pods hold claims, and makes `helm uninstall` refuse.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [rdma-dra-claims-held]
+    verbs: [get, delete]
 ---
 # Source: rdma-dra/templates/controller-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -33,6 +33,7 @@ COMMANDS = {
     "doctor": "Check this node, or a pod from the inside, and name the cure",
     "config": "Write a config for this host, check one, or convert a shared-plugin one",
     "forget": "Erase what this node remembers of a NIC that was removed or mended",
+    "cleanup": "After an uninstall, remove the driver's IPAddresses and node labels",
     "demo": "Claim a NIC on this machine, with no cluster, hardware or root",
 }
 _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")

@@ -18,6 +18,7 @@ from dra_driver.controller.reconcilers.failed_devices import FailedDevices
 from dra_driver.controller.reconcilers.outages import Outages
 from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
 from dra_driver.controller.reconcilers.split_jobs import SplitJobs
+from dra_driver.controller.reconcilers.uninstall_guard import UninstallGuard
 from dra_driver.kube.client import Client, retry_forever
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.runtime.logs import LastError
@@ -67,6 +68,7 @@ class Leader:
             self.events,
         )
         self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
+        self._guard = UninstallGuard(client, self.cache, options.namespace or client.namespace)
         self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]
 
     def start(self) -> None:
@@ -81,6 +83,7 @@ class Leader:
         for reconciler in self._reconcilers:
             self._loop(reconciler.queue.name, reconciler.run)
         self._loop("addresses", self._sweeper.run)
+        self._loop("uninstall-guard", self._guard.run)
         # The fabric comes last, since no news of a failed device should wait for it.
         self._loop("rdmanodes", self.cache.rdma_nodes.run)
         if not self._wait_for(self.cache.rdma_nodes.settled):

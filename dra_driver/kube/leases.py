@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
+from typing import Any
 
-from dra_driver.kube.client import LEASES, ApiError, Client, Object
+from dra_driver.kube.client import LEASES, ApiError, Client, Object, Resource
 from dra_driver.kube.objects import Lease, LeaseSpec
 from dra_driver.runtime.logs import LastError
 
@@ -15,6 +16,21 @@ log = logging.getLogger(__name__)
 
 # As parts of the Lease's duration. A leader gives up well before anyone else may take over.
 _ATTEMPT_EVERY, _GIVE_UP_AFTER = 1 / 5, 2 / 3
+_REVIEWS = Resource[dict[str, Any]]("authentication.k8s.io/v1", "selfsubjectreviews")
+
+
+def owned_by_account(client: Client, namespace: str) -> Object:
+    """Returns the metadata that has a Lease deleted along with the caller's ServiceAccount.
+
+    The chart owns that account, and a caller can learn its UID with no permission. The result is
+    empty for any other user, and for another namespace's account, which cannot be an owner.
+    """
+    user = client.create(_REVIEWS, {"metadata": {}})["status"]["userInfo"]
+    prefix, _, name = user.get("username", "").rpartition(":")
+    if prefix != f"system:serviceaccount:{namespace}" or not user.get("uid"):
+        return {}
+    owner = {"apiVersion": "v1", "kind": "ServiceAccount", "name": name, "uid": user["uid"]}
+    return {"ownerReferences": [owner]}
 
 
 class Elector:
@@ -32,6 +48,7 @@ class Elector:
         self._seconds = seconds
         self._seen: Lease | None = None
         self._seen_at = 0.0
+        self._owner: Object | None = None
 
     def run(self, stop: threading.Event, lead: Callable[[threading.Event], None]) -> None:
         """Calls `lead(ended)` at the start of each term. It must return, and obey `ended`."""
@@ -93,10 +110,12 @@ class Elector:
                 log.warning("cannot release the Lease, so it has to expire: %s", error)
 
     def _write(self, spec: Object) -> None:
-        if self._seen:  # its resourceVersion makes all but one of several rivals fail
-            self._observe(self._client.replace(LEASES, {**self._seen, "spec": spec}))
-        else:
-            self._observe(self._client.create(LEASES, {"metadata": self._metadata, "spec": spec}))
+        if self._owner is None:
+            self._owner = owned_by_account(self._client, self._metadata["namespace"])
+        metadata = {**(self._seen["metadata"] if self._seen else self._metadata), **self._owner}
+        # The resourceVersion of a Lease that we have seen makes all but one of several rivals fail.
+        write = self._client.replace if self._seen else self._client.create
+        self._observe(write(LEASES, {"metadata": metadata, "spec": spec}))
 
     def _observe(self, lease: Lease | None) -> None:
         holder, spec = self._holder(), self._spec()

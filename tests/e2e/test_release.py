@@ -34,7 +34,7 @@ def assert_traffic_flows(lab):
 def test_an_upgrade_and_a_rollback_lose_nothing(lab):
     one, two = lab.nodes
     system = lab.in_namespace(NAMESPACE)
-    driver.helm(lab, "uninstall", "--ignore-not-found")
+    driver.helm(lab, "uninstall", "--ignore-not-found", "--no-hooks")  # A hook's pod is slow here.
     lab.wait_for(lambda: not system.get("pods")["items"], "any earlier agents to go")
     chart = images.release().directory.with_name("source") / "deploy/helm/rdma-dra"
     driver.install(lab, chart, images.RELEASE, config=CONFIG)

@@ -25,8 +25,9 @@ class Controller(Service):
         return self
 
     def writes(self):
-        """All but the renewals of its Lease."""
-        return [request for request in self.proxy.writes() if "/leases" not in request.path]
+        """All but those for its Leases."""
+        own = "/leases", "/selfsubjectreviews"
+        return [each for each in self.proxy.writes() if not any(p in each.path for p in own)]
 
 
 def told(cluster, subject, kind="Pod"):

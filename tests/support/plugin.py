@@ -14,6 +14,8 @@ class Plugin:
         self._home = home
         self._env = {"PATH": str(Path(sys.executable).parent), "KUBECONFIG": str(kubeconfig)}
         self._env["HOME"] = str(home)
+        # The installed script would otherwise import the checkout that it was installed from.
+        self._env["PYTHONPATH"] = str(Path(__file__).resolve().parents[2])
 
     def __call__(self, *arguments, exits=0):
         return self.kubectl("rdma", *arguments, exits=exits)

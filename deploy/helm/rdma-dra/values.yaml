@@ -8,8 +8,8 @@ imagePullSecrets: []
 # Which APIs the nodes serve: both, dra or device-plugin.
 mode: both
 
-# Renders the classes, controller and policies even if Helm does not know resource.k8s.io/v1, as an
-# older `helm template` does not.
+# Renders the classes, controller and policies even for a cluster that does not list
+# resource.k8s.io/v1. `helm template`, which asks no cluster, always renders them.
 assumeDRA: false
 
 # The kubelet's --root-dir.

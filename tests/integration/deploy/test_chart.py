@@ -62,14 +62,17 @@ def test_a_bare_off_and_the_values_of_an_earlier_chart_give_a_probe_mode(probes,
     assert {"name": "RDMA_DRA_PROBES", "value": mode} in pod["containers"][0]["env"]
 
 
-def test_assume_dra_gives_all_that_a_helm_which_knows_the_api_gives(tmp_path, monkeypatch):
-    expected = chart.render()
+def test_only_a_cluster_that_lacks_dra_makes_helm_leave_anything_out(tmp_path, monkeypatch):
+    online = "--api-versions=apps/v1/Deployment"
+    expected, installed = chart.render(), chart.render({}, online)
+    assert "helm.sh/hook" not in str(expected)
     # This Helm cannot forget an API, so a copy of the chart asks for ones that it never knew.
     monkeypatch.setattr(chart, "CHART", shutil.copytree(chart.CHART, tmp_path / "chart"))
     for path in chart.CHART.glob("templates/*"):
-        path.write_text(path.read_text().replace('APIVersions.Has "', 'APIVersions.Has "no.'))
-    assert "DeviceClass" not in {each["kind"] for each in chart.render()}
-    assert chart.render({"assumeDRA": True}) == expected
+        path.write_text(re.sub(r'(?<=APIVersions.Has ")(?!apps/)', "no.", path.read_text()))
+    assert chart.render() == expected
+    assert "DeviceClass" not in {each["kind"] for each in chart.render({}, online)}
+    assert chart.render({"assumeDRA": True}, online) == installed
 
 
 def test_on_openshift_the_agent_may_be_privileged_and_the_controller_names_no_user():

@@ -18,9 +18,22 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
+{{/*
+Not empty if Helm has asked a cluster for its APIs. `helm template` knows versions, and no kinds.
+Its output gets no delete hooks, which `kubectl apply` would run at once.
+*/}}
+{{- define "rdma-dra.seesCluster" -}}
+{{- if .Capabilities.APIVersions.Has "apps/v1/Deployment" }}true{{ end -}}
+{{- end -}}
+
+{{/* Not empty unless the cluster is known to lack DRA. */}}
+{{- define "rdma-dra.hasDRA" -}}
+{{- if or .Values.assumeDRA (not (include "rdma-dra.seesCluster" .)) (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}true{{ end -}}
+{{- end -}}
+
 {{/* Not empty where claims are served. On an older cluster the device plugin runs alone. */}}
 {{- define "rdma-dra.servesClaims" -}}
-{{- if and (ne .Values.mode "device-plugin") (or .Values.assumeDRA (.Capabilities.APIVersions.Has "resource.k8s.io/v1")) }}true{{ end -}}
+{{- if and (ne .Values.mode "device-plugin") (include "rdma-dra.hasDRA" .) }}true{{ end -}}
 {{- end -}}
 
 {{/* Scheduling settings, given a workload's values. */}}

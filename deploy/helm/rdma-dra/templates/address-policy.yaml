@@ -1,4 +1,4 @@
-{{- $served := or .Values.assumeDRA (.Capabilities.APIVersions.Has "networking.k8s.io/v1/IPAddress") (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}
+{{- $served := or (include "rdma-dra.hasDRA" .) (.Capabilities.APIVersions.Has "networking.k8s.io/v1/IPAddress") }}
 {{- if and .Values.admissionPolicy.create $served }}
 {{- $name := printf "%s-addresses" (include "rdma-dra.name" .) }}
 {{- $accounts := printf "system:serviceaccount:%s:%s" .Release.Namespace (include "rdma-dra.name" .) }}

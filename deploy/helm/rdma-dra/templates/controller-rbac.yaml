@@ -71,6 +71,11 @@ rules:
     resources: [leases]
     resourceNames: [rdma-dra-controller]
     verbs: [get, update]
+  # This one exists while pods hold claims, and makes `helm uninstall` refuse.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [rdma-dra-claims-held]
+    verbs: [get, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
