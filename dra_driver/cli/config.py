@@ -32,7 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="print a config for this host, lint FILE, or print the native config for a "
         "shared-plugin FILE",
     )
-    text = "a config, or a ConfigMap or NicClusterPolicy with one; - for standard input"
+    text = (
+        "a config, or Helm values, a ConfigMap or a NicClusterPolicy with one; - for standard input"
+    )
     parser.add_argument("file", metavar="FILE", nargs="?", help=text)
     flags.add_host_root(parser)
     flags.add_switch(parser, "--helm", help="with init, print it as values for the chart")

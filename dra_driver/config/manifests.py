@@ -1,9 +1,10 @@
-"""Finds a config inside the Kubernetes objects that people keep it in."""
+"""Finds a config inside the Kubernetes objects and the Helm values that people keep it in."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dra_driver.config import document
+from dra_driver.config.parameters import API_VERSION
 
 _POLICIES = ("NicClusterPolicy", "NicNodePolicy")
 _USUAL_KEYS = ("config.json", "config.yaml")
@@ -13,7 +14,7 @@ def unwrap(documents: Sequence[Any], source: str) -> tuple[Any, str]:
     """Returns the one config among a file's documents, and the name of the place where it was."""
     objects = [item for each in documents for item in _items(each)]
     if not any(_kind(each) in ("ConfigMap", *_POLICIES) for each in objects):
-        return document.only(documents, source), source
+        return _from_values(document.only(documents, source), source)
     found = [place for each in objects for place in _embedded(each)]
     if len(found) > 1:  # Other ConfigMaps and other keys often travel with the one that we want.
         found = [
@@ -23,6 +24,17 @@ def unwrap(documents: Sequence[Any], source: str) -> tuple[Any, str]:
         raise document.ConfigError(source, [_why_not_one(objects, [where for where, _ in found])])
     inside = f"{source}, in {found[0][0]}"
     return document.parse(found[0][1].encode(errors="replace"), inside), inside
+
+
+def _from_values(tree: Any, source: str) -> tuple[Any, str]:
+    """Returns the `config` of the chart's values as the chart completes it, or else the tree."""
+    config = _below(tree, "config")
+    if not isinstance(config, document.Fields) or tree.keys() & {"kind", "groups", "configList"}:
+        return tree, source
+    head = {"apiVersion": API_VERSION, "kind": "NodeConfig"}
+    whole = document.Fields(list((head | config).items()))
+    whole.repeated = config.repeated
+    return whole, f"{source}, in config"
 
 
 def _items(tree: Any) -> list[Any]:

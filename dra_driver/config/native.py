@@ -80,7 +80,8 @@ class _Pattern(Type):
 
 def _pattern(name: str, unknown: Value) -> Type:
     if name in ("vendorID", "deviceID"):
-        return Text("four hex digits such as 15b3, or a glob", clean=pci_id)
+        pattern = rf"(?:0[xX])?[0-9a-fA-F]{{0,4}}|.*{_GLOB.pattern}.*"
+        return Text("four hex digits such as 15b3, or a glob", pattern, pci_id)
     if name == "linkLayer":
         return _Pattern(Choice(("InfiniBand", "Ethernet", "Unknown")))
     if name == "role":
@@ -93,7 +94,8 @@ def _pattern(name: str, unknown: Value) -> Type:
         return _Pattern(Boolean())
     if isinstance(unknown, int):
         return _Pattern(Number(0, 2**31))
-    return Text("text with no control characters, and no spaces around it", clean=_visible)
+    wanted = "text with no control characters, and no spaces around it"
+    return Text(wanted, r"(?:\S(?:.*\S)?)?", _visible)
 
 
 def _visible(text: str) -> str:
@@ -151,7 +153,7 @@ class _OwnAttributes(Type):
         return {
             "type": "object",
             "maxProperties": _MAX_OWN_ATTRIBUTES,
-            "propertyNames": self._NAME.json_schema(),
+            "propertyNames": self._NAME.json_schema() | {"not": {"enum": sorted(_RESERVED)}},
             "additionalProperties": value,
         }
 

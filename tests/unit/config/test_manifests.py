@@ -100,5 +100,8 @@ def test_init_writes_a_config_whose_resources_have_exactly_the_compute_nics(name
         ]
         assert not state.offered or (state.group.name == "frontend") == (state.role == "frontend")
     assert main(["config", "init", "--helm", f"--host-root={tree.root}"]) == 0
-    values = yaml.safe_load(capsys.readouterr().out)
+    (tmp_path / "values.yaml").write_text(capsys.readouterr().out)
+    assert main(["config", "check", str(tmp_path / "values.yaml")]) == 0
+    assert loader.load(tmp_path / "values.yaml") == config
+    values = yaml.safe_load((tmp_path / "values.yaml").read_text())
     assert values == {"config": {"groups": yaml.safe_load(text)["groups"]}}

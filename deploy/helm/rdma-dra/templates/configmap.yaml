@@ -1,4 +1,5 @@
 {{- if not .Values.existingConfigMap.name }}
+{{- include "rdma-dra.checkConfig" .Values.config }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
