@@ -182,6 +182,33 @@ spec:
             description: The agent's report
             type: object
             properties:
+              agent:
+                description: What `kubectl rdma` needs besides the fabric
+                type: object
+                properties:
+                  config:
+                    description: The config in force
+                    type: object
+                    properties:
+                      digest:
+                        description: The start of its SHA-256. Empty for the built-in
+                          default
+                        type: string
+                        maxLength: 64
+                      source:
+                        description: NAMESPACE/NAME/KEY of the ConfigMap that the
+                          agent follows
+                        type: string
+                        maxLength: 571
+                      problem:
+                        description: Why the agent refused a later config
+                        type: string
+                        maxLength: 1024
+                  devices:
+                    description: On a node that offers nothing to claims, its devices,
+                      as JSON in the format of the slice annotation rdma.dra.internal/withheld
+                    type: string
+                    maxLength: 262144
               version:
                 description: The format of this part. A reader ignores one that it
                   does not know
@@ -347,7 +374,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [devicetaintrules]
     verbs: [list, watch]
-  # To report its neighbours and its probes.
+  # To report its config, its neighbours and its probes.
   - apiGroups: [rdma.dra.internal]
     resources: [rdmanodes]
     verbs: [create]
@@ -434,6 +461,23 @@ rules:
     resourceNames: [rdma-dra-claims-held]
     verbs: [get, delete]
 ---
+# Source: rdma-dra/templates/node-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: rdma-dra-node
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  # To apply an edit of its config without waiting for the kubelet to update the volume.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: ["rdma-dra"]
+    verbs: [list, watch]
+---
 # Source: rdma-dra/templates/controller-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -447,6 +491,20 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rdma-dra-controller}
 subjects:
   - {kind: ServiceAccount, name: rdma-dra-controller, namespace: kube-system}
+---
+# Source: rdma-dra/templates/node-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: rdma-dra-node
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.2.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: rdma-dra-node}
+subjects:
+  - {kind: ServiceAccount, name: rdma-dra-node, namespace: kube-system}
 ---
 # Source: rdma-dra/templates/daemonset.yaml
 apiVersion: apps/v1
@@ -496,6 +554,7 @@ spec:
             - {name: RDMA_DRA_MODE, value: "both"}
             - {name: RDMA_DRA_HOST_ROOT, value: /host}
             - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
+            - {name: RDMA_DRA_CONFIG_MAP, value: "kube-system/rdma-dra"}
             - {name: RDMA_DRA_KUBELET_DIR, value: "/var/lib/kubelet"}
             - {name: RDMA_DRA_NRI_SOCKET, value: "/var/run/nri/nri.sock"}
             - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "true"}

@@ -31,6 +31,8 @@ def start_monitoring(parts: Parts, runner: Runner) -> None:
     runner.start(Reconciler("monitor", parts.monitor.reconcile, 1, triggers, debounce=0.1))
     runner.spawn("uevents", partial(uevents.follow, root, scanner.rescan_soon, runner.stopping))
     runner.spawn("link-events", partial(link_events.listen, root, scanner.poll_soon))
+    if watch := parts.config_file.watch:
+        runner.spawn("config-map-watch", partial(watch.informer.run, runner.stopping))
     runner.start(Reconciler("config", parts.config_file.reload, 1))
     runner.start(Reconciler("state-files", files.sync, 2, [each.changed for each in files.all]))
     # Neither a disk that fails nor the other agent's writes send a signal.

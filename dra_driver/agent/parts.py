@@ -14,6 +14,7 @@ from dra_driver.agent.fabric.reconciler import FabricReconciler
 from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.ledger.store import LedgerStore
 from dra_driver.agent.monitor.config_file import ConfigFile
+from dra_driver.agent.monitor.config_map import ConfigMapWatch
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.sources import Sources
 from dra_driver.agent.network.attachments import Attachments
@@ -33,6 +34,7 @@ from dra_driver.agent.plugins.nri.containers import Containers
 from dra_driver.agent.plugins.nri.tuning import Tuning
 from dra_driver.agent.publish.claim_status import ClaimStatus
 from dra_driver.agent.publish.events import NodeEvents
+from dra_driver.agent.publish.report import Reporter
 from dra_driver.agent.publish.slice_publisher import SlicePublisher
 from dra_driver.agent.state_files import StateFiles
 from dra_driver.agent.watches import Watches
@@ -64,6 +66,7 @@ class Options:
     http_address: tuple[str, int] | None
     use_cdi: bool  # for shared-plugin pools
     probes: str = REPORT
+    config_map: str | None = None  # NAMESPACE/NAME
 
 
 @dataclass(frozen=True)
@@ -89,19 +92,22 @@ class Parts:
         self.config_file = ConfigFile(options.config, allow_pools=options.mode != "dra")
         self.client = connect(options, has_pools=bool(self.config_file.config.pools))
         self.watches = Watches(self.client, options.node_name) if self.client else None
+        if self.client and options.config and options.config_map:
+            key = options.config.name
+            self.config_file.watch = ConfigMapWatch(self.client, options.config_map, key)
         self.host, self.kubelet = Host(options.host_root), Kubelet(options.kubelet_dir)
         self.interfaces = Interfaces(options.host_root)
         self.ledger = LedgerStore(self.kubelet.plugin_directory, clock)
         self.files = StateFiles(self.kubelet.plugin_directory)
         self.active = ActiveLock(self.kubelet.plugin_directory)
         self.nri = NriStatus(clock)
-        # The device-plugin mode has no RBAC for claims, slices or the RdmaNode's status.
+        # The device-plugin mode has no RBAC for claims or slices.
         dra_client = None if options.mode == "device-plugin" else self.client
         self._build_core(dra_client)
         self._build_network()
         self.dra = dra_client and self._build_dra(dra_client)
         self.device_plugin = self._build_device_plugin() if options.mode != "dra" else None
-        self.fabric = self._build_fabric(dra_client, self.watches)
+        self.fabric = self._build_fabric(self.client, self.watches)
         name, client = options.node_name, self.client
         self.recorder = Recorder(client, "rdma-dra", name) if client else None
         self.events = NodeEvents(
@@ -120,7 +126,7 @@ class Parts:
             watches=self.watches,
             is_netns_exclusive=lambda: self.interfaces.exclusive,
             # With no fabric loop, nothing would ever clear a finding that an earlier agent saved.
-            probes=options.probes if dra_client else OFF,
+            probes=options.probes if self.client else OFF,
             boot=boot,
         )
         self.monitor = Monitor(self.host, self.sources, clock)
@@ -171,7 +177,15 @@ class Parts:
         if not (client and watches):
             return None
         root, mode = self.options.host_root, self.options.probes
-        return FabricReconciler(client, root, mode, watches, self.sources, self.monitor, self.clock)
+        reporter = Reporter(
+            self.config_file,
+            self.ledger,
+            watches,
+            lambda: bool(self.dra and self.dra.slices.served),
+        )
+        return FabricReconciler(
+            client, root, mode, watches, self.sources, self.monitor, self.clock, reporter.report
+        )
 
     def _build_device_plugin(self) -> DevicePlugin:
         backend = Backend(

@@ -14,6 +14,14 @@ def held(device: Object) -> int:
     return sum(each.get("shares", 1) for each in device["holders"] if not each.get("adminAccess"))
 
 
+def waiting(device: Object) -> int:
+    """Returns how many claims cannot start, because extended resources have the room."""
+    units = sum("resourceName" in each for each in device["holders"])
+    if not (units and device["shares"]):
+        return 0
+    return max(0, held(device) - max(units, int(device["shares"])))
+
+
 def label(device: Object) -> str:
     others = ", ".join(filter(None, (device["rdmaDevice"], device["ifName"])))
     return f"{device['name']} ({others})" if others else str(device["name"])

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 
 from dra_driver.cli import cluster, flags
 from dra_driver.cli.main import CLUSTER_COMMANDS, PLUGIN, load, split_command
-from dra_driver.controller.cache import nodes
-from dra_driver.controller.cache.informers import OUR_SLICES
+from dra_driver.controller.reader import Reader
 from dra_driver.kube import credentials
-from dra_driver.kube.client import NODES, PODS, SLICES, Resource
+from dra_driver.kube.client import NODES, PODS, Resource
 from dra_driver.kube.objects import Stored
 from dra_driver.model import Error
 from dra_driver.runtime.logs import printable
@@ -63,8 +62,7 @@ def _names(kind: str, options: argparse.Namespace) -> Iterable[str]:
         return ()
     with cluster.connect(options, "") as client:
         if kind == "device":
-            items = client.list(SLICES, fieldSelector=f"{OUR_SLICES},spec.nodeName={options.node}")
-            nics = nodes.nics_of(map(nodes.read_slice, items)).values()
+            nics = Reader(client, options.node).nics().values()
             return [name for nic in nics for name in (nic.name, nic.rdma_device, nic.netdev)]
         found: Iterable[Stored]
         if kind == "pod":

@@ -18,6 +18,7 @@ NEEDS = (
     "create and patch rdmanodes.rdma.dra.internal"
 )
 _AGENT_SECONDS = 10.0
+_SECONDS = flags.whole_number(1, 30 * 86400, "seconds")
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.1, 2.0
 
 
@@ -25,6 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     targets.configure(parser)
     flags.add(parser, "--reason", type=_reason, metavar="TEXT", help="why, for `status` to show")
     flags.add_switch(parser, "--wait", help="return only when the NIC has no holder left")
+    text = "how long to wait: by default 10 s for the agent, and with --wait for ever for holders"
+    flags.add(parser, "--timeout", type=_SECONDS, metavar="SECONDS", help=text)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,14 +38,16 @@ def run(options: argparse.Namespace) -> int:
         # Running it again, as with --wait, must not erase who cordoned the NIC and why.
         if not earlier or options.reason not in (None, earlier.get("reason")):
             _write(client, options.node, name, options.reason or "")
-        node = _await(client, options.node, name, _AGENT_SECONDS, free=False)
+        deadline = time.monotonic() + (options.timeout or math.inf)
+        patience = _AGENT_SECONDS if options.wait else options.timeout or _AGENT_SECONDS
+        node = _await(client, options.node, name, time.monotonic() + patience, free=False)
         if options.output != "json":
             lines = [f"  held by {cells.holder(each)}" for each in _holders(node, name)]
             news = f"{label} is {'already ' * bool(earlier)}cordoned{'' if lines else ', and free'}"
             print(*map(terminal.paint, [news, *lines]), sep="\n", flush=True)
         if options.wait and not _is_free(node, name):
             print("Waiting for its holders to end. Ctrl-C leaves it cordoned.", file=sys.stderr)
-            node = _await(client, options.node, name, math.inf, free=True)
+            node = _await(client, options.node, name, deadline, free=True)
             if options.output != "json":
                 print(terminal.paint(f"{label} is free"))
     if options.output == "json":
@@ -61,9 +66,9 @@ def _write(client: Client, node: str, name: str, reason: str) -> None:
         raise Error(f"the cluster lacks Node {node} or the RdmaNode CRD: {cure}") from error
 
 
-def _await(client: Client, only: str, name: str, seconds: float, *, free: bool) -> Object:
+def _await(client: Client, only: str, name: str, deadline: float, *, free: bool) -> Object:
     """Returns the node once its agent withholds the NIC, since until then a pod can get it."""
-    deadline, pause = time.monotonic() + seconds, _FIRST_POLL_SECONDS
+    pause = _FIRST_POLL_SECONDS
     while True:
         node = cluster.node(client, only)
         if name not in node["cordons"]:
@@ -71,6 +76,10 @@ def _await(client: Client, only: str, name: str, seconds: float, *, free: bool) 
         applied = all(each["reason"] == Reason.CORDONED for each in targets.covered(node, name))
         if applied and node["healthy"] and (not free or _is_free(node, name)):
             return node
+        if time.monotonic() > deadline and applied and node["healthy"]:
+            holders = ", ".join(map(cells.holder, _holders(node, name)))
+            cure = "wait again, or delete those pods"
+            raise Error(f"{name} is cordoned, but still held by {holders}: {cure}")
         if time.monotonic() > deadline or not (node["healthy"] or free):
             cause = node["message"] or "check that its pod is ready, and as new as this command"
             raise Error(

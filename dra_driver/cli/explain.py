@@ -9,13 +9,16 @@ from dra_driver.cli import cells, cluster, terminal
 from dra_driver.cli.terminal import Cell
 from dra_driver.config.schema import did_you_mean
 from dra_driver.controller import diagnosis
+from dra_driver.kube import fields
 from dra_driver.kube.client import PODS, Client, Object
+from dra_driver.kube.objects import Pod
 from dra_driver.model import UsageError
 
 _NEEDS = (
     "explain needs to get pods and resourceclaims, and to list nodes, deviceclasses, "
     "resourceslices and resourceclaims"
 )
+_JOB, _JOB_LABEL = ("job", "jobs", "job.batch"), "batch.kubernetes.io/job-name"
 _WATCH_SECONDS = 5.0
 _VERDICTS = {False: "cannot be placed", True: "can be placed", None: "waits"}
 _COLUMNS = {"DEVICE": "name", "RDMA": "rdmaDevice", "GBPS": "rateGbps", "LEAF": "leafSwitch"}
@@ -23,7 +26,7 @@ _WIDE_COLUMNS = {"NETDEV": "ifName", "GROUP": "group", "ROLE": "role", "RAIL": "
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("pod", metavar="POD", help="its name, or NAMESPACE/NAME")
+    parser.add_argument("pod", metavar="POD", help="its name, NAMESPACE/NAME or job/NAME")
     cluster.configure(parser, ("table", "wide", "json"))
     cluster.add_watch(parser)
 
@@ -41,6 +44,10 @@ def _screens(client: Client, options: argparse.Namespace) -> Iterator[str]:
     prefix, _, name = options.pod.rpartition("/")
     given = "" if prefix in ("pod", "pods") else prefix  # `kubectl get -o name` writes pod/NAME.
     namespace = given or options.namespace or client.namespace
+    # A namespace can be called job too, and a pod of that name in it comes first.
+    if name and prefix in _JOB and not client.find(PODS, name, prefix):
+        namespace = options.namespace or client.namespace
+        name = _pod_of_job(client, namespace, name)
     while pod := name and client.find(PODS, name, namespace):
         report = diagnosis.diagnose(client, pod)
         is_json = options.output == "json"
@@ -48,6 +55,21 @@ def _screens(client: Client, options: argparse.Namespace) -> Iterator[str]:
         time.sleep(_WATCH_SECONDS)
     hint = did_you_mean(name, (item["metadata"]["name"] for item in client.list(PODS, namespace)))
     raise UsageError(f"namespace {namespace} has no pod {name}{hint or ': check the name and -n'}")
+
+
+def _pod_of_job(client: Client, namespace: str, job: str) -> str:
+    """Returns the name of the pod that is furthest from running, since that one holds a Job up."""
+
+    def progress(pod: Pod) -> tuple[bool, bool, bool]:
+        started = pod.get("status", {}).get("phase") != "Pending"
+        return fields.finished(pod), "nodeName" in pod["spec"], started
+
+    pods = client.list(PODS, namespace, labelSelector=_JOB_LABEL)
+    own = [p for p in pods if p["metadata"].get("labels", {})[_JOB_LABEL] == job]
+    if not own:
+        cure = f"check the name and -n, or see `kubectl describe job {job}`"
+        raise UsageError(f"namespace {namespace} has no pod of a Job {job}: {cure}")
+    return min(own, key=progress)["metadata"]["name"]
 
 
 def _text(report: Object, wide: bool) -> str:

@@ -1,6 +1,7 @@
 """`rdma-dra node`."""
 
 import argparse
+import re
 
 from dra_driver.agent.main import Agent
 from dra_driver.agent.parts import Options
@@ -15,6 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_runtime(parser)
     flags.add_kubeconfig(parser)
     flags.add_http(parser)
+    text = "the ConfigMap that --config is mounted from, to apply an edit at once"
+    flags.add(parser, "--config-map", type=_namespaced, metavar="NAMESPACE/NAME", help=text)
     text = "give a shared-plugin pool's devices through CDI"
     flags.add_switch(parser, "--use-cdi", "-use-cdi", help=text)
     text = "lift the memlock limit of containers that hold a device, through NRI"
@@ -28,3 +31,9 @@ def run(options: argparse.Namespace) -> int:
     runner.stop_on_signals()
     Agent(flags.collect(options, Options), runner).run()
     return 0
+
+
+def _namespaced(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9-]+/[a-z0-9.-]+", text):
+        raise ValueError("is not NAMESPACE/NAME, such as kube-system/rdma-dra")
+    return text

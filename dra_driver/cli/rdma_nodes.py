@@ -9,7 +9,7 @@ from dra_driver.model import Error
 
 NONE_YET = (
     "No node has reported its NICs. Check that the agents' pods are ready, and as new as this "
-    "command. With --mode device-plugin they report none."
+    "command."
 )
 
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 
 from dra_driver import phrases
 from dra_driver.cli import cells, cluster, flags, summary, terminal
@@ -15,8 +15,12 @@ from dra_driver.model import Reason
 
 _NEEDS = "status needs to list nodes, resourceslices and resourceclaims"
 _NO_NODES = (
-    "No node publishes RDMA devices. Check that the rdma-dra agent's pods are ready. With "
-    "--mode device-plugin or a shared-plugin config they publish none: use `kubectl describe node`."
+    "No node publishes RDMA devices. Check that the rdma-dra agent's pods are ready, and that you "
+    "may list rdmanodes.rdma.dra.internal."
+)
+_CONTENDED = (
+    "the scheduler gave it to a claim while an extended resource had it: `kubectl rdma explain` "
+    "the claim's pod"
 )
 _COLUMNS = {
     "DEVICE": "name",
@@ -29,6 +33,7 @@ _COLUMNS = {
 _WIDE_COLUMNS = {"ROLE": "role", "RAIL": "rail", "LEAF": "leafSwitch"}
 _MOST_ROWS = 200  # With more devices, a terminal gets the summary.
 _MOST_NOTES = 10  # The summary has no more.
+_NAMED_NODES = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +70,7 @@ def _screen(nodes: list[Object], options: argparse.Namespace) -> str:
             notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES} more: use --node or -o wide"]
     else:
         table = _table(shown, _COLUMNS | _WIDE_COLUMNS if options.output == "wide" else _COLUMNS)
-    return "\n\n".join(filter(None, [table, "\n".join(notes), _totals(nodes)]))
+    return "\n\n".join(filter(None, [table, "\n".join(notes), _configs(nodes), _totals(nodes)]))
 
 
 def _held_in(nodes: list[Object], namespace: str) -> list[Object]:
@@ -78,7 +83,10 @@ def _held_in(nodes: list[Object], namespace: str) -> list[Object]:
 
 
 def _unhealthy(nodes: list[Object]) -> list[Object]:
-    kept = (n | {"devices": list(filter(cells.has_failed, n["devices"]))} for n in nodes)
+    def in_trouble(device: Object) -> bool:
+        return cells.has_failed(device) or bool(cells.waiting(device))
+
+    kept = (n | {"devices": list(filter(in_trouble, n["devices"]))} for n in nodes)
     return [node for node in kept if node["devices"] or not node["healthy"]]
 
 
@@ -87,7 +95,9 @@ def _table(nodes: list[Object], columns: dict[str, str]) -> str:
     for node in nodes:
         for device in node["devices"]:
             facts = [str(device[key] or "") for key in columns.values()]
-            held = f"{cells.held(device)}/{device['shares'] or '?'}"
+            waiting = cells.waiting(device)
+            held = f"{cells.held(device) - waiting}/{device['shares'] or '?'}"
+            held += f", {waiting} waiting" if waiting else ""
             holders = supply.name_holders(map(cells.holder, device["holders"]))
             rows.append([node["name"], *facts, cells.health(device), held, holders])
     return terminal.table(("NODE", *columns, "HEALTH", "HELD", "BY"), rows) if rows else ""
@@ -96,6 +106,8 @@ def _table(nodes: list[Object], columns: dict[str, str]) -> str:
 def _notes(node: Object) -> list[str]:
     name, devices = node["name"], node["devices"] if node["healthy"] else []
     told = {d["name"]: d["message"] for d in devices if d["reason"] not in ("", Reason.SPARE)}
+    for each in filter(cells.waiting, devices):
+        told.setdefault(each["name"], _CONTENDED)
     # The agent's own message has the same facts, but it may be away or not list this NIC.
     for device, cordon in node["cordons"].items():
         who, why = cordon.get("by", "someone"), cordon.get("reason") or "no reason was given"
@@ -104,6 +116,26 @@ def _notes(node: Object) -> list[str]:
     if not node["healthy"]:
         return [node["message"], *lines]
     return lines if devices else [f"{name} offers no device: run `rdma-dra devices` there", *lines]
+
+
+def _configs(nodes: list[Object]) -> str:
+    """Says where the ConfigMap's present content is in force, and why any agent refused it."""
+    by_source, refusals = defaultdict(list), defaultdict(list)
+    for node in (node for node in nodes if node["config"]):
+        if node["config"]["current"] is not None:
+            by_source[node["config"]["source"].rpartition("/")[0]].append(node)
+        if node["config"]["problem"]:
+            refusals[node["config"]["problem"]].append(node["name"])
+    lines = []
+    for source, members in by_source.items():
+        behind = [node["name"] for node in members if not node["config"]["current"]]
+        share = f"{len(members) - len(behind)} of {phrases.count(len(members), 'node')}"
+        rest = f", and not on {phrases.name_some(behind, _NAMED_NODES)}" if behind else ""
+        lines.append(f"The config in ConfigMap {source} is in force on {share}{rest}")
+    for problem, names in list(refusals.items())[:_MOST_NOTES]:
+        where = phrases.name_some(names, _NAMED_NODES)
+        lines.append(f"The last good config stays on {where}, as the new one is bad: {problem}")
+    return "\n".join(map(terminal.paint, lines))
 
 
 def _totals(nodes: list[Object]) -> str:

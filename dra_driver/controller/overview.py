@@ -1,5 +1,6 @@
 """The cluster's devices, their health and their holders, as `rdma-dra status` shows them."""
 
+import functools
 import math
 import threading
 import time
@@ -13,9 +14,8 @@ from dra_driver.controller.cache.nodes import Nic
 from dra_driver.controller.cache.placement import Taint
 from dra_driver.controller.explain.budget import Budget
 from dra_driver.controller.explain.view import View
-from dra_driver.controller.reader import Cordons, Reader
+from dra_driver.controller.reader import Reader, Report
 from dra_driver.kube.client import Client, Object
-from dra_driver.kube.objects import Cordon
 from dra_driver.model import DRIVER, Condition, Conditions, Reason, device_of
 
 TAINTED = "Tainted"
@@ -35,9 +35,8 @@ class _Marks(NamedTuple):
 
 
 def fetch(client: Client, only: str | None = None) -> list[Object]:
-    """Returns each node that publishes a slice or has a claim allocated. It needs no controller."""
-    reader = Reader(client, only)
-    return describe(reader.view(), reader.cordons(), only)
+    """Returns each node that publishes devices or has a claim allocated. It needs no controller."""
+    return _look(Reader(client, only), only)
 
 
 def follow(client: Client, only: str | None = None) -> Iterator[list[Object]]:
@@ -46,23 +45,33 @@ def follow(client: Client, only: str | None = None) -> Iterator[list[Object]]:
     reader.watch(changed.set)
     while True:
         changed.clear()
-        yield describe(reader.view(), reader.cordons(), only)
+        yield _look(reader, only)
         changed.wait()
         time.sleep(_SETTLE_SECONDS)
 
 
-def describe(view: View, cordons: Cordons, only: str | None = None) -> list[Object]:
+def _look(reader: Reader, only: str | None) -> list[Object]:
+    reports = reader.reports()
+    found = describe(reader.view(reports), reports, only)
+    latest = functools.cache(reader.config_digest)
+    for config in filter(None, (node["config"] for node in found)):
+        if digest := latest(config["source"]):
+            config["current"] = config["digest"] == digest
+    return found
+
+
+def describe(view: View, reports: Mapping[str, Report], only: str | None = None) -> list[Object]:
     holds: dict[str, list[tuple[Claim, Result]]] = defaultdict(list)
     for claim in view.claims:
         for result in claim.results:
             holds[result.node].append((claim, result))
-    names = view.nics.keys() | holds.keys() | {name for name, each in cordons.items() if each}
+    names = view.nics.keys() | holds.keys() | {n for n, each in reports.items() if each.cordons}
     if only:
         names = {only} & (names | view.nodes.keys())
-    return [_node(view, name, holds[name], cordons.get(name, {})) for name in sorted(names)]
+    return [_node(view, name, holds[name], reports.get(name, Report())) for name in sorted(names)]
 
 
-def _node(view: View, name: str, holds: _Holds, cordons: Mapping[str, Cordon]) -> Object:
+def _node(view: View, name: str, holds: _Holds, report: Report) -> Object:
     absence = nodes.absence(name, view.nodes.get(name), published=name in view.nics)
     nics = dict(view.nics.get(name, {}))
     by_device: dict[str, list[tuple[Claim, Result]]] = defaultdict(list)
@@ -72,7 +81,10 @@ def _node(view: View, name: str, holds: _Holds, cordons: Mapping[str, Cordon]) -
         nics.setdefault(device, Nic(device, conditions=_UNLISTED))
     marks = _Marks(absence, _taints(view, name, nics))
     devices = [_device(nics[each], by_device[each], marks) for each in sorted(nics)]
-    return {"name": name, **_health(absence), "devices": devices, "cordons": cordons}
+    # The RdmaNode outlives the agent, so only a node that is present can vouch for its config.
+    config = {**report.config._asdict(), "current": None} if report.config and not absence else None
+    head = {"name": name, **_health(absence)}
+    return {**head, "devices": devices, "cordons": report.cordons, "config": config}
 
 
 def _taints(view: View, node: str, names: Iterable[str]) -> dict[str, Taint]:

@@ -3,17 +3,26 @@
 import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from dra_driver.controller.cache import claims, devices, nodes
 from dra_driver.controller.cache.informers import OTHER_SLICES, OUR_SLICES
 from dra_driver.controller.explain.view import View
+from dra_driver.kube import agent_report
 from dra_driver.kube import client as api
-from dra_driver.kube.client import Client, Resource
+from dra_driver.kube.agent_report import ConfigState
+from dra_driver.kube.client import ApiError, Client, Resource
 from dra_driver.kube.informer import Informer
 from dra_driver.kube.objects import Cordon, RdmaNode
 
-Cordons = Mapping[str, Mapping[str, Cordon]]  # by node, and then by device
+
+class Report(NamedTuple):
+    """Report is what the commands need of one RdmaNode."""
+
+    cordons: Mapping[str, Cordon] = {}  # by device
+    config: ConfigState | None = None
+    devices: nodes.Slice | None = None  # Only a node that offers nothing to claims has these.
 
 
 class _Source(NamedTuple):
@@ -36,18 +45,36 @@ class Reader:
         self._every_driver = every_driver
         self._informers: dict[str, Informer[Any]] = {}
 
-    def view(self) -> View:
+    def view(self, reports: Mapping[str, Report] | None = None) -> View:
+        """A caller that has read the `reports` already passes them, which saves a list."""
         return View(
             nodes=self._read("nodes"),
-            slices=self._read("slices").values(),
+            slices=self._slices(self.reports() if reports is None else reports),
             claims=self._read("claims").values(),
             others=self._read("others").values(),
             classes=self._read("classes"),
             taint_rules=self._read("taint_rules").values(),
         )
 
-    def cordons(self) -> Cordons:
-        return self._read("cordons")
+    def nics(self) -> Mapping[str, nodes.Nic]:
+        """Returns the NICs of the `only` node, without listing the cluster's claims."""
+        return nodes.nics_of(self._slices(self.reports()))
+
+    def reports(self) -> Mapping[str, Report]:
+        return self._read("reports")
+
+    def config_digest(self, source: str) -> str:
+        """Returns the digest of a ConfigMap's key as it is now, or "" if it cannot be read."""
+        if len(parts := source.split("/")) != 3 or not all(parts):
+            return ""
+        namespace, name, key = parts
+        try:
+            data = agent_report.content(self._client.get(api.CONFIG_MAPS, name, namespace), key)
+        except ApiError as error:
+            if error.transient:
+                raise
+            return ""
+        return "" if data is None else agent_report.digest(data)
 
     def watch(self, on_change: Callable[[], None]) -> None:
         """Follows the cluster until the process ends. It retries for ever, so read once before."""
@@ -66,16 +93,33 @@ class Reader:
         rules = client.first_served(api.TAINT_RULES)
         # Only a DeviceTaintRule makes `status` need the classes, so it must work without them.
         classes = client.first_served([api.DEVICE_CLASSES]) if rules else None
-        every = self._every_driver
+        dra = self._serves_dra()
+        every = dra and self._every_driver
         return {
             "nodes": _Source(api.NODES, nodes.read_node, named),
-            "slices": _Source(api.SLICES, nodes.read_slice, OUR_SLICES + here),
-            "claims": _Source(api.CLAIMS, claims.read_any_claim),
+            "slices": _Source(api.SLICES if dra else None, nodes.read_slice, OUR_SLICES + here),
+            "claims": _Source(api.CLAIMS if dra else None, claims.read_any_claim),
             "others": _Source(api.SLICES if every else None, devices.read_listing, OTHER_SLICES),
             "classes": _Source(api.DEVICE_CLASSES if every else classes, claims.read_class),
             "taint_rules": _Source(rules, devices.read_taint_rule),
-            "cordons": _Source(client.first_served([api.RDMA_NODES]), cordons_of, named),
+            "reports": _Source(client.first_served([api.RDMA_NODES]), _report, named),
         }
+
+    def _slices(self, reports: Mapping[str, Report]) -> list[nodes.Slice]:
+        """A node that reports its devices has slices only for the claims of an earlier config."""
+        reported = {name: each.devices for name, each in reports.items() if each.devices}
+        listed = (each for each in self._read("slices").values() if each.node not in reported)
+        return [*listed, *reported.values()]
+
+    def _serves_dra(self) -> bool:
+        """Before Kubernetes 1.34 the device plugin runs alone, and RdmaNodes are all there is."""
+        try:
+            self._client.request("GET", api.SLICES, f"/apis/{api.SLICES.api_version}")
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return False
+        return True
 
     def _read(self, kind: str) -> dict[str, Any]:
         """Returns the digests by name, with the namespace before any that has one."""
@@ -90,5 +134,10 @@ class Reader:
         return found
 
 
-def cordons_of(item: RdmaNode | None) -> dict[str, Cordon]:
-    return item.get("spec", {}).get("cordons", {}) if item else {}
+def _report(item: RdmaNode) -> Report:
+    entries = agent_report.read_devices(item)
+    return Report(
+        cordons=item.get("spec", {}).get("cordons", {}),
+        config=agent_report.read_config(item),
+        devices=None if entries is None else nodes.from_entries(item["metadata"]["name"], entries),
+    )

@@ -49,6 +49,7 @@ class Resource(Generic[T]):
 NODES = Resource[objects.Node]("v1", "nodes")
 PODS = Resource[objects.Pod]("v1", "pods")
 EVENTS = Resource[objects.Event]("v1", "events")
+CONFIG_MAPS = Resource[objects.ConfigMap]("v1", "configmaps")
 LEASES = Resource[objects.Lease]("coordination.k8s.io/v1", "leases")
 IP_ADDRESSES = Resource[objects.IPAddress]("networking.k8s.io/v1", "ipaddresses")
 SERVICE_CIDRS = Resource[objects.ServiceCIDR]("networking.k8s.io/v1", "servicecidrs")

@@ -145,6 +145,12 @@ class Event(Stored, total=False):
     count: int
 
 
+class ConfigMap(Stored, total=False):
+    """ConfigMap is a v1 ConfigMap."""
+
+    data: dict[str, str]
+
+
 class LeaseSpec(TypedDict, total=False):
     """LeaseSpec says who holds a Lease, and for how long."""
 

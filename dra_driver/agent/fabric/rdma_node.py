@@ -6,7 +6,7 @@ from http import HTTPStatus
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import RdmaNodeStatus
 from dra_driver.fabric.documents import read_status, write_status
-from dra_driver.kube.client import RDMA_NODES, ApiError, Client
+from dra_driver.kube.client import RDMA_NODES, ApiError, Client, Object
 from dra_driver.kube.device_status import NODE_MANAGER
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.signals import Signal
@@ -30,12 +30,13 @@ class Publisher:
         self._changed = Signal()
         self.triggers = self._changed, watches.changed
         self._status: RdmaNodeStatus | None = None
-        self._written: tuple[object, RdmaNodeStatus | None, float] = None, None, 0
+        self._report: Object = {}
+        self._written: tuple[object, object, float] = None, None, 0
         self._paused_until = 0.0
 
-    def publish(self, status: RdmaNodeStatus) -> None:
-        if status != self._status:
-            self._status = status
+    def publish(self, status: RdmaNodeStatus, report: Object) -> None:
+        if (status, report) != (self._status, self._report):
+            self._report, self._status = report, status
             self._changed.send()
 
     def reconcile(self) -> float | None:
@@ -59,12 +60,16 @@ class Publisher:
         if not item and not status.nics:  # A node with no NIC needs no object.
             return False
         version = item and item["metadata"]["resourceVersion"]
-        document, (seen, written, at) = write_status(status), self._written
+        document = {**write_status(status), "agent": self._report}
+        stored, (seen, written, at) = item.get("status", {}) if item else {}, self._written
         if version == seen and self._clock.now() - at < _ECHO_SECONDS:
-            if status == written:
+            if document == written:
                 return False
-        elif item and read_status(item.get("status", {})) == read_status(document):
-            return False
+        elif item and read_status(stored) == read_status(document):
+            # An older CRD drops the report. Writing it again at each echo would never end.
+            dropped = "agent" not in stored and document == written
+            if dropped or stored.get("agent") == document["agent"]:
+                return False
         name = self._watches.node_name
         head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
         if not item:
@@ -72,7 +77,7 @@ class Publisher:
             self._create(head | {"metadata": {"name": name, "ownerReferences": [owner]}})
         body = head | {"metadata": {"name": name}, "status": document}
         self._client.apply(RDMA_NODES, body, NODE_MANAGER, "status")
-        self._written = version, status, self._clock.now()
+        self._written = version, document, self._clock.now()
         return True
 
     def _create(self, body: dict[str, object]) -> None:

@@ -1,7 +1,7 @@
 """The loop that connects the node's ports, its RdmaNode, its prober and its monitor."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from dra_driver.agent.fabric.prober import NicConfig, Prober
 from dra_driver.agent.fabric.rdma_node import Publisher
 from dra_driver.agent.fabric.switch_queries import SwitchQueries
 from dra_driver.agent.monitor.monitor import Monitor
+from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.monitor.sources import Sources
 from dra_driver.agent.state_files import FabricCache
 from dra_driver.agent.watches import Watches
@@ -20,7 +21,7 @@ from dra_driver.fabric import documents
 from dra_driver.fabric.api import OFF, Nic, PathTests, ProbeSpec, RdmaNodeStatus, StatsByPeer
 from dra_driver.fabric.probe.pinger import ProbeResult
 from dra_driver.fabric.probe.reachability import ReachabilityState
-from dra_driver.kube.client import Client
+from dra_driver.kube.client import Client, Object
 from dra_driver.model import Device, DeviceState, PortState
 from dra_driver.runtime.clock import Clock
 
@@ -28,7 +29,10 @@ log = logging.getLogger(__name__)
 
 _TRAINED = (PortState.INIT, PortState.ARMED, PortState.ACTIVE, PortState.ACTIVE_DEFER)
 _NO_CRD = "the cluster has no RdmaNode CRD: upgrade the chart, or apply deploy/install.yaml"
-_NO_PEERS = "no NIC has been given peers: check that the controller runs, and another node's agent"
+_NO_PEERS = (
+    "no NIC has been given peers: check that the controller runs, and another node's agent. "
+    "The mode device-plugin has no controller, so use `kubectl rdma check` there"
+)
 
 
 @dataclass
@@ -42,6 +46,7 @@ class FabricReconciler:
     sources: Sources
     monitor: Monitor
     clock: Clock
+    report: Callable[[Snapshot], Object]  # The rest of the status, which shares our writes.
 
     def __post_init__(self) -> None:
         self.status = RdmaNodeStatus(self.mode)
@@ -136,7 +141,7 @@ class FabricReconciler:
         self._log_changes(nics)
         self.status = RdmaNodeStatus(self.mode, nics, test_results)
         if settled:
-            self.publisher.publish(self.status)
+            self.publisher.publish(self.status, self.report(self.monitor.snapshot))
         lonely = any(nic.address for nic in nics.values()) and not self._spec.peers
         found = {name: each.finding for name, each in self._reachability.items() if each.finding}
         self.sources.files.fabric.set(

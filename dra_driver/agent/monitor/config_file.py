@@ -3,8 +3,11 @@
 import logging
 from pathlib import Path
 
-from dra_driver.config import loader
+from dra_driver.agent.monitor.config_map import ConfigMapWatch
+from dra_driver.config import document, loader, native
 from dra_driver.config.document import ConfigError
+from dra_driver.kube import agent_report
+from dra_driver.kube.agent_report import ConfigState
 from dra_driver.model import Config
 from dra_driver.runtime import files
 from dra_driver.runtime.logs import LastError
@@ -19,21 +22,34 @@ class ConfigFile:
     def __init__(self, path: Path | None, *, allow_pools: bool = True) -> None:
         self.changed = Signal()
         self.last_error = LastError(log)
+        self.watch: ConfigMapWatch | None = None  # Once it has data, the file is no longer read.
         self._path = path
         self._allow_pools = allow_pools
-        self._identity = path and files.identity(path)
-        self.config = self._load()
+        self._identity: object = path and files.identity(path)
+        data = document.read(path) if path else b""
+        self.config = self._parse(data) if path else native.DEFAULT
+        self._digest = agent_report.digest(data) if path else ""
+        self._problems = ""
         self._warn()
 
+    @property
+    def state(self) -> ConfigState:
+        return ConfigState(self._digest, self.watch.source if self.watch else "", self._problems)
+
     def reload(self) -> None:
-        # The identity is that of the link's target, so it shows a ConfigMap's symlink swap.
-        if not self._path or (identity := files.identity(self._path)) == self._identity:
+        if not self._path:
+            return
+        watched = self.watch.data if self.watch else None
+        # A file's identity is that of the link's target, so it shows a ConfigMap's symlink swap.
+        identity = files.identity(self._path) if watched is None else watched
+        if identity == self._identity:
             return
         try:
-            config = self._load()
+            data = document.read(self._path) if watched is None else watched
+            config = self._parse(data)
         except ConfigError as error:
             self._identity = identity
-            problems = "; ".join(error.problems)
+            self._problems = problems = "; ".join(error.problems)
             self.last_error.set(f"keeping the last good config, as {self._path} is bad: {problems}")
             return
         self._identity = identity
@@ -42,10 +58,11 @@ class ConfigFile:
             self.config = config
             self._warn()
             self.changed.send()
+        self._digest, self._problems = agent_report.digest(data), ""
         self.last_error.clear()
 
-    def _load(self) -> Config:
-        config = loader.load(self._path)
+    def _parse(self, data: bytes) -> Config:
+        config = loader.parse(data, str(self._path))
         if config.pools and not self._allow_pools:
             problem = (
                 "it is a shared-plugin config, which --mode dra cannot serve. "

@@ -8,7 +8,7 @@ from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import links
-from dra_driver.model import Device, DeviceNode, Pool
+from dra_driver.model import Device, DeviceNode, Pool, Reason
 from dra_driver.runtime.exhaustion import raise_if_ours
 
 log = logging.getLogger(__name__)
@@ -20,9 +20,17 @@ def members(snapshot: Snapshot, pool: Pool) -> list[Device]:
     return [o.device for o in states if pool in o.pools and o.offered and not o.gone]
 
 
-def is_ready(snapshot: Snapshot) -> bool:
-    """The Network Operator runs the shared plugin only once its driver is in place."""
-    return not snapshot.node.driver_loading
+def cordoned(snapshot: Snapshot, pool: Pool) -> list[Device]:
+    states = (snapshot.states[device.name] for device in members(snapshot, pool))
+    return [state.device for state in states if state.conditions.find(Reason.CORDONED)]
+
+
+def is_ready(snapshot: Snapshot, pool: Pool) -> bool:
+    """The Network Operator runs the shared plugin only once its driver is in place.
+
+    A unit gives all of the pool's NICs, so a cordon of one withholds every unit.
+    """
+    return not (snapshot.node.driver_loading or cordoned(snapshot, pool))
 
 
 def nodes(devices: Iterable[Device]) -> list[DeviceNode]:

@@ -183,3 +183,12 @@ def _holder(holder: Holder, state: DeviceState, boot: str) -> withheld.Holder:
     if (own := holder_health.failure(*holder, state, boot)) and own not in state.conditions:
         item["reason"], item["message"] = str(own.reason), own.message
     return item
+
+
+def unlisted(state: DeviceState, holders: Sequence[Holder], boot: str) -> Entry:
+    """Returns the entry of a device on a node that offers nothing to claims."""
+    entry = _withheld(state, holders, boot, complete=False)
+    assert entry
+    if not state.conditions:
+        entry["reason"], entry["message"] = withheld.EXTENDED_RESOURCE_ONLY, ""
+    return {**entry, "forClaims": False}

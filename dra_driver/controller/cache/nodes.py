@@ -99,6 +99,11 @@ def read_slice(item: ResourceSlice) -> Slice:
     return Slice(node, generation, _merge(nics), devices.read_listing(item))
 
 
+def from_entries(node: str, entries: Iterable[withheld.Entry]) -> Slice:
+    """Stands in for the slice of a node that offers nothing to claims."""
+    return Slice(node, 0, _merge(map(_from_entry, entries)))
+
+
 def nics_of(slices: Iterable[Slice]) -> dict[str, Nic]:
     """Returns the NICs of one node. As for the scheduler, only the newest generation counts."""
     slices = list(slices)

@@ -13,6 +13,10 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end -}}
 
+{{- define "rdma-dra.configMap" -}}
+{{- .Values.existingConfigMap.name | default (include "rdma-dra.name" .) -}}
+{{- end -}}
+
 {{- define "rdma-dra.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
@@ -34,6 +38,11 @@ Its output gets no delete hooks, which `kubectl apply` would run at once.
 {{/* Not empty where claims are served. On an older cluster the device plugin runs alone. */}}
 {{- define "rdma-dra.servesClaims" -}}
 {{- if and (ne .Values.mode "device-plugin") (include "rdma-dra.hasDRA" .) }}true{{ end -}}
+{{- end -}}
+
+{{/* Not empty from Kubernetes 1.33, which has admission policies and puts the node in a pod's token. */}}
+{{- define "rdma-dra.confinesAgents" -}}
+{{- if or (include "rdma-dra.hasDRA" .) (.Capabilities.APIVersions.Has "networking.k8s.io/v1/IPAddress") }}true{{ end -}}
 {{- end -}}
 
 {{/* Scheduling settings, given a workload's values. */}}

@@ -1,5 +1,4 @@
-{{- $served := or (include "rdma-dra.hasDRA" .) (.Capabilities.APIVersions.Has "networking.k8s.io/v1/IPAddress") }}
-{{- if and .Values.admissionPolicy.create $served }}
+{{- if and .Values.admissionPolicy.create (include "rdma-dra.confinesAgents" .) }}
 {{- $name := printf "%s-addresses" (include "rdma-dra.name" .) }}
 {{- $accounts := printf "system:serviceaccount:%s:%s" .Release.Namespace (include "rdma-dra.name" .) }}
 # RBAC cannot tell our IPAddress objects from those of Services, or one node's from another's.

@@ -61,5 +61,5 @@ spec:
             - {name: config, mountPath: /etc/rdma-dra, readOnly: true}
       volumes:
         - name: config
-          configMap: {name: {{ .Values.existingConfigMap.name | default (include "rdma-dra.name" .) | quote }}}
+          configMap: {name: {{ include "rdma-dra.configMap" . | quote }}}
 {{- end }}

@@ -46,6 +46,7 @@ spec:
             - {name: RDMA_DRA_MODE, value: {{ .Values.mode | quote }}}
             - {name: RDMA_DRA_HOST_ROOT, value: /host}
             - {name: RDMA_DRA_CONFIG, value: {{ printf "/etc/rdma-dra/%s" (.Values.existingConfigMap.name | empty | ternary "config.yaml" .Values.existingConfigMap.key) | quote }}}
+            - {name: RDMA_DRA_CONFIG_MAP, value: {{ printf "%s/%s" .Release.Namespace (include "rdma-dra.configMap" .) | quote }}}
             - {name: RDMA_DRA_KUBELET_DIR, value: {{ quote $kubelet }}}
             - {name: RDMA_DRA_NRI_SOCKET, value: {{ printf "/var/run/nri/%s" (base .Values.nri.socket) | quote }}}
             - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "{{ .Values.nri.unlimitedMemlock }}"}
@@ -80,7 +81,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          configMap: {name: {{ .Values.existingConfigMap.name | default (include "rdma-dra.name" .) | quote }}}
+          configMap: {name: {{ include "rdma-dra.configMap" . | quote }}}
         - name: cdi
           hostPath: {path: {{ quote .Values.cdiDir }}, type: DirectoryOrCreate}
         - name: nri  # its directory, because a restarted runtime makes the socket anew

@@ -1,4 +1,4 @@
-{{- if and .Values.admissionPolicy.create (include "rdma-dra.servesClaims" .) }}
+{{- if and .Values.admissionPolicy.create (include "rdma-dra.confinesAgents" .) }}
 {{- $name := printf "%s-node" (include "rdma-dra.name" .) }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

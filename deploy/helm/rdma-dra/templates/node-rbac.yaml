@@ -33,15 +33,13 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [devicetaintrules]
     verbs: [list, watch]
-  {{- if ne .Values.mode "device-plugin" }}
-  # To report its neighbours and its probes.
+  # To report its config, its neighbours and its probes.
   - apiGroups: [rdma.dra.internal]
     resources: [rdmanodes]
     verbs: [create]
   - apiGroups: [rdma.dra.internal]
     resources: [rdmanodes/status]
     verbs: [patch]
-  {{- end }}
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -86,5 +84,28 @@ metadata:
   name: {{ $name }}
   labels: {{- include "rdma-dra.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+rules:
+  # To apply an edit of its config without waiting for the kubelet to update the volume.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ include "rdma-dra.configMap" . | quote }}]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}

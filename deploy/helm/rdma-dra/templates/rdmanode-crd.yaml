@@ -130,6 +130,33 @@ spec:
             description: The agent's report
             type: object
             properties:
+              agent:
+                description: What `kubectl rdma` needs besides the fabric
+                type: object
+                properties:
+                  config:
+                    description: The config in force
+                    type: object
+                    properties:
+                      digest:
+                        description: The start of its SHA-256. Empty for the built-in
+                          default
+                        type: string
+                        maxLength: 64
+                      source:
+                        description: NAMESPACE/NAME/KEY of the ConfigMap that the
+                          agent follows
+                        type: string
+                        maxLength: 571
+                      problem:
+                        description: Why the agent refused a later config
+                        type: string
+                        maxLength: 1024
+                  devices:
+                    description: On a node that offers nothing to claims, its devices,
+                      as JSON in the format of the slice annotation rdma.dra.internal/withheld
+                    type: string
+                    maxLength: 262144
               version:
                 description: The format of this part. A reader ignores one that it
                   does not know

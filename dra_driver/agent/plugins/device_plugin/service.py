@@ -130,7 +130,8 @@ class Resource:
         """
         snapshot, units = self._backend.monitor.snapshot, []
         if self.is_pool:
-            (pool, devices), ready = self._pool(snapshot), shared_pools.is_ready(snapshot)
+            pool, devices = self._pool(snapshot)
+            ready = shared_pools.is_ready(snapshot, pool)
             return [Unit(str(n), healthy=ready) for n in range(pool.units if devices else 0)]
         for name, state in snapshot.states.items():
             holders = self._backend.ledger.holders(name)
