@@ -1,5 +1,7 @@
 """Writes a commented NodeConfig that suits one host's devices."""
 
+import ipaddress
+import json
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +12,7 @@ from dra_driver.config.parameters import API_VERSION
 from dra_driver.model import COMPUTE, FRONTEND, DeviceState, Netdev
 
 Netdevs = Mapping[str, Netdev | None]  # These are the RoCE NICs' netdevs, by name.
+_Subnet = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 _NAMED = 12
 _ROOMY = 8  # A smaller subnet is a point-to-point link, with no address to spare.
@@ -24,6 +27,8 @@ def propose(states: Sequence[DeviceState], netdevs: Netdevs, *, helm: bool = Fal
     lines = ["groups:"]
     for name in sorted(groups, key=lambda name: (name == FRONTEND, name == "other", name)):
         entry = _frontend(groups[name]) if name == FRONTEND else _compute(name, groups[name])
+        if name != FRONTEND:
+            lines += [f"  {line}" for line in _separate_rails(groups[name], netdevs)]
         lines += [f"  {line}" for line in entry]
         if name != FRONTEND and groups[name][0].device.attributes["transport"] == "roce":
             lines += [f"    {line}" for line in _network(groups[name], netdevs)]
@@ -77,6 +82,40 @@ def _network(members: Sequence[DeviceState], netdevs: Netdevs) -> Iterator[str]:
         )
         offsets = f"rangeStart: {size // 2}, rangeEnd: {size - 2}"
         yield f"network: {{type: macvlan, subnet: host, {offsets}}}"
+
+
+def _separate_rails(members: Sequence[DeviceState], netdevs: Netdevs) -> Iterator[str]:
+    """Offers a group for each subnet, if some of these NICs have no route to another's subnet.
+
+    The groups are commented out, because they take the NICs from the name that pods use now.
+    """
+    rails: dict[_Subnet, list[DeviceState]] = defaultdict(list)
+    reached: list[list[_Subnet]] = []
+    for state in members:
+        netdev = netdevs.get(state.device.netdev)
+        if not (netdev and (address := host_subnet.primary(netdev))):
+            return
+        rails[address.network].append(state)
+        routes = (ipaddress.ip_network(route.destination) for route in netdev.routes)
+        advertised = [ipaddress.ip_network("::/0")] if netdev.router else []
+        reached.append([address.network, *routes, *advertised])
+    if all(any(_covers(each, rail) for each in own) for own in reached for rail in rails):
+        return
+    yield from _comment(
+        "These rails have no route between them, so two pods that get one NIC each can talk only "
+        "if both are on the same rail. To let pods name a rail, uncomment these groups. A pod "
+        "that wants every NIC then asks for each name."
+    )
+    for n, rail in enumerate(rails.values()):
+        names = ", ".join(json.dumps(state.device.netdev) for state in rail)
+        yield f"# - name: rail{n}"
+        yield f"#   match: {{role: {COMPUTE}, ifName: [{names}]}}"
+        yield f"#   resourceName: nvidia.com/rail{n}"
+        yield from (f"#   {line}" for line in _network(rail, netdevs) if not line.startswith("#"))
+
+
+def _covers(route: _Subnet, subnet: _Subnet) -> bool:
+    return route.prefixlen <= subnet.prefixlen and subnet.network_address in route
 
 
 def _frontend(members: Sequence[DeviceState]) -> Iterator[str]:

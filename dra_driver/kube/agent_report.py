@@ -50,5 +50,4 @@ def read_devices(item: RdmaNode) -> list[withheld.Entry] | None:
     """Returns None for a node whose slices list its devices."""
     if (text := item.get("status", {}).get("agent", {}).get("devices")) is None:
         return None
-    name = item["metadata"]["name"]
-    return withheld.decode({"name": name, "annotations": {WITHHELD_ANNOTATION: text}})
+    return withheld.decode({**item["metadata"], "annotations": {WITHHELD_ANNOTATION: text}})

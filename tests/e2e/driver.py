@@ -27,7 +27,7 @@ def install(lab, chart=CHART, tag=images.DRIVER_TAG, **values):
         "tag": tag,
         "pullPolicy": "Never",
     }
-    # A fresh annotation restarts the agents, which is quicker than the kubelet's ConfigMap sync.
+    # A fresh annotation restarts the agents, so that `rollout status` covers a new config too.
     node = {
         "podAnnotations": {"rollout": secrets.token_hex(4)},
         "updateStrategy": {"rollingUpdate": {"maxSurge": "100%"}},

@@ -81,7 +81,8 @@ class Prober:
         latest = self._latest
         if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
             return ProbeResult(problem=_STALLED)
-        problem = self._last_error.problem or "its prober is starting"
+        ended = self._last_error.problem
+        problem = f"{ended}: see the agent's log" if ended else "its prober is starting"
         return (latest and latest[1].get(name)) or ProbeResult(problem=problem)
 
     def run(self, stop: threading.Event) -> None:
@@ -92,7 +93,7 @@ class Prober:
             ending = self._run_child(stop)
             if stop.is_set():
                 return
-            self._last_error.set(f"the prober {ending}: see the agent's log")
+            self._last_error.set(f"the prober {ending}, and will be started again")
             self._latest, self.totals = None, {}
             self.changed.send()
             lasted = time.monotonic() - started > _LAST_RETRY_SECONDS

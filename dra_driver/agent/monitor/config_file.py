@@ -22,10 +22,11 @@ class ConfigFile:
     def __init__(self, path: Path | None, *, allow_pools: bool = True) -> None:
         self.changed = Signal()
         self.last_error = LastError(log)
-        self.watch: ConfigMapWatch | None = None  # Once it has data, the file is no longer read.
+        self.watch: ConfigMapWatch | None = None
         self._path = path
         self._allow_pools = allow_pools
-        self._identity: object = path and files.identity(path)
+        self._identity = path and files.identity(path)
+        self._watched: bytes | None = None  # What the watch gave, if that was read last.
         data = document.read(path) if path else b""
         self.config = self._parse(data) if path else native.DEFAULT
         self._digest = agent_report.digest(data) if path else ""
@@ -41,18 +42,20 @@ class ConfigFile:
             return
         watched = self.watch.data if self.watch else None
         # A file's identity is that of the link's target, so it shows a ConfigMap's symlink swap.
-        identity = files.identity(self._path) if watched is None else watched
-        if identity == self._identity:
+        identity = files.identity(self._path)
+        # The file lags behind the watch, so it counts only if it changes while the watch is down.
+        if identity == self._identity if watched is None else watched == self._watched:
+            self._identity = identity
             return
         try:
             data = document.read(self._path) if watched is None else watched
             config = self._parse(data)
         except ConfigError as error:
-            self._identity = identity
+            self._identity, self._watched = identity, watched
             self._problems = problems = "; ".join(error.problems)
             self.last_error.set(f"keeping the last good config, as {self._path} is bad: {problems}")
             return
-        self._identity = identity
+        self._identity, self._watched = identity, watched
         if config != self.config or self.last_error.problem:
             log.info("applied the new config in %s", self._path)
             self.config = config

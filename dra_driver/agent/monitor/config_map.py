@@ -13,16 +13,16 @@ class ConfigMapWatch:
     def __init__(self, client: Client, config_map: str, key: str) -> None:
         namespace, _, name = config_map.partition("/")
         self.source = f"{config_map}/{key}"
-        self.data: bytes | None = None  # The last that was seen, even if the key is gone since.
+        self._key = namespace, name
         self.informer = Informer(
             client,
             CONFIG_MAPS,
             partial(agent_report.content, key=key),
-            self._on_change,
             namespace=namespace,
             fieldSelector=f"metadata.name={name}",
         )
 
-    def _on_change(self, _key: object, _old: bytes | None, new: bytes | None) -> None:
-        if new is not None:
-            self.data = new
+    @property
+    def data(self) -> bytes | None:
+        """Returns None if the key is gone, or while the API server is away or refuses us."""
+        return self.informer.get(self._key) if self.informer.current else None

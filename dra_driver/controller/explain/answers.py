@@ -91,7 +91,9 @@ def _misfit(trial: Trial, asked: Question, refusals: Mapping[str, str]) -> Answe
         sentences.append(f"no node is open to the pod: {why}")
     message = ". Besides, ".join(sentences)
     if allowed and not repelling and (bound := view.explainer.bound(asked.claims, selector)):
-        message += f". It {bound}"
+        # The count of the whole class would seem to contradict a count of the selected devices.
+        subject = "Selectors and taints aside, it" if obstacles.BEST_NODE in message else "It"
+        message += f". {subject} {bound}"
     return Answer(False, UNDECIDED if allowed else NODES_EXCLUDED, message)
 
 

@@ -12,6 +12,7 @@ from dra_driver.controller.explain.search import MAX_RESULTS
 from dra_driver.controller.explain.trial import Trial
 from dra_driver.model import DRIVER, device_of
 
+BEST_NODE = "the best node"  # A cause with these words has counted the free devices.
 _NAMED = 4
 _NO_REPLICAS = (
     ". This cluster now publishes shared NICs with consumable capacity, so no device has "
@@ -105,7 +106,7 @@ def _of_supply(trial: Trial, ask: Ask, found: _Found) -> str:
     has = phrases.name_some([f"{n} {state}" for state, n in states[node].items()], _NAMED)
     amount = "all" if ask.every else ask.amount
     cause = f"request {ask.name} needs {amount} of the devices that it selects"
-    return "" if enough else f"{cause}; the best node, {node}, has {has}"
+    return "" if enough else f"{cause}; {BEST_NODE}, {node}, has {has}"
 
 
 def _of_constraint(trial: Trial, number: int, node: str) -> str:

@@ -18,6 +18,13 @@ RECEIVE_DEPTH, _SEND_DEPTH = 64, 128
 _SLOT_BYTES = ROUTING_BYTES + MAX_BYTES
 _BATCH = 16
 _FATAL = (c.IBV_EVENT_CQ_ERR, c.IBV_EVENT_QP_FATAL, c.IBV_EVENT_DEVICE_FATAL)
+# These are the values of enum ibv_wc_status that a datagram can get.
+_FAILURES = {
+    1: "it did not fit its buffer or the MTU",
+    2: "the queue pair rejected it",
+    4: "its buffer was not registered",
+    5: "it was flushed, as after a link drop or a reset",
+}
 
 # In a signature, p is a pointer, i an int, z a size and s a string. The result comes first.
 _TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int, "z": ctypes.c_size_t, "s": ctypes.c_char_p}
@@ -237,7 +244,8 @@ class QueuePair:
                 raise OSError(errno.EIO, "ibv_poll_cq failed")
             for done in self._completions[:count]:
                 if done.status:  # The queue pair has then stopped, and has to be made again.
-                    raise OSError(errno.EIO, f"a datagram completed with status {done.status}")
+                    cause = _FAILURES.get(done.status, f"ibv_wc_status {done.status}")
+                    raise OSError(errno.EIO, f"the NIC failed a datagram ({cause})")
                 yield done
 
 

@@ -31,7 +31,12 @@ errors name no cure. tests/integration/deploy/test_config_rules.py holds these t
 {{- define "rdma-dra.checkNetwork" -}}
 {{- $at := first . }}
 {{- $network := last . }}
-{{- if and $network.vlan (has $network.type (list "move" "ipoib")) }}
+{{- if eq $network.type "none" }}
+{{- range $key, $_ := omit $network "type" }}
+{{- fail (printf "%s.%s: has no effect with type none. Remove it, or change the type" $at $key) }}
+{{- end }}
+{{- end }}
+{{- if and $network.vlan (not (has $network.type (list "macvlan" "ipvlan"))) }}
 {{- fail (printf "%s.vlan: is for macvlan and ipvlan, not %s. Change one of the two" $at $network.type) }}
 {{- end }}
 {{- if and $network.pkey (has $network.type (list "move" "macvlan" "ipvlan")) }}

@@ -128,6 +128,7 @@ def test_a_claim_from_before_its_nic_was_shared_has_all_of_it(view, only):
     found = answer(view, objects.devices("rdma", cel=only))
     assert found.placeable is False
     assert "4 held" in found.message
+    assert ("Selectors and taints aside, it needs" in found.message) == bool(only)
 
 
 @pytest.mark.parametrize("by", ["selector", "constraint"])
