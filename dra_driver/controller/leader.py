@@ -22,6 +22,7 @@ from dra_driver.controller.reconcilers.outages import Outages
 from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
 from dra_driver.controller.reconcilers.rejected_pods import RejectedPods
 from dra_driver.controller.reconcilers.split_jobs import SplitJobs
+from dra_driver.controller.reconcilers.uninstall_guard import UninstallGuard
 from dra_driver.kube.client import Client, retry_forever
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.runtime.clock import Clock
@@ -88,6 +89,7 @@ class Leader:
             stuck = StuckPods(client, self.cache, evictor, options.stuck_seconds, clock)
             self._reconcilers.append(stuck)
         self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
+        self._guard = UninstallGuard(client, self.cache, options.namespace or client.namespace)
         self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]
 
     def start(self) -> None:
@@ -102,6 +104,7 @@ class Leader:
         for reconciler in self._reconcilers:
             self._loop(reconciler.queue.name, reconciler.run)
         self._loop("addresses", self._sweeper.run)
+        self._loop("uninstall-guard", self._guard.run)
         # The fabric comes last, since no news of a failed device should wait for it.
         self._loop("rdmanodes", self.cache.rdma_nodes.run)
         if not self._wait_for(self.cache.rdma_nodes.settled):

@@ -13,14 +13,36 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end -}}
 
+{{- define "rdma-dra.configMap" -}}
+{{- .Values.existingConfigMap.name | default (include "rdma-dra.name" .) -}}
+{{- end -}}
+
 {{- define "rdma-dra.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
+{{/*
+Not empty if Helm has asked a cluster for its APIs. `helm template` knows versions, and no kinds.
+Its output gets no delete hooks, which `kubectl apply` would run at once.
+*/}}
+{{- define "rdma-dra.seesCluster" -}}
+{{- if .Capabilities.APIVersions.Has "apps/v1/Deployment" }}true{{ end -}}
+{{- end -}}
+
+{{/* Not empty unless the cluster is known to lack DRA. */}}
+{{- define "rdma-dra.hasDRA" -}}
+{{- if or .Values.assumeDRA (not (include "rdma-dra.seesCluster" .)) (.Capabilities.APIVersions.Has "resource.k8s.io/v1") }}true{{ end -}}
+{{- end -}}
+
 {{/* Not empty where claims are served. On an older cluster the device plugin runs alone. */}}
 {{- define "rdma-dra.servesClaims" -}}
-{{- if and (ne .Values.mode "device-plugin") (or .Values.assumeDRA (.Capabilities.APIVersions.Has "resource.k8s.io/v1")) }}true{{ end -}}
+{{- if and (ne .Values.mode "device-plugin") (include "rdma-dra.hasDRA" .) }}true{{ end -}}
+{{- end -}}
+
+{{/* Not empty from Kubernetes 1.33, which has admission policies and puts the node in a pod's token. */}}
+{{- define "rdma-dra.confinesAgents" -}}
+{{- if or (include "rdma-dra.hasDRA" .) (.Capabilities.APIVersions.Has "networking.k8s.io/v1/IPAddress") }}true{{ end -}}
 {{- end -}}
 
 {{/* Scheduling settings, given a workload's values. */}}

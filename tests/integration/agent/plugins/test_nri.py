@@ -105,7 +105,7 @@ def test_a_network_is_refused_until_nri_connects_and_all_else_works(node):
 
     runtime.close()
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), set())
-    assert "NRI is not connected" in node.prepare(claim).error
+    assert not node.prepare(claim).error  # From now on it is the container that waits.
     Runtime(runtime.path).accept()
 
 
