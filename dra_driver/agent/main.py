@@ -140,7 +140,9 @@ class Agent:
 
     def _advertise(self) -> None:
         parts = self.parts
-        parts.monitor.reconcile()  # The first slice must show what `_find_holders` has learned.
+        # The first slice must show what `_find_holders` has learned. Claims are being served by
+        # now, so a pass that fails must not end the agent.
+        self._runner.retry("monitor", parts.monitor.reconcile)
         loops.start_advertising(parts, self._runner)
         self._runner.spawn("clean-up", self._clean_up)
 

@@ -134,6 +134,10 @@ class Runner:
         task = Task(Reconciler(name, run, 0, calls_api=calls_api), self.clock, blocks=True)
         return self._launch(task, self._finish)
 
+    def retry(self, name: str, run: Callable[[], None]) -> None:
+        """Calls a function in the caller's thread, until it returns without an error."""
+        self._finish(Task(Reconciler(name, run, 0), self.clock))
+
     def hung(self) -> list[str]:
         """Returns what /healthz fails for: a pass that does not end, or a bug that persists."""
         return sorted(filter(None, (task.hung for task in self._tasks.copy())))
@@ -153,7 +157,7 @@ class Runner:
         # A thread that is blocked in the kernel or on a watch must not delay the exit.
         thread = threading.Thread(target=drive, args=[task], name=name, daemon=True)
         # At a pids limit, starting the thread is itself something to retry.
-        self._finish(Task(Reconciler(name, thread.start, 0), self.clock))
+        self.retry(name, thread.start)
         return thread
 
     def _repeat(self, task: Task) -> None:

@@ -66,7 +66,8 @@ class Soak:
     def give(self, name):
         """Has one of the load's threads make the fault."""
         self._given[name].release()
-        assert self._taken.acquire(timeout=120), f"nothing made {name}"
+        taken = self._taken.acquire(timeout=120)
+        assert taken, f"nothing made {name}; the agent's exit code is {self.node.agent.poll()}"
 
     def take(self, name):
         taken = self._given[name].acquire(blocking=False)

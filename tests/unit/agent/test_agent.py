@@ -1,9 +1,12 @@
 """The agent's wiring."""
 
+import errno
 import threading
+from unittest import mock
 
 import pytest
 
+from dra_driver.agent import loops
 from dra_driver.agent.active_lock import ActiveLock
 from dra_driver.agent.allocator import gc
 from dra_driver.agent.kubelet import Kubelet
@@ -21,6 +24,19 @@ def test_building_an_agent_starts_nothing(rig):
     rival = ActiveLock(rig.kubelet.paths.plugin_directory)
     rival.try_acquire()
     assert rival.held
+
+
+def test_an_agent_that_runs_out_of_descriptors_just_before_it_advertises_tries_again(rig):
+    agent = Agent(options(rig.directory, mode="device-plugin"), Runner())
+    passes = mock.Mock(side_effect=[None, OSError(errno.EMFILE, "Too many open files"), None])
+    rig.patch(agent.parts.monitor, "reconcile", passes)
+    rig.patch(agent.parts, "watches", None)
+    rig.patch(loops, "start_advertising", advertised := mock.Mock())
+    for name in ("start_watches", "start_finding_holders", "start_monitoring"):
+        rig.patch(loops, name, mock.Mock())
+    agent.parts.nri.tried.set()
+    agent.start()
+    assert (passes.call_count, advertised.call_count) == (3, 1)
 
 
 def test_the_kernels_lock_cannot_be_taken_under_the_ledgers(rig):

@@ -11,6 +11,7 @@ from tests.simulation import runs
 from tests.support import fabrics
 
 SUSPECT = "n0/nic0"
+SOAK_RUNS = int(os.environ.get("RDMA_DRA_SOAK_RUNS", "0"))
 
 
 class Cluster:
@@ -149,8 +150,9 @@ def test_routed_rails_are_probed_and_separate_subnets_are_not_mixed():
     assert peers.mesh(all_nics(statuses)) == {f"n{n}/nic0": {f"n{n ^ 1}/nic0"} for n in range(6)}
 
 
+@pytest.mark.timeout(300 + 3 * SOAK_RUNS)
 def test_soak_of_simulated_clusters_blames_no_good_nic_and_finds_the_dead():
-    count = int(os.environ.get("RDMA_DRA_SOAK_RUNS", "0"))
+    count = SOAK_RUNS
     score = runs.score(range(count)) if count else runs.score(range(1, 21), most_nodes=100)
     print(score)
     assert (score.wrongly_blamed, score.over_limit, score.never_returned) == ([], [], [])
