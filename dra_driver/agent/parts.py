@@ -109,7 +109,7 @@ class Parts:
         self.recorder = Recorder(client, "rdma-dra", name) if client else None
         self._build_core(dra_client)
         self._build_network()
-        self.dra = dra_client and self._build_dra(dra_client)
+        self.dra = self._build_dra(dra_client) if dra_client else None
         self.device_plugin = self._build_device_plugin() if options.mode != "dra" else None
         self.fabric = self._build_fabric(self.client, self.watches)
         self.events = NodeEvents(
