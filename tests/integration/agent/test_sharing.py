@@ -37,17 +37,20 @@ def test_the_cap_holds_across_both_apis(any_node):
 
     node.kubelet.allocate(IB_RESOURCE, [f"{IB0}-s2"], node.running_pod(IB_RESOURCE))
     becomes(lambda: published_shares(node), 2)
-    claims = [node.scheduled(node.submit()) for _ in range(2)]
+    pods = [node.submit() for _ in range(2)]
+    claims = [node.scheduled(pod) for pod in pods]
     for claim in claims:
         (device,) = node.prepare(claim).devices
         assert device_of(device.device_name) == IB0
         assert bool(device.share_id) == node.cluster.alpha
-    node.wait_unschedulable(node.submit())
+    node.wait_unschedulable(extra := node.submit())
+    node.delete_pod(extra)
     becomes(lambda: node.healthy_units(IB_RESOURCE), {f"{IB0}-s2"})
 
     with pytest.raises(grpc.RpcError, match="has 3 of 3 shares held"):
         node.kubelet.allocate(IB_RESOURCE, [f"{IB0}-s0"])
     assert "has 3 of 3 shares held" in node.prepare(node.claim(f"{IB0}-s2")).error
+    node.delete_pod(pods[0])
     node.unprepare(claims[0])
     becomes(lambda: len(node.healthy_units(IB_RESOURCE)), 2)
 

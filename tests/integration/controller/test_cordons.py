@@ -121,5 +121,6 @@ def test_a_taint_rule_counts_for_extended_resources_and_in_status(alpha_node, tm
     pod = node.submit(objects.devices("rdma-roce", count=2))
     node.wait_unschedulable(pod)
     assert "has 1 free, 1 tainted repair (DeviceTaintRule" in plugin("explain", str(pod))
+    node.delete_pod(pod)  # It would otherwise get both NICs.
     node.client.delete(TAINT_RULES[-1], node.name)
     becomes(lambda: node.healthy_units(ROCE_RESOURCE), {RDMA0, RDMA1})

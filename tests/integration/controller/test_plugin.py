@@ -38,7 +38,7 @@ def test_explain_shows_what_a_placed_pod_holds(node, plugin):
     node.host.nics["mlx5_0"].set_state("DOWN")
     becomes(lambda: node.ready(claim), [("False", "LinkDown")])
     lines = [" ".join(line.split()) for line in plugin("explain", str(pod)).splitlines()]
-    assert lines[3] == f"{IB0} mlx5_0 400 - ib0 - LinkDown claim {claim.name}"
+    assert lines[3] == f"{IB0} mlx5_0 400 - - - LinkDown claim {claim.name}"
     assert lines[5].startswith(f"{IB0}: ") and "link down" in lines[5]
     (device,) = eventually(lambda: plugin.json("explain", str(legacy))["devices"])
     assert (device["name"], device["healthy"], device["through"]) == (RDMA0, True, ROCE_RESOURCE)

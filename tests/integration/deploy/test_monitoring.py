@@ -67,7 +67,7 @@ CASES = [
     ({f"ledger_damaged_files{{{AGENT}}}": ON}, 3, "RdmaLedgerTrouble"),
     ({f"ledger_writable{{{AGENT}}}": ON, f"ledger_damaged_files{{{AGENT}}}": OFF}, 3, None),
     ({'controller_fabric_faults{instance="a",kind="Miscabled"}': ON}, 3, "RdmaFabricFault"),
-    ({'device_condition{instance="a",reason="NriUnavailable"}': ON}, 6, "RdmaDevicesWithheld"),
+    ({f'device_condition{{{AGENT},reason="NriUnavailable"}}': ON}, 6, "RdmaDevicesWithheld"),
     ({'controller_fabric_faults{instance="a",kind="Miscabled"}': OFF}, 3, None),
     ({f"probe_unreachable{{{NIC}}}": ON}, 2, "RdmaNicUnreachable"),
     ({f"probe_unreachable{{{NIC}}}": OFF}, 2, None),
