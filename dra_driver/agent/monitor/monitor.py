@@ -23,6 +23,7 @@ from dra_driver.model import (
     FRONTEND,
     STANDARD_ATTRIBUTES,
     Config,
+    Device,
     DeviceState,
     GrantedDevice,
     Link,
@@ -172,7 +173,8 @@ class Monitor:
     def _classify_readings(
         self, config: Config, facts: NodeFacts, moved: Mapping[str, GrantedDevice]
     ) -> None:
-        present = {reading.device.name: reading for reading in self.scanner.readings.values()}
+        away = [each.device for each in (*self._settling.values(), *moved.values())]
+        present = {each.device.name: each for each in _as_named(self.scanner.readings, away)}
         for name, before in self._settling.items():
             if name in present and not present[name].link.active:
                 present[name] = before
@@ -252,6 +254,18 @@ class Monitor:
             return Presence.GONE
         expected = facts.driver_loading or baseline.never_used or self._host.is_away(state.device)
         return Presence.MISSING if state.offered and not expected else None
+
+
+def _as_named(readings: Mapping[str, Reading], away: Iterable[Device]) -> Iterable[Reading]:
+    """A software device is named for its netdev, and keeps that name while a pod has the netdev."""
+    named = dict(readings)
+    for device in away:
+        reading = named.get(device.kernel_name)
+        guids = ("", device.attributes["nodeGUID"])  # A reload can give the kernel name to another.
+        if reading and not device.pci_path and reading.device.attributes["nodeGUID"] in guids:
+            kept = dataclasses.replace(reading.device, name=device.name)
+            named[device.kernel_name] = Reading(kept, reading.link)
+    return named.values()
 
 
 def _as_granted(

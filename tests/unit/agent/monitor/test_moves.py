@@ -44,3 +44,16 @@ def test_the_prober_lets_go_of_a_granted_nic_until_it_is_known_to_stay(rig, tree
     assert not ports.in_pods(ledger, exclusive=False, nri=False)
     ledger.put(replace(grant, holdings=(replace(granted, without_interface=("box",)),)))
     assert not ports.in_pods(ledger, exclusive=False, nri=True)
+
+
+def test_a_software_device_keeps_its_name_while_a_pod_has_renamed_its_netdev(rig, tree):
+    nic = tree.add_nic("rxe0", None, netdev="rdma0", link_layer="Ethernet")
+    granted = grants.granted_device(rig.start()["rxe0"], "rdma0")
+    moved = replace(granted, netdev_moved=True)
+    rig.parts.ledger.put(Grant(claim=Ref(uid="1"), holdings=(moved,)))
+    (nic.directory / "parent").write_text("rail\n")
+    for _ in range(2):
+        assert not reasons(rig.after(1, 11))
+        (state,) = rig.parts.monitor.snapshot.states.values()
+        assert (state.device.name, state.device.netdev) == ("rdma0", "rdma0")
+        rig.start()
