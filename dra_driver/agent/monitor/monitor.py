@@ -173,7 +173,8 @@ class Monitor:
     def _classify_readings(
         self, config: Config, facts: NodeFacts, moved: Mapping[str, GrantedDevice]
     ) -> None:
-        away = [each.device for each in (*self._settling.values(), *moved.values())]
+        away = [each.device for each in self._settling.values()]
+        away += [each.device for each in moved.values()]
         present = {each.device.name: each for each in _as_named(self.scanner.readings, away)}
         for name, before in self._settling.items():
             if name in present and not present[name].link.active:
