@@ -113,7 +113,8 @@ def test_both_apis_share_a_node_and_no_container_starts_without_the_agent(lab, s
 @pytest.mark.full
 def test_a_job_whose_link_dies_before_its_pod_starts_completes(lab):
     node = lab.node(2)
-    ignore = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    evicted = {"type": "DisruptionTarget", "status": "True"}
+    ignore = {"action": "Ignore", "onPodConditions": [evicted]}
     job = as_job(with_claim(pod("job", node)), backoffLimit=0, podFailurePolicy={"rules": [ignore]})
     node.run("pkill -STOP -x kubelet")
     try:
