@@ -1,5 +1,6 @@
 """Writes every generated file. With --check, fails if one is out of date."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -42,6 +43,8 @@ def _with_config(path: Path) -> str:
 
 def definition() -> Iterator[tuple[Path, str]]:
     schema = json.loads((ROOT / "api/rdma-node.schema.json").read_text())
+    status = schema["properties"]["status"]["properties"]
+    status["podNics"] = copy.deepcopy(status["nics"]) | status["podNics"]  # A CRD has no $ref.
     head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
     document = head | objects.rdma_node_definition()
     document["spec"]["versions"][0]["schema"] = {"openAPIV3Schema": schema}

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dra_driver.config import node_selector
-from dra_driver.fabric.api import Neighbour, ShortText, Unreachable
+from dra_driver.fabric.api import Neighbour, ProbeFault, ShortText
 from dra_driver.host.discovery import Host
 from dra_driver.host.nic_history import NodeHistory
 from dra_driver.model import DRIVER, Config
@@ -51,7 +51,7 @@ class FabricCache:
 
     boot: str = ""
     neighbours: Mapping[str, NeighbourEntry] = field(default_factory=dict)
-    unreachable: Annotated[Mapping[str, Unreachable], Field(alias="verdicts")] = field(
+    faults: Annotated[Mapping[str, ProbeFault], Field(alias="verdicts")] = field(
         default_factory=dict
     )
     off: str = ""  # For doctor: why nothing is probed.
@@ -92,9 +92,9 @@ class StateFiles:
         return stored if stored and stored.host == identity else NodeHistory(identity)
 
     def fabric_cache(self, boot: str) -> FabricCache:
-        """A finding that a NIC is unreachable does not outlast the boot in which it was made."""
+        """A fault that probes found does not outlast the boot in which it was made."""
         cache = self.fabric.value or FabricCache()
-        return cache if cache.boot == boot else dataclasses.replace(cache, unreachable={})
+        return cache if cache.boot == boot else dataclasses.replace(cache, faults={})
 
     def with_labels(self, config: Config) -> Config:
         saved = self.labels.value

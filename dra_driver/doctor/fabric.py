@@ -30,7 +30,7 @@ def probes(host: Host, files: StateFiles) -> Iterator[Finding]:
         yield findings.from_message(Status.UNKNOWN, f"nothing is probed, as {cache.off}")
         return
     for name, why in cache.unprobed.items():
-        if found := cache.unreachable.get(name):
+        if found := cache.faults.get(name):
             message = why_unreachable(found, cache.neighbour(name))
             yield findings.from_message(Status.PROBLEM, message).about(name)
         elif why:

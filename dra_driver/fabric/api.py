@@ -1,6 +1,7 @@
 """An RdmaNode's status and probe spec, as frozen values.
 
-Across the cluster a NIC is known by its ID, which is "node/device".
+Across the cluster a NIC is known by its ID, which is "node/device". Where a pod has an address of
+its own on the NIC, that address is probed too, under the ID "node/device@pod".
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from dra_driver.model import MAX_ATTRIBUTE_LENGTH
 from dra_driver.runtime.logs import printable
 
 OFF, REPORT, ENFORCE = "off", "report", "enforce"
+POD = "@pod"
+UNREACHABLE, PACKET_LOSS = "Unreachable", "PacketLoss"
 CORDONED = "it is cordoned"  # A cordon is deliberate, so `check` does not fail on it.
 
 # Switches leave the factory with these names, so many can have the same one.
@@ -31,6 +34,11 @@ def node_of(nic: str) -> str:
 
 def device_in(nic: str) -> str:
     return nic.partition("/")[2]
+
+
+def without_pod(name: str) -> str:
+    """Returns the NIC, or the device, that a pod's address is on."""
+    return name.removesuffix(POD)
 
 
 def plain(text: str | bytes, limit: int = MAX_ATTRIBUTE_LENGTH) -> str:
@@ -74,12 +82,14 @@ class State(StrEnum):
 
     OK = "ok"
     SMALL = "small"  # Small probes come back, and those of full size do not.
+    LOSSY = "lossy"  # A steady share of the probes is lost, whatever their flow label.
+    PARTIAL = "partial"  # All probes of some flow labels are lost, and the others come back.
     LOST = "lost"
     NEVER = "never"  # Lost, and not known to have ever worked.
     IDLE = "idle"  # Has worked before, and has no result now.
 
 
-WORKING = frozenset({State.OK, State.SMALL})
+WORKING = frozenset({State.OK, State.SMALL, State.LOSSY, State.PARTIAL})
 BROKEN = frozenset({State.LOST, State.NEVER})
 HAS_WORKED = frozenset(State) - {State.NEVER}
 _STATES = frozenset(State)
@@ -94,7 +104,13 @@ KnownNeighbour = Annotated[Neighbour | None, Convert(lambda end: end if end and 
 
 
 @json_object(
-    omit_empty=True, rdma_device="rdmaDevice", outage_id="episode", confirmed_outage_id="verdict"
+    omit_empty=True,
+    rdma_device="rdmaDevice",
+    outage_id="episode",
+    confirmed_outage_id="verdict",
+    loss_id="lossEpisode",
+    lost_flows="lostFlows",
+    arp_flux="arpFlux",
 )
 class Nic(NamedTuple):
     """Nic is the status of one physical function."""
@@ -108,7 +124,16 @@ class Nic(NamedTuple):
     unprobed: Text = ""  # Why the NIC is not probed.
     paths: Annotated[Mapping[Text, State], Convert(_known_states, "before")] = {}
     outage_id: Text = ""  # Set while no peer answers. Each outage gets a new ID.
-    confirmed_outage_id: Text = ""  # The outage whose Unreachable finding the node has accepted.
+    confirmed_outage_id: Text = ""  # The outage, or the loss, whose ProbeFault the node accepted.
+    loss_id: Text = ""  # Set while most paths are lossy and none is clean. Each time has a new ID.
+    lost_flows: Mapping[Text, tuple[int, ...]] = {}  # The flow labels that a PARTIAL path loses.
+    tolerates: tuple[ShortText, ...] = ()  # Its group accepts these of the probes' reasons.
+    arp_flux: bool = False  # Another of the node's NICs may answer ARP for this one's address.
+
+    @property
+    def episodes(self) -> set[str]:
+        """Returns the IDs that a ProbeFault may have, if it is to be about the present."""
+        return {self.outage_id, self.loss_id, self.confirmed_outage_id} - {""}
 
 
 @json_object()
@@ -128,13 +153,19 @@ class PathStats(NamedTuple):
 StatsByPeer = Mapping[Text, PathStats]
 
 
-@json_object(mode="probes", test_results="surveys")
+@json_object(mode="probes", test_results="surveys", pod_nics="podNics")
 class RdmaNodeStatus(NamedTuple):
     """RdmaNodeStatus is an RdmaNode's status."""
 
     mode: Text = OFF
     nics: Mapping[Text, Nic] = {}
     test_results: Mapping[str, Mapping[str, StatsByPeer]] = {}  # by test name, and then by device
+    pod_nics: Mapping[Text, Nic] = {}  # The pods' own addresses, each named "device@pod".
+
+    @property
+    def endpoints(self) -> Mapping[str, Nic]:
+        """Returns all that can have a prober: the NICs, and the pods' addresses on them."""
+        return {**self.nics, **self.pod_nics} if self.pod_nics else self.nics
 
 
 @json_object()
@@ -147,24 +178,27 @@ class PathTest(NamedTuple):
 
 
 @json_object(outage_id="episode")
-class Unreachable(NamedTuple):
-    """Unreachable is the controller's finding that a NIC was unreachable during one outage."""
+class ProbeFault(NamedTuple):
+    """ProbeFault is what witnesses have confirmed of one NIC, during one outage or loss."""
 
     outage_id: Text = ""
     witnesses: tuple[Text, ...] = ()
     withhold: bool = False
+    reason: ShortText = UNREACHABLE
+    host: ShortText = ""  # The IP address or the LID that was probed.
+    percent: int = 0  # With PACKET_LOSS, the share of the probes that did not come back.
 
 
 PathTests = Mapping[str, Mapping[str, PathTest]]  # by test name, and then by device
 
 
-@json_object(confirmation_tests="inquiries", unreachable="verdicts")
+@json_object(confirmation_tests="inquiries", faults="verdicts")
 class ProbeSpec(NamedTuple):
     """ProbeSpec is the controller's part of an RdmaNode's spec."""
 
     peers: Mapping[Text, Mapping[Text, Text]] = {}  # For each device, the address of each peer.
     confirmation_tests: Mapping[str, Mapping[str, PathTest]] = {}
-    unreachable: Mapping[str, Unreachable] = {}
+    faults: Mapping[str, ProbeFault] = {}
 
 
 def all_nics(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
@@ -172,4 +206,12 @@ def all_nics(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
         nic_id(node, device): nic
         for node, status in statuses.items()
         for device, nic in status.nics.items()
+    }
+
+
+def all_endpoints(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
+    return {
+        nic_id(node, name): nic
+        for node, status in statuses.items()
+        for name, nic in status.endpoints.items()
     }

@@ -11,9 +11,9 @@ from dra_driver.fabric.api import (
     ENFORCE,
     Neighbour,
     Nic,
+    ProbeFault,
     RdmaNodeStatus,
     State,
-    Unreachable,
     all_nics,
     node_of,
 )
@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
 
 def find(
-    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, Unreachable], layout: Layout
+    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, ProbeFault], layout: Layout
 ) -> list[Finding]:
     nics = all_nics(statuses)
     unreachable = {name: each for name, each in sorted(unreachable.items()) if name in nics}
@@ -78,7 +78,7 @@ def far_end(neighbour: Neighbour | None) -> str:
     return str(neighbour) if neighbour else "its switch port"
 
 
-def why_unreachable(unreachable: Unreachable, neighbour: Neighbour | None) -> str:
+def why_unreachable(unreachable: ProbeFault, neighbour: Neighbour | None) -> str:
     return (
         f"{' and '.join(unreachable.witnesses)} reach each other but not this NIC, although its "
         f"link is up: check its cable, and the VLAN, partition and routes of {far_end(neighbour)}"
@@ -182,7 +182,7 @@ def _switch(nic: Nic) -> str:
 
 
 def _over_limit(
-    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, Unreachable]
+    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, ProbeFault]
 ) -> Iterable[Finding]:
     enforced = [name for name in unreachable if statuses[node_of(name)].mode == ENFORCE]
     if spared := [name for name in enforced if not unreachable[name].withhold]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dra_driver.fabric import findings
-from dra_driver.fabric.api import Neighbour, Nic, RdmaNodeStatus, Unreachable, all_nics, nic_id
+from dra_driver.fabric.api import Neighbour, Nic, ProbeFault, RdmaNodeStatus, all_nics, nic_id
 from dra_driver.fabric.findings import Finding, Kind
 from dra_driver.fabric.topology import blocks
 from dra_driver.fabric.topology.blocks import Labels
@@ -58,7 +58,7 @@ def natural(text: str) -> str:
 
 def build(
     statuses: Mapping[str, RdmaNodeStatus],
-    unreachable: Mapping[str, Unreachable],
+    unreachable: Mapping[str, ProbeFault],
     labels: Mapping[str, Labels],
 ) -> Overview:
     layout, nics = blocks.lay_out(statuses, labels), all_nics(statuses)

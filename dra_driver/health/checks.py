@@ -138,7 +138,7 @@ def driver(seen: Observation) -> Iterator[Condition]:
 @check
 def reachability(seen: Observation) -> Iterator[Condition]:
     """A VF is cut off with its PF. Probes say nothing new about a link that is down."""
-    found = seen.node.unreachable.get(seen.state.device.function_name)
+    found = seen.node.faults.get(seen.state.device.function_name)
     if found and seen.state.link.active:
         yield found
 

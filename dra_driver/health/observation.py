@@ -35,7 +35,7 @@ class NodeFacts:
 
     cordons: Mapping[str, str] = field(default_factory=dict)
     driver_loading: bool = False  # NVIDIA's Network Operator is replacing the RDMA driver.
-    unreachable: Mapping[str, Condition] = field(default_factory=dict)
+    faults: Mapping[str, Condition] = field(default_factory=dict)
     leaves: Mapping[str, str] = field(default_factory=dict)
     taint_rules: Mapping[str, str] = field(default_factory=dict)  # The key "" means every device.
     agent: AgentStatus = AgentStatus()

@@ -71,11 +71,16 @@ class Reason(StrEnum):
         "NoSubnetManager",
         Rule("with no subnet manager", _TAINT, _LINK, tolerable=True),
     )
-    UNREACHABLE = "Unreachable", Rule("unreachable", _TAINT, _DEVICE)
+    UNREACHABLE = "Unreachable", Rule("unreachable", _TAINT, _DEVICE, tolerable=True)
+    PACKET_LOSS = "PacketLoss", Rule("losing packets", _TAINT, _DEVICE, tolerable=True)
     ERROR_RATE = "ErrorRate", Rule("with link errors", _TAINT, _DEVICE, tolerable=True)
     DEGRADED = "Degraded", Rule("degraded", _TAINT, _LINK, tolerable=True)
     SLOW_LINK = "SlowLink", Rule("too slow", _TAINT, _LINK, tolerable=True)
     RECOVERING = "Recovering", Rule("recovering", _TAINT, _DEVICE)
+    MTU_MISMATCH = (
+        "MtuMismatch",
+        Rule("with a small MTU", Effect.REPORT, _DEVICE, affects_pods=False, tolerable=True),
+    )
     UNAVAILABLE = "Unavailable", _UNKNOWN  # A reader's name for a reason from a later release.
     LEDGER_UNWRITABLE = (
         "LedgerUnwritable",

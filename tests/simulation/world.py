@@ -100,7 +100,7 @@ class Card:
         if situation == self._concluded and not reachability.finding:
             return
         self._concluded = situation
-        reachability.update(result, host.spec.unreachable.get(self.device), self.world.now)
+        reachability.update(result, host.spec.faults.get(self.device), self.world.now)
         if reachability.finding and self.blamed_at is None:
             self.blamed_at = self.world.now
         self.world.note(self)

@@ -149,7 +149,7 @@ class FabricReconciler:
             FabricCache(
                 boot=self.sources.boot,
                 neighbours=self._neighbours.known,
-                unreachable=found,
+                faults=found,
                 off=self._off() or self.publisher.refusal or _NO_PEERS * lonely,
                 unprobed={name: nic.unprobed for name, nic in nics.items() if nic.rail},
             )
@@ -157,11 +157,11 @@ class FabricReconciler:
 
     def _describe(self, name: str, result: ProbeResult, now: float, settled: bool) -> Nic:
         if name not in self._reachability:
-            saved = self.sources.files.fabric_cache(self.sources.boot).unreachable.get(name)
+            saved = self.sources.files.fabric_cache(self.sources.boot).faults.get(name)
             self._reachability[name] = ReachabilityState(now, saved)
         reachability, earlier = self._reachability[name], self._earlier.nics.get(name, Nic())
         reachability.recall(earlier.paths)
-        proposed = self._spec.unreachable.get(name) if settled else reachability.finding
+        proposed = self._spec.faults.get(name) if settled else reachability.finding
         reachability.update(result, proposed, now)
         # A NIC keeps its place among its peers while it is not probed.
         network = result.network or self._networks.get(name) or earlier.network

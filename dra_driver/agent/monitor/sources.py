@@ -55,7 +55,7 @@ class Sources:
         return NodeFacts(
             cordons=self._cordons(self.watches) if self.watches else {},
             driver_loading=bool(node and node.labels.get(DRIVER_LABEL) == "true"),
-            unreachable={} if self.probes == OFF else self._unreachable(fabric),
+            faults={} if self.probes == OFF else self._unreachable(fabric),
             leaves={name: entry.neighbour.switch for name, entry in fabric.neighbours.items()},
             taint_rules=self.watches.taint_rules() if self.watches else {},
             agent=self.agent_status(self.nri.lasting_problem),
@@ -91,7 +91,7 @@ class Sources:
                 findings.why_unreachable(found, fabric.neighbour(name)),
                 report_only=not (self.probes == ENFORCE and found.withhold),
             )
-            for name, found in fabric.unreachable.items()
+            for name, found in fabric.faults.items()
         }
 
 

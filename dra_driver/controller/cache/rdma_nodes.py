@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dra_driver.fabric import documents
-from dra_driver.fabric.api import ProbeSpec, RdmaNodeStatus, Unreachable, nic_id
+from dra_driver.fabric.api import ProbeFault, ProbeSpec, RdmaNodeStatus, nic_id
 from dra_driver.kube import objects
 
 
@@ -21,12 +21,12 @@ def read(item: objects.RdmaNode) -> RdmaNode:
     return RdmaNode(item["metadata"]["uid"], status, documents.read_spec(item.get("spec", {})))
 
 
-def unreachable(nodes: Mapping[str, RdmaNode]) -> dict[str, Unreachable]:
+def unreachable(nodes: Mapping[str, RdmaNode]) -> dict[str, ProbeFault]:
     """Leaves out findings that the node has cleared, which stay in the spec with no controller."""
     return {
         nic_id(name, device): finding
         for name, node in nodes.items()
-        for device, finding in node.spec.unreachable.items()
+        for device, finding in node.spec.faults.items()
         if (nic := node.status.nics.get(device))
         and finding.outage_id in (nic.outage_id, nic.confirmed_outage_id)
     }

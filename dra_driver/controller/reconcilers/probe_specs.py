@@ -70,7 +70,7 @@ class ProbeSpecs:
         self._wanted[name] = stored if wanted == stored else wanted  # One copy is enough.
         if wanted != stored:
             urgent = (
-                wanted.unreachable != stored.unreachable
+                wanted.faults != stored.faults
                 or wanted.confirmation_tests.keys() - stored.confirmation_tests
             )
             self.queue.add(name, first=bool(urgent))

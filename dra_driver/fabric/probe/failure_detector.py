@@ -21,10 +21,10 @@ from dra_driver.fabric.api import (
     WORKING,
     Nic,
     PathTest,
+    ProbeFault,
     ProbeSpec,
     RdmaNodeStatus,
     StatsByPeer,
-    Unreachable,
     device_in,
     nic_id,
     node_of,
@@ -58,7 +58,7 @@ class FailureDetector:
 
     def __init__(self, term: str, percent: int = DEFAULT_PERCENT) -> None:
         """`term` must be new, so that results of an earlier detector's tests are never used."""
-        self.unreachable: dict[str, Unreachable] = {}
+        self.faults: dict[str, ProbeFault] = {}
         self._names = (f"inquiry-{term}-{number}" for number in itertools.count())
         self._percent = percent
         self._statuses: dict[str, RdmaNodeStatus] = {}
@@ -75,11 +75,11 @@ class FailureDetector:
     @property
     def idle(self) -> bool:
         """Returns whether `step` has nothing to do until a status changes."""
-        return not (self._mesh_stale or self._tests or self._suspects.keys() - self.unreachable)
+        return not (self._mesh_stale or self._tests or self._suspects.keys() - self.faults)
 
     def recall(self, node: str, spec: ProbeSpec) -> None:
         """Takes over an earlier detector's findings. They end by the same rules as new ones."""
-        self.unreachable |= {nic_id(node, name): each for name, each in spec.unreachable.items()}
+        self.faults |= {nic_id(node, name): each for name, each in spec.faults.items()}
 
     def observe(self, node: str, status: RdmaNodeStatus | None) -> None:
         before = self._statuses.pop(node, RdmaNodeStatus()).nics
@@ -93,15 +93,15 @@ class FailureDetector:
         """Returns the nodes whose ProbeSpec may have changed."""
         if self._mesh_stale and now >= self._mesh_due:
             self._remesh(now)
-        for name, finding in list(self.unreachable.items()):
+        for name, finding in list(self.faults.items()):
             nic = self._nics.get(name, Nic())
             if finding.outage_id not in {nic.outage_id, nic.confirmed_outage_id} - {""}:
-                del self.unreachable[name]
+                del self.faults[name]
                 self._changed.add(node_of(name))
         for name, test in list(self._tests.items()):
             self._evaluate(name, test, now)
         for name, due in list(self._suspects.items()):
-            untested = name not in self.unreachable and name not in self._tests
+            untested = name not in self.faults and name not in self._tests
             if untested and now >= due and len(self._tests) < _MAX_TESTS:
                 self._start_test(name, now)
         self._apply_limit()
@@ -113,7 +113,7 @@ class FailureDetector:
         for device in self._statuses.get(node, RdmaNodeStatus()).nics:
             name = nic_id(node, device)
             chosen = self._mesh.get(name, set())
-            if finding := self.unreachable.get(name):
+            if finding := self.faults.get(name):
                 unreachable[device] = finding
                 chosen = chosen.union(finding.witnesses)  # Its usual peers may all be dead too.
             if known := sorted(each for each in chosen if each in self._nics):
@@ -135,7 +135,7 @@ class FailureDetector:
         self._compute_nics += bool(new.rail) - bool(old.rail)
         self._mesh_stale |= peers.place(old) != peers.place(new)
         if old.address != new.address:
-            witnessed = (each for each, v in self.unreachable.items() if name in v.witnesses)
+            witnessed = (each for each, v in self.faults.items() if name in v.witnesses)
             self._changed.update(map(node_of, [*self._mesh.get(name, ()), *witnessed]))
         if new.outage_id and new.address:
             self._suspects.setdefault(name, float("-inf"))
@@ -214,7 +214,7 @@ class FailureDetector:
         )
         witnesses = _witnesses(suspect, results) if ongoing and not cleared else ()
         if witnesses:
-            self.unreachable[suspect] = Unreachable(test.outage_id, witnesses)
+            self.faults[suspect] = ProbeFault(test.outage_id, witnesses)
         elif ongoing:
             everyone = len(results) == len(test.addresses)
             if not (cleared or everyone or now >= test.deadline):
@@ -237,11 +237,11 @@ class FailureDetector:
     def _apply_limit(self) -> None:
         """Keeps withheld NICs within the limit. A new finding never displaces an older one."""
         room = limit(self._compute_nics, self._percent)
-        for name, finding in sorted(self.unreachable.items(), key=lambda e: not e[1].withhold):
+        for name, finding in sorted(self.faults.items(), key=lambda e: not e[1].withhold):
             withhold = room > 0 and self._statuses[node_of(name)].mode == ENFORCE
             room -= withhold
             if withhold != finding.withhold:
-                self.unreachable[name] = finding._replace(withhold=withhold)
+                self.faults[name] = finding._replace(withhold=withhold)
                 self._changed.add(node_of(name))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from dra_driver.fabric.api import HAS_WORKED, WORKING, State, Unreachable
+from dra_driver.fabric.api import HAS_WORKED, WORKING, ProbeFault, State
 from dra_driver.fabric.probe.pinger import ProbeResult
 
 LAPSE_SECONDS = 60.0  # Longer than a restart of the agent or of its prober.
@@ -11,7 +11,7 @@ LAPSE_SECONDS = 60.0  # Longer than a restart of the agent or of its prober.
 class ReachabilityState:
     """ReachabilityState is one NIC's accepted finding, and the peers that it has ever reached."""
 
-    def __init__(self, now: float, finding: Unreachable | None = None) -> None:
+    def __init__(self, now: float, finding: ProbeFault | None = None) -> None:
         """`finding` is the one that an earlier agent had accepted."""
         self.finding = finding
         self._cut_off_at = now
@@ -20,7 +20,7 @@ class ReachabilityState:
     def recall(self, paths: Mapping[str, State]) -> None:
         self._worked |= {peer for peer, state in paths.items() if state in HAS_WORKED}
 
-    def update(self, result: ProbeResult, proposed: Unreachable | None, now: float) -> None:
+    def update(self, result: ProbeResult, proposed: ProbeFault | None, now: float) -> None:
         """`result` is empty while the NIC is not probed, or its prober sends nothing."""
         if result.outage_id:
             self._cut_off_at = now

@@ -21,8 +21,8 @@ def test_files_of_format_1_open_whole_and_are_written_alike(tmp_path):
     opened = StateFiles(tmp_path)
     for file in (opened.nics, opened.cordons, opened.labels, opened.fabric):
         assert json.loads(file.encode(file.value)) == json.loads(file.path.read_bytes())
-    assert opened.fabric_cache("boot-1").unreachable["pci-0000-1a-00-0"].withhold
-    assert not opened.fabric_cache("a later boot").unreachable
+    assert opened.fabric_cache("boot-1").faults["pci-0000-1a-00-0"].withhold
+    assert not opened.fabric_cache("a later boot").faults
 
 
 @pytest.mark.parametrize("damage", ["", "[]", '{"version": 2}', '{"version": 1, "cordons": 5}'])

@@ -15,7 +15,7 @@ from dra_driver.demo import samples
 from dra_driver.demo.hosts import write
 from dra_driver.doctor import bundle, capture
 from dra_driver.doctor.aliases import Aliases
-from dra_driver.fabric.api import Neighbour, Unreachable
+from dra_driver.fabric.api import Neighbour, ProbeFault
 from dra_driver.host import nic_history, sysfs
 from dra_driver.host.discovery import Host
 from tests.support import hosts
@@ -115,7 +115,7 @@ def test_no_switch_or_other_node_is_named(tree, tmp_path, end):
     cache = FabricCache(
         boot=Host(tree.root).boot_id(),
         neighbours={"nic": NeighbourEntry(*end)},
-        unreachable={"nic": Unreachable("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
+        faults={"nic": ProbeFault("e", ("gpu-17.acme.com/pci-1", "ip-10-2-3-4/pci-1"))},
         unprobed={"nic": ""},
     )
     store(tmp_path, "fabric", cache)

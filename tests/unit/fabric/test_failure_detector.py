@@ -45,7 +45,7 @@ class Cluster:
             if node not in silent:
                 self.statuses[node] = self.statuses[node]._replace(test_results=tests)
         self.step()
-        return self.detector.unreachable
+        return self.detector.faults
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_two_witnesses_that_reach_each_other_confirm_an_outage_and_the_finding_e
     )
     assert not cluster.confirmation_tests() and cluster.detector.idle and not cluster.step(1000)
     fabrics.change(cluster.statuses, SUSPECT, outage_id="")
-    assert cluster.step() == {"n0"} and not cluster.detector.unreachable
+    assert cluster.step() == {"n0"} and not cluster.detector.faults
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_two_witnesses_that_reach_each_other_confirm_an_outage_and_the_finding_e
 def test_less_evidence_confirms_nothing(cluster, results):
     assert not cluster.answer(**results)
     cluster.step(60)
-    assert not cluster.detector.unreachable
+    assert not cluster.detector.faults
 
 
 def test_a_nic_whose_own_prober_says_nothing_is_not_even_tried(cluster):
@@ -126,10 +126,10 @@ def test_the_limit_holds_through_a_failover_and_a_freed_place_is_used():
     for node in reversed(cluster.statuses):
         cluster.detector.recall(node, before.spec(node))
     cluster.step()
-    assert cluster.detector.unreachable == found
+    assert cluster.detector.faults == found
     fabrics.change(cluster.statuses, withheld[0], outage_id="")
     cluster.step()
-    assert [finding.withhold for finding in cluster.detector.unreachable.values()] == [True, True]
+    assert [finding.withhold for finding in cluster.detector.faults.values()] == [True, True]
 
 
 def test_each_nic_has_a_few_peers_of_its_rail_and_a_new_node_disturbs_few():
@@ -162,9 +162,7 @@ def test_soak_of_simulated_clusters_blames_no_good_nic_and_finds_the_dead():
 def test_the_simulation_catches_a_detector_that_needs_no_witnesses():
     class Hasty(FailureDetector):
         def _start_test(self, suspect, now):
-            self.unreachable[suspect] = failure_detector.Unreachable(
-                self._nics[suspect].outage_id, ()
-            )
+            self.faults[suspect] = failure_detector.ProbeFault(self._nics[suspect].outage_id, ())
             self._changed.add(node_of(suspect))
 
     assert runs.score(range(4, 30, 5), most_nodes=8, detector=Hasty).wrongly_blamed

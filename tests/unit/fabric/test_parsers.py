@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from dra_driver.cli import fabric
 from dra_driver.fabric import documents, overview, picture
-from dra_driver.fabric.api import Neighbour, PathTest, ProbeSpec, Unreachable, plain
+from dra_driver.fabric.api import Neighbour, PathTest, ProbeFault, ProbeSpec, plain
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.packets import Address, Packet
 from dra_driver.fabric.topology import lldp, smp
@@ -110,15 +110,15 @@ def test_the_json_keeps_the_crds_keys_and_leaves_out_a_nics_empty_fields():
     assert documents.write_status(documents.read_status(status | {"nics": later})) == status
     spec = {"version": 1, "peers": {}, "inquiries": {"t": {"d": {}}}, "verdicts": {"d": {}}}
     read = documents.read_spec({"probes": spec})
-    assert read == ProbeSpec({}, {"t": {"d": PathTest("", {}, 1)}}, {"d": Unreachable("", ())})
+    assert read == ProbeSpec({}, {"t": {"d": PathTest("", {}, 1)}}, {"d": ProbeFault("", ())})
     assert documents.write_spec(read).keys() == spec.keys()
     assert documents.read_spec({"probes": spec | {"version": 2}}) == ProbeSpec()
 
 
 def test_the_cleaning_and_the_keys_go_with_a_type_into_any_document():
-    adapter = TypeAdapter(tuple[Neighbour, Unreachable])
+    adapter = TypeAdapter(tuple[Neighbour, ProbeFault])
     read = adapter.validate_json(json.dumps([{"id": "x" * 99}, {"episode": "e\n1"}]))
-    assert read == adapter.validate_python(read) == (Neighbour("x" * 64), Unreachable("e1"))
+    assert read == adapter.validate_python(read) == (Neighbour("x" * 64), ProbeFault("e1"))
     assert json.loads(adapter.dump_json(read))[1]["episode"] == "e1"
 
 

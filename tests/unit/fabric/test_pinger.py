@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dra_driver.fabric.api import PathStats, PathTest, State, Unreachable
+from dra_driver.fabric.api import PathStats, PathTest, ProbeFault, State
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.packets import Address, Packet
 from dra_driver.fabric.probe.pinger import TICK_SECONDS, Pinger, ProbeResult
@@ -107,7 +107,7 @@ def test_a_path_test_is_answered_only_by_the_prober_that_it_names(bench):
     assert bench.pinger.test_results == {"ours": {"x": PathStats(4, 4, 0)}}
 
 
-FINDING = Unreachable("e1", ("a/0", "b/0"), True)
+FINDING = ProbeFault("e1", ("a/0", "b/0"), True)
 CUT_OFF = ProbeResult("address", {}, "e1")
 
 

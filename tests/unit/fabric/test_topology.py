@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dra_driver.fabric import findings
-from dra_driver.fabric.api import Neighbour, PathStats, State, Unreachable, all_nics
+from dra_driver.fabric.api import Neighbour, PathStats, ProbeFault, State, all_nics
 from dra_driver.fabric.findings import Kind
 from dra_driver.fabric.probe import path_tests
 from dra_driver.fabric.topology import blocks
@@ -124,7 +124,7 @@ def test_a_switch_whose_nics_all_fail_is_named_once_in_their_place(statuses, how
         else:
             for peer in fabrics.nic(statuses, name).paths.keys() - set(names):
                 fabrics.set_path(statuses, name, peer, State.LOST)
-    unreachable = {name: Unreachable("e1", (), True) for name in names if how == "black hole"}
+    unreachable = {name: ProbeFault("e1", (), True) for name in names if how == "black hole"}
     assert [each[:2] for each in found(statuses, unreachable)] == [(Kind.SWITCH_FAILED, "leaf-1-0")]
 
 
@@ -147,8 +147,8 @@ def test_a_path_is_reported_when_both_ends_say_so_and_a_dead_agent_is_only_silen
 
 def test_hitting_the_limit_is_said(statuses):
     unreachable = {
-        "n0/nic0": Unreachable("e", ("a", "b"), True),
-        "n9/nic1": Unreachable("e", ("a", "b")),
+        "n0/nic0": ProbeFault("e", ("a", "b"), True),
+        "n9/nic1": ProbeFault("e", ("a", "b")),
     }
     *listed, limit = found(statuses, unreachable)
     assert [each.subject for each in listed] == list(unreachable)

@@ -85,7 +85,7 @@ spec:
                             minimum: 1
                             maximum: 40
                   verdicts:
-                    description: The NICs that are proven unreachable, by device
+                    description: The faults that witnesses have confirmed, by device
                     type: object
                     maxProperties: 256
                     additionalProperties:
@@ -102,6 +102,17 @@ spec:
                             maxLength: 320
                         withhold:
                           type: boolean
+                        reason:
+                          description: Unreachable, which is the default, or PacketLoss
+                          type: string
+                          maxLength: 64
+                        host:
+                          description: The IP address or LID that was probed
+                          type: string
+                          maxLength: 64
+                        percent:
+                          description: The share of the probes that was lost
+                          type: integer
               checks:
                 description: Probes that `rdma-dra check` wants now, by check and
                   device
@@ -213,7 +224,8 @@ spec:
                       type: string
                       maxLength: 320
                     paths:
-                      description: 'For each peer: ok, small, lost, never or idle'
+                      description: 'For each peer: ok, small, lossy, partial, lost,
+                        never or idle'
                       type: object
                       maxProperties: 16
                       additionalProperties:
@@ -227,6 +239,123 @@ spec:
                       description: The episode whose verdict the node has accepted
                       type: string
                       maxLength: 32
+                    lossEpisode:
+                      description: Names the present spell in which most paths lose
+                        probes
+                      type: string
+                      maxLength: 32
+                    lostFlows:
+                      description: For each peer whose path is partial, the flow labels
+                        that it loses
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: array
+                        maxItems: 16
+                        items:
+                          type: integer
+                    tolerates:
+                      description: The reasons of probes that its group accepts
+                      type: array
+                      maxItems: 8
+                      items:
+                        type: string
+                        maxLength: 64
+                    arpFlux:
+                      description: Another of the node's NICs may answer ARP for its
+                        address
+                      type: boolean
+                x-kubernetes-map-type: atomic
+              podNics:
+                description: The pods' own addresses that are probed, each named DEVICE@pod,
+                  with the fields of nics
+                type: object
+                maxProperties: 256
+                additionalProperties:
+                  type: object
+                  properties:
+                    rdmaDevice:
+                      type: string
+                      maxLength: 64
+                    rail:
+                      description: Absent for a front-end NIC
+                      type: string
+                      maxLength: 64
+                    neighbour:
+                      description: The switch port at the far end of its cable
+                      type: object
+                      properties:
+                        id:
+                          type: string
+                          maxLength: 64
+                        name:
+                          type: string
+                          maxLength: 64
+                        port:
+                          type: string
+                          maxLength: 64
+                        uplinks:
+                          type: array
+                          maxItems: 8
+                          items:
+                            type: string
+                            maxLength: 64
+                    down:
+                      type: boolean
+                    network:
+                      description: Its IP subnet, or its InfiniBand subnet and partition
+                      type: string
+                      maxLength: 64
+                    address:
+                      description: Where its prober answers
+                      type: string
+                      maxLength: 80
+                    unprobed:
+                      description: Why it has no address
+                      type: string
+                      maxLength: 320
+                    paths:
+                      description: 'For each peer: ok, small, lossy, partial, lost,
+                        never or idle'
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: string
+                        maxLength: 16
+                    episode:
+                      description: Names the present spell in which no peer has answered
+                      type: string
+                      maxLength: 32
+                    verdict:
+                      description: The episode whose verdict the node has accepted
+                      type: string
+                      maxLength: 32
+                    lossEpisode:
+                      description: Names the present spell in which most paths lose
+                        probes
+                      type: string
+                      maxLength: 32
+                    lostFlows:
+                      description: For each peer whose path is partial, the flow labels
+                        that it loses
+                      type: object
+                      maxProperties: 16
+                      additionalProperties:
+                        type: array
+                        maxItems: 16
+                        items:
+                          type: integer
+                    tolerates:
+                      description: The reasons of probes that its group accepts
+                      type: array
+                      maxItems: 8
+                      items:
+                        type: string
+                        maxLength: 64
+                    arpFlux:
+                      description: Another of the node's NICs may answer ARP for its
+                        address
+                      type: boolean
                 x-kubernetes-map-type: atomic
               surveys:
                 description: The results of inquiries and checks, by name, device

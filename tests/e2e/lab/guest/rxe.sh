@@ -26,6 +26,7 @@ change 's/static int rxe_udp_encap_recv/static struct rxe_dev *lab_device_below(
 change 's/if \(!rxe && is_vlan_dev/if (!rxe) rxe = lab_device_below(ndev);\n&/'
 change 's/case NETDEV_UNREGISTER:/& if (ndev->reg_state == NETREG_REGISTERED) break;/'
 change 's/\n(int|void) rxe_(net_init|net_exit)\(/\nstatic \1 stock_\2(/g'
+change 's/cpu_to_be16\(qp->src_port\)/cpu_to_be16(av->grh.flow_label ? rdma_flow_label_to_udp_sport(av->grh.flow_label) : qp->src_port)/g'
 below='netif_is_macvlan(skb->dev) ? macvlan_dev_real_dev(skb->dev) : skb->dev'
 change "s/(is_vlan_dev|vlan_dev_vlan_id)\(skb->dev\)/\1($below)/g" rxe_resp.c
 change 's|#include "rxe.h"|#include <linux/if_macvlan.h>\n&|' rxe_resp.c
