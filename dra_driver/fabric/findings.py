@@ -9,6 +9,7 @@ from dra_driver import phrases
 from dra_driver.fabric.api import (
     BROKEN,
     ENFORCE,
+    PACKET_LOSS,
     Neighbour,
     Nic,
     ProbeFault,
@@ -29,6 +30,7 @@ class Kind(StrEnum):
 
     SWITCH_FAILED = "SwitchFailed"
     UNREACHABLE = "Unreachable"
+    PACKET_LOSS = "PacketLoss"
     PROBE_LIMIT = "ProbeLimit"
     MISCABLED = "Miscabled"
     MTU_TOO_SMALL = "MtuTooSmall"
@@ -54,7 +56,7 @@ def find(
     explained = {name for finding in found for name in finding.nics}
     for name in unreachable.keys() - explained:
         message = f"{label(name, nics[name])} is unreachable, as "
-        message += why_unreachable(unreachable[name], nics[name].neighbour)
+        message += why_faulty(unreachable[name], nics[name].neighbour)
         found.append(Finding(Kind.UNREACHABLE, name, (name,), message))
     found += _over_limit(statuses, unreachable)
     found += (_miscabled(name, nics[name], wanted) for name, wanted in layout.miscabled.items())
@@ -78,11 +80,22 @@ def far_end(neighbour: Neighbour | None) -> str:
     return str(neighbour) if neighbour else "its switch port"
 
 
-def why_unreachable(unreachable: ProbeFault, neighbour: Neighbour | None) -> str:
-    return (
-        f"{' and '.join(unreachable.witnesses)} reach each other but not this NIC, although its "
-        f"link is up: check its cable, and the VLAN, partition and routes of {far_end(neighbour)}"
-    )
+def why_faulty(fault: ProbeFault, neighbour: Neighbour | None, *, arp_flux: bool = False) -> str:
+    """Returns "cause: cure"."""
+    witnesses, port = " and ".join(fault.witnesses), far_end(neighbour)
+    target = "this NIC"
+    if fault.host:
+        target += f" at LID {fault.host}" if fault.host.isdecimal() else f" at {fault.host}"
+    if fault.reason == PACKET_LOSS:
+        cause = f"{witnesses} reach each other but lose {fault.percent}% of probes to {target}"
+        cure = f"check its cable and optics, and the error counters of {port}"
+    else:
+        cause = f"{witnesses} reach each other but not {target}, although its link is up"
+        cure = f"check its cable, and the VLAN, partition and routes of {port}"
+    if arp_flux:
+        cause += ", and the likely cause is that the host's arp_ignore lets another NIC answer ARP"
+        cure = f"set the sysctl net.ipv4.conf.all.arp_ignore to 1, or else {cure}"
+    return f"{cause}: {cure}"
 
 
 def why_small(neighbour: Neighbour | None) -> str:
