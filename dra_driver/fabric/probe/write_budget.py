@@ -1,0 +1,36 @@
+"""Limits how often a node writes its RdmaNode, so that a sick fabric cannot flood the API server.
+
+It is a token bucket. News that can withhold a NIC, or bring one back, may empty it. The states of
+single paths may use only the first few tokens, so they never delay that news.
+"""
+
+import math
+
+from dra_driver.fabric.api import RdmaNodeStatus
+
+_INTERVAL_SECONDS = 6.0
+_BURST, _MINOR_BURST = 30, 6
+
+
+class WriteBudget:
+    """WriteBudget allows a burst of writes, and then one in 6 s."""
+
+    def __init__(self) -> None:
+        self._full_at = -math.inf
+
+    def wait(self, stored: RdmaNodeStatus, new: RdmaNodeStatus, now: float) -> float:
+        """Returns the seconds until `new` may be written. A test's result never waits."""
+        for name, results in new.test_results.items():
+            if results.keys() - stored.test_results.get(name, {}).keys():
+                return 0
+        burst = _MINOR_BURST if _major(stored) == _major(new) else _BURST
+        return max(0, self._full_at - now - (burst - 1) * _INTERVAL_SECONDS)
+
+    def spend(self, now: float) -> None:
+        most = now + _BURST * _INTERVAL_SECONDS
+        self._full_at = min(max(self._full_at, now) + _INTERVAL_SECONDS, most)
+
+
+def _major(status: RdmaNodeStatus) -> object:
+    nics = {name: nic._replace(paths={}, lost_flows={}) for name, nic in status.endpoints.items()}
+    return status.mode, nics
