@@ -2,6 +2,9 @@
  *
  * Each queue pair is a Unix datagram socket in the directory $WIRE, named after its LID. The file
  * $WIRE/LID.mtu, if there is one, holds the largest datagram that passes that LID's switch port.
+ * $WIRE/LID.loss holds the percentage of the datagrams to that LID that are lost. With 1 in
+ * $WIRE/LID.grh the port needs a global route header, and with an errno in $WIRE/LID.refuse it
+ * makes no address handles. A port's GID is fe80::LID.
  * $DEVICES lists the devices as "name=LID,name=LID". Only the lab runs the real library.
  */
 #include <errno.h>
@@ -21,8 +24,8 @@
 #define NEW(type) calloc(1, sizeof(type))
 
 struct device { struct ibv_device base; int lid; };
-struct address { struct ibv_ah base; int lid; };
-struct datagram { uint32_t lid, from, to, key; char data[4096]; };
+struct address { struct ibv_ah base; int lid, global; union ibv_gid gid; };
+struct datagram { uint32_t lid, from, to, key, global; char data[4096]; };
 struct context {
 	struct ibv_context base;
 	int lid, socket, sent, first, last;
@@ -37,32 +40,43 @@ static struct sockaddr_un wire(int lid)
 	return address;
 }
 
-static int passes(int lid, size_t size)
+static int setting(int lid, const char *name, int otherwise)
 {
 	char path[256];
-	size_t mtu = 4096;
-	snprintf(path, sizeof path, "%s/%d.mtu", getenv("WIRE"), lid);
+	int value = otherwise;
+	snprintf(path, sizeof path, "%s/%d.%s", getenv("WIRE"), lid, name);
 	FILE *file = fopen(path, "r");
 	if (file) {
-		if (fscanf(file, "%zu", &mtu) != 1)
-			mtu = 4096;
+		if (fscanf(file, "%d", &value) != 1)
+			value = otherwise;
 		fclose(file);
 	}
-	return size <= mtu;
+	return value;
+}
+
+static int passes(int lid, size_t size) { return size <= setting(lid, "mtu", 4096); }
+
+static union ibv_gid gid_of(int lid)
+{
+	return (union ibv_gid){.raw = {0xfe, 0x80, [14] = lid >> 8, lid & 0xff}};
 }
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	struct context *c = (void *)qp->context;
 	struct datagram d = {c->lid, c->number, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey};
-	int lid = ((struct address *)wr->wr.ud.ah)->lid;
+	struct address *address = (void *)wr->wr.ud.ah;
+	int lid = address->lid;
+	d.global = address->global;
 	struct sockaddr_un to = wire(lid);
 	size_t size = 0;
 	if (wr->opcode != IBV_WR_SEND || qp->state != IBV_QPS_RTS)
 		return EINVAL;
 	for (int n = 0; n < wr->num_sge; size += wr->sg_list[n++].length)
 		memcpy(d.data + size, (void *)wr->sg_list[n].addr, wr->sg_list[n].length);
-	if (passes(c->lid, size) && passes(lid, size))
+	union ibv_gid gid = gid_of(lid);
+	int taken = d.global ? !memcmp(&gid, &address->gid, sizeof gid) : !setting(lid, "grh", 0);
+	if (taken && passes(c->lid, size) && passes(lid, size) && random() % 100 >= setting(lid, "loss", 0))
 		sendto(c->socket, &d, offsetof(struct datagram, data) + size, 0, (void *)&to, sizeof to);
 	c->sent++;
 	return 0;
@@ -89,8 +103,12 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *wc)
 			continue;
 		size -= offsetof(struct datagram, data);
 		memcpy((char *)c->posted[c->first % DEPTH].room.addr + ROUTING, d.data, size);
+		/* Without a header, a NIC leaves that part of the buffer undefined. */
+		struct ibv_grh header = {.sgid = gid_of(d.global ? d.lid : 0xdead)};
+		memcpy((char *)c->posted[c->first % DEPTH].room.addr, &header, ROUTING);
 		wc[n++] = (struct ibv_wc){.wr_id = c->posted[c->first++ % DEPTH].id, .opcode = IBV_WC_RECV,
-					  .byte_len = ROUTING + size, .src_qp = d.from, .slid = d.lid};
+					  .byte_len = ROUTING + size, .src_qp = d.from, .slid = d.lid,
+					  .wc_flags = d.global ? IBV_WC_GRH : 0};
 	}
 	return n;
 }
@@ -117,6 +135,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 	unlink(own.sun_path);
 	if (bind(c->socket, (void *)&own, sizeof own))
 		return NULL;
+	srandom(c->lid);
 	c->base.async_fd = eventfd(0, 0);
 	c->base.ops.poll_cq = poll_cq;
 	c->base.ops.req_notify_cq = req_notify_cq;
@@ -138,6 +157,14 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
 {
 	((struct ibv_port_attr *)found)->lid = ((struct context *)context)->lid;
 	((struct ibv_port_attr *)found)->active_mtu = IBV_MTU_4096;
+	if (setting(((struct context *)context)->lid, "grh", 0))
+		((struct ibv_port_attr *)found)->flags = IBV_QPF_GRH_REQUIRED;
+	return 0;
+}
+
+int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
+{
+	*gid = gid_of(((struct context *)context)->lid);
 	return 0;
 }
 
@@ -177,13 +204,24 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask)
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *wanted)
 {
+	int lid = ((struct context *)pd->context)->lid;
+	if ((errno = setting(lid, "refuse", !wanted->is_global && setting(lid, "grh", 0) ? EINVAL : 0)))
+		return NULL;
 	struct address *address = NEW(*address);
+	address->global = wanted->is_global;
+	address->gid = wanted->grh.dgid;
 	address->lid = wanted->dlid;
 	return &address->base;
 }
 
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+	struct ibv_pd *pd = NEW(*pd);
+	pd->context = context;
+	return pd;
+}
+
 const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) { return NEW(struct ibv_pd); }
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *at, size_t size, int access) { return NEW(struct ibv_mr); }
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **own) { return 0; }
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) { return -1; }

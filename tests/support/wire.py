@@ -39,15 +39,33 @@ class Wire:
                 node = host.root / "dev/infiniband" / verbs.name
                 node.unlink()
                 node.symlink_to("/dev/null")  # The agent probes only through a character device.
-                names.append(
-                    f"{name}={self._lids.setdefault((host.root, name), next(self._numbers))}"
-                )
+                names.append(f"{name}={self._lid(host, name)}")
         directory = str(self.directory)
         return {"LD_LIBRARY_PATH": directory, "WIRE": directory, "DEVICES": ",".join(names)}
 
     def set_mtu(self, host, name, size):
         """With 0, the NIC's switch port is a black hole."""
-        (self.directory / f"{self._lids[host.root, name]}.mtu").write_text(str(size))
+        self._set(host, name, "mtu", size)
+
+    def set_loss(self, host, name, percent):
+        """The NIC loses this share of what is sent to it, and so of each round trip."""
+        self._set(host, name, "loss", percent)
+
+    def require_grh(self, host, name):
+        """Makes the port one that sends and takes only packets with a global route header."""
+        self._set(host, name, "grh", 1)
+
+    def refuse_routes(self, host, name, code):
+        """Makes ibv_create_ah fail with this errno, or succeed with 0."""
+        self._set(host, name, "refuse", code)
+
+    def _set(self, host, name, setting, value):
+        (self.directory / f"{self._lid(host, name)}.{setting}").write_text(str(value))
+
+    def _lid(self, host, name):
+        if (host.root, name) not in self._lids:
+            self._lids[host.root, name] = next(self._numbers)
+        return self._lids[host.root, name]
 
     def is_open(self, host, name):
         return (self.directory / str(self._lids[host.root, name])).exists()

@@ -146,6 +146,7 @@ class Loop:
         self._handlers: dict[int, Callable[[], None]] = {}
         self._nics: dict[str, _Nic] = {}
         self._last_sent: object = None
+        self._serial = 0
         self.watch(agent.fileno(), self._read_configs)
 
     def watch(self, descriptor: int, handler: Callable[[], None]) -> None:
@@ -174,7 +175,8 @@ class Loop:
     def _read_configs(self) -> None:
         if not (message := self._agent.recv(MESSAGE_BYTES)):
             raise ConnectionResetError
-        configs = json.loads(message)
+        document = json.loads(message)
+        self._serial, configs = document["serial"], document["nics"]
         for name in configs.keys() - self._nics.keys():
             self._nics[name] = _Nic(self)
         for name, nic in self._nics.items():
@@ -189,7 +191,7 @@ class Loop:
         nics = {name: nic.result() for name, nic in self._nics.items()}
         if nics == self._last_sent and number % _BEAT_TICKS:
             return
-        message = {"at": started, "nics": nics}
+        message = {"at": started, "serial": self._serial, "nics": nics}
         if number % _TOTALS_TICKS == 0:
             message["totals"] = {name: nic.totals() for name, nic in self._nics.items()}
         self._last_sent = nics

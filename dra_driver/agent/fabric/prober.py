@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 3.0
 _STALLED = "its prober is stalled: look for a node that is short of CPU"
-_SILENT_BEATS, _FIRST_BEATS = 10, 60  # A frozen child is killed, since it could block an unload.
+_EXIT_SECONDS = 2.0
+_SILENT_BEATS, _FIRST_BEATS = 10, 30  # A frozen child is killed, since it could block an unload.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
 _ENVIRONMENT = {
     "RDMAV_ALLOW_DISASSOC_DESTROY": "1",  # Allows closing a device that has been removed.
@@ -36,7 +37,7 @@ _ENVIRONMENT = {
 class NicConfig(NamedTuple):
     """NicConfig tells the child how to probe one NIC. `port` has the fields of `endpoint.Port`."""
 
-    port: tuple[str, int, str, str, str, int]
+    port: tuple[str, int, str, str, str, int, str, str, bool]
     peers: Mapping[str, str]
     tests: Mapping[str, PathTest]
 
@@ -62,10 +63,12 @@ class Prober:
         self._root = root
         self._on_port_event = on_port_event
         self._needed = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._channel: socket.socket | None = None
         self._configs: Mapping[str, NicConfig] = {}
         self._sent: object = None
+        self._serial = 0  # Counts the configs sent. The child repeats the last that it has read.
+        self._open: set[str] = set()  # The endpoints that the child may have open.
         self._latest: tuple[float, Mapping[str, ProbeResult]] | None = None
         self._last_error = LastError(log, "the prober runs again")
 
@@ -77,12 +80,16 @@ class Prober:
         if configs:
             self._needed.set()
 
+    def wait_closed(self, names: Collection[str], seconds: float) -> bool:
+        """Waits until the child has freed these endpoints, which `configure` has left out."""
+        with self._lock:
+            return self._lock.wait_for(lambda: self._open.isdisjoint(names), seconds)
+
     def result(self, name: str) -> ProbeResult:
         latest = self._latest
         if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
             return ProbeResult(problem=_STALLED)
-        ended = self._last_error.problem
-        problem = f"{ended}: see the agent's log" if ended else "its prober is starting"
+        problem = self._last_error.problem or "its prober is starting"
         return (latest and latest[1].get(name)) or ProbeResult(problem=problem)
 
     def run(self, stop: threading.Event) -> None:
@@ -90,18 +97,21 @@ class Prober:
         self._needed.wait()
         while not stop.is_set():
             started = time.monotonic()
-            ending = self._run_child(stop)
+            status = self._run_child(stop)
             if stop.is_set():
                 return
+            hung = status is None
+            ending = "hung, and was killed" if hung else f"ended with status {status}"
             self._last_error.set(f"the prober {ending}, and will be started again")
             self._latest, self.totals = None, {}
             self.changed.send()
             lasted = time.monotonic() - started > _LAST_RETRY_SECONDS
-            pause = _FIRST_RETRY_SECONDS if lasted else min(2 * pause, _LAST_RETRY_SECONDS)
+            # Finding a hang takes long enough that it cannot make a tight loop.
+            pause = _FIRST_RETRY_SECONDS if lasted or hung else min(2 * pause, _LAST_RETRY_SECONDS)
             stop.wait(pause)
 
-    def _run_child(self, stop: threading.Event) -> str:
-        """Returns how the child ended."""
+    def _run_child(self, stop: threading.Event) -> int | None:
+        """Returns the child's exit status, or None if it hung."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         command = [sys.executable, "-m", "dra_driver.agent.fabric.probe_child", str(self._root)]
         environment = os.environ | _ENVIRONMENT
@@ -118,7 +128,14 @@ class Prober:
                 with self._lock:
                     self._channel = None
                 child.kill()
-        return "hung, and was killed" if hung else f"ended with status {child.wait()}"
+        try:
+            status = child.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:  # It is stuck in a driver, with its devices open.
+            return None
+        with self._lock:
+            self._open.clear()
+            self._lock.notify_all()
+        return None if hung else status
 
     def _listen(self, channel: socket.socket, stop: threading.Event) -> bool:
         """Returns whether the child hung. It counts polls, so a stall of the agent is no hang."""
@@ -142,6 +159,9 @@ class Prober:
             if "totals" in message:
                 self.totals = _TOTALS.validate_python(message["totals"])
             with self._lock:
+                if message["serial"] == self._serial:
+                    self._open = set(raw)
+                    self._lock.notify_all()
                 self._flush()
             if not same:
                 self._last_error.clear()
@@ -150,7 +170,9 @@ class Prober:
 
     def _flush(self) -> None:
         if self._channel and self._configs != self._sent:
-            document = {name: config._asdict() for name, config in self._configs.items()}
+            nics = {name: config._asdict() for name, config in self._configs.items()}
+            document = {"serial": self._serial + 1, "nics": nics}
             with contextlib.suppress(OSError):
                 self._channel.send(json.dumps(document).encode(), socket.MSG_DONTWAIT)
-                self._sent = self._configs
+                self._sent, self._serial = self._configs, self._serial + 1
+                self._open.update(nics)

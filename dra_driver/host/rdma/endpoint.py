@@ -34,6 +34,9 @@ class Port(NamedTuple):
     directory: str
     uverbs: str
     traffic_class: int = 0
+    netns: str = ""  # The path of a pod's network namespace. `netdev` is then the name in there.
+    ip: str = ""  # The address to probe from, with its prefix length. Empty leaves the choice open.
+    moved_device: bool = False  # The RDMA device is in `netns` too, so the two paths are unused.
 
 
 @dataclass(slots=True)
