@@ -4,16 +4,27 @@ import argparse
 import contextlib
 import json
 import secrets
+import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 
 from dra_driver import phrases
-from dra_driver.cli import cluster, flags, rdma_nodes, terminal
+from dra_driver.cli import cluster, flags, rdma_nodes, targets, terminal
 from dra_driver.config.schema import did_you_mean
 from dra_driver.controller.cache.rdma_nodes import RdmaNode
-from dra_driver.fabric import documents, findings
-from dra_driver.fabric.api import CORDONED, Nic, StatsByPeer, all_nics, nic_id, node_of
+from dra_driver.fabric import documents, findings, path_faults
+from dra_driver.fabric.api import (
+    CORDONED,
+    POD,
+    Nic,
+    StatsByPeer,
+    device_in,
+    nic_id,
+    node_of,
+    without_pod,
+)
 from dra_driver.fabric.probe import path_tests
 from dra_driver.fabric.probe.path_tests import Outcome, Plan
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client
@@ -24,14 +35,17 @@ _POLL_SECONDS = 0.5
 _ABANDONED_SECONDS = 900  # A check that was killed leaves its tests in the spec.
 _SECONDS = flags.whole_number(1, 600, "seconds")
 _WORKERS = 8
+_MOST_CHECKS = 16  # The CRD allows this many on one node.
+_ATTEMPTS = 3
 _SILENT = "its node did not answer in time: check the agent there, or raise --timeout"
+_SPLIT = ". Some of these nodes cannot reach each other"
 _ALONE = "no other of these nodes has a NIC that can be probed on its rail"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     cluster.configure(parser)
     text = "by default all; one alone is checked against its usual peers"
-    parser.add_argument("nodes", nargs="*", metavar="NODE", help=text)
+    parser.add_argument("nodes", nargs="*", type=targets.node_name, metavar="NODE", help=text)
     text = "how long to wait for the nodes"
     flags.add(parser, "--timeout", type=_SECONDS, default="30", metavar="SECONDS", help=text)
 
@@ -40,23 +54,36 @@ def run(options: argparse.Namespace) -> int:
     with cluster.connect(options, _NEEDS) as client:
         items = rdma_nodes.fetch(client)
         nodes = _choose(items, options.nodes)
-        nics = all_nics({name: items[name].status for name in _with_partners(items, nodes)})
+        nics = findings.endpoints(
+            {name: items[name].status for name in _with_partners(items, nodes)}
+        )
         plan = path_tests.plan(nics)
         stats = _run_tests(client, plan, options.timeout)
     results = [each for each in path_tests.outcomes(stats) if set(map(node_of, each.ends)) & nodes]
-    compute = {name: nic for name, nic in nics.items() if nic.rail and node_of(name) in nodes}
+    compute = {
+        name: nic
+        for name, nic in nics.items()
+        if nic.rail
+        and node_of(name) in nodes
+        # A pod's address with no other to be paired with leaves nothing unchecked.
+        and (not name.endswith(POD) or device_in(name) in plan.get(node_of(name), {}))
+    }
     checked = {name for each in results for name in each.ends}
+    checked |= set(map(without_pod, checked))
+    splits = path_tests.splits(compute)
     unchecked = {n: _why(n, compute[n], plan, stats) for n in sorted(compute.keys() - checked)}
-    causes = path_tests.causes(path_tests.outcomes(stats), nics)
+    causes = splits + path_tests.causes(path_tests.outcomes(stats), nics)
     # No job can get a cordoned NIC, so that alone is no failure.
     unknown = [why for why in unchecked.values() if why != CORDONED]
-    passed = bool(results) and not unknown and not any(each.problem for each in results)
+    passed = (
+        bool(results) and not unknown and not splits and not any(each.problem for each in results)
+    )
     if options.output == "json":
         paths = [each._asdict() for each in results]
         document = {"passed": passed, "paths": paths, "causes": causes, "unchecked": unchecked}
         print(json.dumps(document, indent=2))
     else:
-        print(_text(results, causes, unchecked, nics))
+        print(_text(results, causes, unchecked, nics) + _SPLIT * bool(splits))
     return 0 if passed else 1
 
 
@@ -88,9 +115,23 @@ def _run_tests(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPee
         client.merge(RDMA_NODES, {"metadata": {"name": node}, "spec": {"checks": entries}})
 
     def request(node: str) -> None:
-        earlier = client.get(RDMA_NODES, node).get("spec", {}).get("checks", {})
-        abandoned = dict.fromkeys(filter(_is_abandoned, earlier))
-        patch(node, {**abandoned, **documents.write_tests({name: plan[node]})})
+        for _ in range(_ATTEMPTS):  # Another check may take the last place first.
+            earlier = sorted(
+                client.get(RDMA_NODES, node).get("spec", {}).get("checks", {}),
+                key=_began,
+                reverse=True,
+            )
+            abandoned = (
+                each for each in earlier if time.time() - _began(each) > _ABANDONED_SECONDS
+            )
+            dropped = dict.fromkeys([*abandoned, *earlier[_MOST_CHECKS - 1 :]])
+            try:
+                return patch(node, {**dropped, **documents.write_tests({name: plan[node]})})
+            except ApiError as error:
+                if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                    raise
+        cure = "wait for other checks to end, and see that the chart is as new as this command"
+        raise Error(f"the RdmaNode {node} does not accept another check: {cure}")
 
     def has_answered(node: str) -> bool:
         status = documents.read_status(client.get(RDMA_NODES, node).get("status", {}))
@@ -102,22 +143,43 @@ def _run_tests(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPee
         with contextlib.suppress(ApiError):
             patch(node, {name: None})
 
-    with ThreadPoolExecutor(_WORKERS) as pool:
+    with _exiting_on_signals():
         try:
-            list(pool.map(request, plan))
-            waiting, deadline = list(plan), time.monotonic() + seconds
-            while waiting and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-                done = pool.map(has_answered, waiting)
-                waiting = [node for node, over in zip(waiting, done, strict=True) if not over]
+            with ThreadPoolExecutor(_WORKERS) as pool:
+                list(pool.map(request, plan))
+                waiting, deadline = list(plan), time.monotonic() + seconds
+                while waiting and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
+                    done = pool.map(has_answered, waiting)
+                    waiting = [node for node, over in zip(waiting, done, strict=True) if not over]
         finally:
-            list(pool.map(withdraw, plan))
+            # The first pool has ended, so no request can arrive after its withdrawal.
+            with ThreadPoolExecutor(_WORKERS) as pool:
+                list(pool.map(withdraw, plan))
     return stats
 
 
-def _is_abandoned(name: str) -> bool:
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Lets `finally` clauses run when a job's time limit or a closed terminal ends the command."""
+
+    def leave(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # `timeout` sends its signal twice.
+        raise SystemExit(128 + number)
+
+    numbers = (signal.SIGTERM, signal.SIGHUP)
+    before = {n: signal.signal(n, leave) for n in numbers if signal.getsignal(n) is signal.SIG_DFL}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _began(name: str) -> float:
+    """Returns the Unix time in a check's name. Another tool's entry counts as a new one."""
     began = name.removeprefix("check-").partition("-")[0]
-    return began.isdecimal() and time.time() - int(began) > _ABANDONED_SECONDS
+    return float(began) if began.isdecimal() else time.time()
 
 
 def _why(name: str, nic: Nic, plan: Plan, stats: Mapping[str, StatsByPeer]) -> str:
@@ -135,7 +197,9 @@ def _text(
     failed = [each for each in results if each.problem]
     lines = [("FAILED", f"{' <-> '.join(each.ends)}: {each.problem}") for each in failed]
     lines += [("CAUSE", cause) for cause in causes]
-    lines += [("UNKNOWN", f"{findings.label(n, nics[n])}: {why}") for n, why in unchecked.items()]
+    lines += [
+        ("UNKNOWN", f"{path_faults.label(n, nics[n])}: {why}") for n, why in unchecked.items()
+    ]
     shown = [
         terminal.paint(f"{word:<8}", "yellow" if word == "UNKNOWN" else "red")
         + terminal.paint(line)

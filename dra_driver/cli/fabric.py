@@ -7,9 +7,9 @@ from collections import defaultdict
 from dra_driver import phrases
 from dra_driver.cli import cluster, rdma_nodes, terminal
 from dra_driver.cli.terminal import Cell
-from dra_driver.controller.cache.rdma_nodes import unreachable
+from dra_driver.controller.cache.rdma_nodes import faults
 from dra_driver.fabric import overview, picture
-from dra_driver.fabric.api import Neighbour, nic_id
+from dra_driver.fabric.api import POD, Neighbour, nic_id
 from dra_driver.fabric.overview import Cable, Node, Overview
 from dra_driver.fabric.topology import blocks
 from dra_driver.kube.client import NODES, Client, Object
@@ -31,6 +31,7 @@ def run(options: argparse.Namespace) -> int:
         print(picture.dot(found) if options.output == "dot" else picture.svg(found))
     else:
         print(text(found, wide=options.output == "wide"))
+        return 1 if found.findings else 0
     return 0
 
 
@@ -41,7 +42,7 @@ def fetch(client: Client) -> Overview:
     }
     items = {name: item for name, item in rdma_nodes.fetch(client).items() if name in labels}
     statuses = {name: item.status for name, item in items.items()}
-    return overview.build(statuses, unreachable(items), labels)
+    return overview.build(statuses, faults(items), labels)
 
 
 def text(found: Overview, *, wide: bool = False) -> str:
@@ -79,7 +80,8 @@ def _by_nic(found: Overview) -> str:
     for node in found.nodes:
         for cable in node.cables:
             nic, end = cable.nic, cable.nic.neighbour or Neighbour("unknown")
-            peers = "no" if cable.unprobed else phrases.count(len(nic.paths), "peer")
+            paths = len(nic.paths) + len(cable.pod.paths if cable.pod else ())
+            peers = "no" if cable.unprobed else phrases.count(paths, "peer")
             names = [node.name, cable.device, nic.rdma_device, node.labels.block, nic.rail]
             rows.append([*names, end.switch, end.port, peers, _faults([cable])])
     header = ("NODE", "DEVICE", "RDMA", "BLOCK", "RAIL", "LEAF", "PORT", "PROBED", "FAULTS")
@@ -97,10 +99,9 @@ def _unprobed(found: Overview) -> str:
         for cable in node.rails:
             if cable.unprobed:
                 reasons[cable.unprobed].append(nic_id(node.name, cable.device))
+            elif cable.pod_unprobed:
+                reasons[cable.pod_unprobed].append(nic_id(node.name, cable.device + POD))
     lines = [f"Not probed: {phrases.name_some(n, 2)}, as {why}" for why, n in reasons.items()]
-    nics = [cable.nic for node in found.nodes for cable in node.rails]
-    if sum(bool(nic.address) for nic in nics) > 1 and not any(nic.paths for nic in nics):
-        lines.append("No NIC has a peer yet: probes need the controller, and a second node")
     return "\n".join(map(terminal.paint, lines))
 
 
@@ -113,7 +114,15 @@ def _sum(found: Overview) -> str:
     }
     sizes = ", ".join(phrases.count(number, noun) for noun, number in counts.items())
     unknown = f", {ends.count(None)} with no known switch" if None in ends else ""
-    return f"{sizes}{unknown}: {phrases.count(len(found.findings), 'fault')}"
+    faulty = phrases.count(len(found.findings), "fault")
+    unprobed = sum(bool(cable.unprobed) for node in found.nodes for cable in node.rails)
+    if unprobed < len(ends):
+        result = f"{faulty}, {phrases.count(unprobed, 'NIC')} not probed" if unprobed else faulty
+    elif found.findings:
+        result = f"{faulty}, and no NIC is probed"
+    else:
+        result = "no NIC is probed, so their health is unknown"
+    return f"{sizes}{unknown}: {result}"
 
 
 def _document(found: Overview) -> Object:
@@ -131,6 +140,10 @@ def _nic(cable: Cable) -> Object:
             return None
         return {"switch": neighbour.switch, "id": neighbour.id, "port": neighbour.port}
 
+    pod = None
+    if cable.pod:
+        host = cable.pod.address.partition(",")[0]  # The rest has the prober's secret key.
+        pod = {"address": host, "unprobed": cable.pod_unprobed, "paths": cable.pod.paths}
     return {
         "name": cable.device,
         "rdmaDevice": cable.nic.rdma_device,
@@ -141,4 +154,5 @@ def _nic(cable: Cable) -> Object:
         "unprobed": cable.unprobed,
         "paths": cable.nic.paths,
         "faults": cable.faults,
+        "pod": pod,
     }

@@ -16,7 +16,7 @@ _NAMED = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("node", type=_node_name, metavar="NODE", help="the NIC's node")
+    parser.add_argument("node", type=node_name, metavar="NODE", help="the NIC's node")
     text = "its device name, kernel name, netdev or PCI address"
     parser.add_argument("device", metavar="DEVICE", help=text)
     cluster.configure(parser)
@@ -64,7 +64,7 @@ def label(node: Object, name: str) -> str:
     return f"{node['name']} {next(own, name)}"
 
 
-def _node_name(text: str) -> str:
+def node_name(text: str) -> str:
     try:
         return flags.node_name(text.removeprefix("node/"))
     except ValueError as error:

@@ -49,6 +49,12 @@ class DesiredEvent(NamedTuple):
     message: str
     warning: bool = True  # else it is written only to follow a warning
     api_version: str = ""  # Needed unless the subject is a pod, a Node or of DRA's API group.
+    grave: bool = False  # A failure of the fabric, which no tenant can cause.
+
+    @property
+    def goes_first(self) -> bool:
+        """Returns whether it skips the queue, and its namespace's rate limit."""
+        return self.grave or self.reason in _DEVICE_REASONS
 
     @property
     def topic(self) -> Topic:
@@ -136,10 +142,10 @@ class EventWriter:
         self.queue.run(stop, reconcile)
 
     def _lane(self, topic: Topic) -> tuple[int, str]:
-        """Puts device Events first, as no tenant can cause them. Namespaces then take turns."""
+        """Puts first the Events that no tenant can cause. Namespaces then take turns."""
         if not (desired := self._wanted.get(topic)):
             return 2, ""
-        return int(desired.reason not in _DEVICE_REASONS), desired.subject.namespace
+        return int(not desired.goes_first), desired.subject.namespace
 
     def _take_turn(self, namespace: str, now: float) -> float:
         """Spends one of the namespace's Events and returns 0, or returns when to ask again."""
@@ -168,7 +174,7 @@ class EventWriter:
         due = last.rested_at - (_BURST - 1) * _INTERVAL_SECONDS
         if desired.event_name == last.event_name:
             due = max(due, last.at + _REPEAT_SECONDS)
-        if now >= due and desired.reason not in _DEVICE_REASONS:
+        if now >= due and not desired.goes_first:
             due = self._take_turn(desired.subject.namespace, now)
         if now < due:
             self.queue.add_after(topic, due - now)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from dra_driver import phrases
+from dra_driver.fabric import path_faults, suspects
 from dra_driver.fabric.api import (
     BROKEN,
     ENFORCE,
@@ -15,69 +16,85 @@ from dra_driver.fabric.api import (
     ProbeFault,
     RdmaNodeStatus,
     State,
+    all_endpoints,
     all_nics,
+    device_in,
     node_of,
+    without_pod,
 )
+from dra_driver.fabric.path_faults import NAMED, far_end, label, switch_of
+from dra_driver.fabric.probe import packets
+from dra_driver.fabric.suspects import Pair, Paths, Place, Suspect
 from dra_driver.fabric.topology.blocks import Layout
 
-_NAMED = 4
-
-Paths = Mapping[tuple[str, str], State]  # Each pair of NICs is sorted, and appears once.
+_CLUSTER = "cluster"
+_LOSING = frozenset({State.LOSSY, State.PARTIAL})
 
 
 class Kind(StrEnum):
-    """Kind sorts findings, in `fabric`, in metrics and, after "Rdma", in Events."""
+    """Kind sorts findings, gravest first, in `fabric`, in metrics and, after "Rdma", in Events."""
 
     SWITCH_FAILED = "SwitchFailed"
     UNREACHABLE = "Unreachable"
     PACKET_LOSS = "PacketLoss"
     PROBE_LIMIT = "ProbeLimit"
+    DUPLICATE_ADDRESS = "DuplicateAddress"
     MISCABLED = "Miscabled"
     MTU_TOO_SMALL = "MtuTooSmall"
     PATH_FAILED = "PathFailed"
+
+
+GRAVE = frozenset({Kind.SWITCH_FAILED, Kind.UNREACHABLE, Kind.PACKET_LOSS, Kind.PROBE_LIMIT})
+_RANKS = {kind: rank for rank, kind in enumerate(Kind)}
+_KINDS = {
+    State.LOST: Kind.PATH_FAILED,
+    State.LOSSY: Kind.PACKET_LOSS,
+    State.PARTIAL: Kind.PATH_FAILED,
+    State.SMALL: Kind.MTU_TOO_SMALL,
+}
 
 
 class Finding(NamedTuple):
     """Finding is one fault. Its message reads "cause: cure"."""
 
     kind: Kind
-    subject: str  # A NIC, a switch, a path or the cluster.
+    subject: str  # A NIC, a pod's address on one, a switch, a path, a fabric or the cluster.
     nics: tuple[str, ...]
     message: str
 
 
 def find(
-    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, ProbeFault], layout: Layout
+    statuses: Mapping[str, RdmaNodeStatus], faults: Mapping[str, ProbeFault], layout: Layout
 ) -> list[Finding]:
-    nics = all_nics(statuses)
-    unreachable = {name: each for name, each in sorted(unreachable.items()) if name in nics}
-    paths = _agreed_paths(nics, layout)
-    found = list(_dead_switches(nics))
+    nics = endpoints(statuses)
+    faults = {name: each for name, each in sorted(faults.items()) if name in nics}
+    found = _dead_switches(all_nics(statuses))
     explained = {name for finding in found for name in finding.nics}
-    for name in unreachable.keys() - explained:
-        message = f"{label(name, nics[name])} is unreachable, as "
-        message += why_faulty(unreachable[name], nics[name].neighbour)
-        found.append(Finding(Kind.UNREACHABLE, name, (name,), message))
-    found += _over_limit(statuses, unreachable)
+    for name, fault in faults.items():  # A NIC sorts before its pod's address.
+        if without_pod(name) not in explained:
+            explained.add(name)
+            found.append(_confirmed(name, nics[name], fault))
+    found += _over_limit(statuses, faults)
+    for host, names in _duplicates(nics, layout):
+        explained.update(names)
+        users = phrases.name_some([label(name, nics[name]) for name in names], NAMED)
+        message = f"the address {host} is on {len(names)} NICs ({users}): give each its own"
+        found.append(Finding(Kind.DUPLICATE_ADDRESS, names[0], _nics_of(names), message))
     found += (_miscabled(name, nics[name], wanted) for name, wanted in layout.miscabled.items())
-    paths = _without(paths, explained | unreachable.keys())
-    for finding, crossing in _isolated_switches(nics, paths):
-        found.append(finding)
-        paths = {pair: state for pair, state in paths.items() if pair not in crossing}
-    for name in common_ends(paths, {State.SMALL}):
-        message = f"{label(name, nics[name])} {why_small(nics[name].neighbour)}"
-        found.append(Finding(Kind.MTU_TOO_SMALL, name, (name,), message))
-        paths = _without(paths, {name})
-    found += (_path(pair, state, nics) for pair, state in paths.items() if state is not State.OK)
-    return sorted(found, key=lambda each: (list(Kind).index(each.kind), each.subject))
+    for fabric, paths in _agreed_paths(nics, layout, explained).items():
+        for state in _KINDS:
+            each = suspects.explain(paths, state, nics)
+            found += (_suspected(suspect, state, fabric, nics) for suspect in each)
+    return sorted(found, key=lambda each: (_RANKS[each.kind], each.subject))
 
 
-def label(name: str, nic: Nic) -> str:
-    return f"{name} ({nic.rdma_device})" if nic.rdma_device else name
-
-
-def far_end(neighbour: Neighbour | None) -> str:
-    return str(neighbour) if neighbour else "its switch port"
+def endpoints(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
+    """Returns the NICs, and the pods' addresses, each with the cable of the NIC that it is on."""
+    found = all_endpoints(statuses)
+    for name, own in found.items():
+        if (nic := found.get(without_pod(name), own)) is not own:
+            found[name] = own._replace(rdma_device=nic.rdma_device, neighbour=nic.neighbour)
+    return found
 
 
 def why_faulty(fault: ProbeFault, neighbour: Neighbour | None, *, arp_flux: bool = False) -> str:
@@ -98,25 +115,6 @@ def why_faulty(fault: ProbeFault, neighbour: Neighbour | None, *, arp_flux: bool
     return f"{cause}: {cure}"
 
 
-def why_small(neighbour: Neighbour | None) -> str:
-    return (
-        f"passes small packets and loses those of full size: raise the MTU of {far_end(neighbour)}"
-    )
-
-
-def common_ends(paths: Paths, states: Collection[State]) -> list[str]:
-    """Returns NICs whose paths are all in `states`, if two of their peers have an OK path."""
-    ends: dict[str, dict[str, State]] = defaultdict(dict)
-    for (one, other), state in paths.items():
-        ends[one][other] = ends[other][one] = state
-    return [
-        name
-        for name, own in sorted(ends.items())
-        if all(state in states for state in own.values())
-        and sum(State.OK in ends[peer].values() for peer in own) >= 2
-    ]
-
-
 def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
     """Returns whether only the NIC's peers report its paths lost, as when its agent is dead."""
     reported = [nics[peer].paths.get(name) for peer in nics[name].paths if peer in nics]
@@ -125,43 +123,95 @@ def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
     return bool(states) and BROKEN.issuperset(states) and not own
 
 
-def _agreed_paths(nics: Mapping[str, Nic], layout: Layout) -> Paths:
-    """Uses a path's state only if both ends agree, since one end's prober may be dead."""
-    found = {}
-    for one, nic in nics.items():
-        for other, state in nic.paths.items():
-            back = nics[other].paths.get(one) if one < other and other in nics else None
-            if state is back is State.NEVER:
-                fabrics = {layout.labels[node_of(each)].fabric for each in (one, other)}
-                if len(fabrics - {""}) > 1:
-                    continue
+def _confirmed(name: str, nic: Nic, fault: ProbeFault) -> Finding:
+    lossy = fault.reason == PACKET_LOSS
+    kind, what = (
+        (Kind.PACKET_LOSS, "loses packets") if lossy else (Kind.UNREACHABLE, "is unreachable")
+    )
+    why = why_faulty(fault, nic.neighbour, arp_flux=nic.arp_flux)
+    return Finding(kind, name, (without_pod(name),), f"{label(name, nic)} {what}, as {why}")
+
+
+def _agreed_paths(
+    nics: Mapping[str, Nic], layout: Layout, explained: Collection[str]
+) -> Mapping[str, Paths]:
+    """Returns each fabric's paths whose ends agree, since one end's prober may be dead."""
+    fabrics = {
+        name: layout.labels[node_of(name)].fabric
+        for name in nics
+        if name not in explained and without_pod(name) not in explained
+    }
+    found: dict[str, dict[Pair, State]] = defaultdict(dict)
+    for one, here in fabrics.items():
+        for other, state in nics[one].paths.items():
+            if one >= other or (there := fabrics.get(other)) is None:
+                continue
+            back, paths = nics[other].paths.get(one), found[here or there]
             if state in BROKEN and back in BROKEN:
-                found[one, other] = State.LOST
+                unrouted = state is back is State.NEVER and nics[one].network != nics[other].network
+                if not unrouted and (here == there or not here or not there):
+                    paths[one, other] = State.LOST
             elif state is back is not State.IDLE:
-                found[one, other] = state
+                paths[one, other] = state
+            elif state in _LOSING and back in _LOSING:
+                paths[one, other] = State.LOSSY
     return found
 
 
-def _without(paths: Paths, names: Collection[str]) -> Paths:
-    return {(a, b): state for (a, b), state in paths.items() if a not in names and b not in names}
+def _suspected(suspect: Suspect, state: State, fabric: str, nics: Mapping[str, Nic]) -> Finding:
+    place, names, pairs, among = suspect
+    subject, failed = fabric or _CLUSTER, place is Place.FABRIC and 4 * len(pairs) >= among
+    if place in (Place.LEAF, Place.UPLINKS):
+        subject, failed = switch_of(nics[names[0]]), len(pairs) == among
+    elif place is not Place.FABRIC:
+        subject = " ".join(names) if place is Place.PATH else names[0]
+    kind = Kind.SWITCH_FAILED if failed and state is State.LOST else _KINDS[state]
+    return Finding(kind, subject, _nics_of(names), path_faults.describe(suspect, state, nics))
 
 
-def _dead_switches(nics: Mapping[str, Nic]) -> Iterator[Finding]:
+def _nics_of(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(without_pod, names)))
+
+
+def _duplicates(nics: Mapping[str, Nic], layout: Layout) -> Iterator[tuple[str, list[str]]]:
+    """Yields each IP address that several NICs of one fabric report, with those NICs."""
+    users = defaultdict(list)
+    for name, nic in nics.items():
+        if (host := nic.address.partition(",")[0]) and not host.isdecimal():
+            users[layout.labels[node_of(name)].fabric, host].append(name)
+    for (_, host), names in users.items():
+        if len(names) > 1 and packets.address(nics[names[0]].address):
+            # A dead node's status can still show an address that has since gone to another pod.
+            live = sorted(name for name in names if not is_silent(name, nics))
+            if len(_nics_of(live)) > 1:
+                yield host, live
+
+
+def _dead_switches(nics: Mapping[str, Nic]) -> list[Finding]:
     """Finds switches whose NICs all failed. Ignores a NIC that is up and not probed."""
-    behind = defaultdict(list)
+    behind, found = defaultdict(list), []
     for name, nic in nics.items():
         if nic.neighbour and (nic.down or nic.address):
             behind[nic.neighbour.id].append(name)
     for names in behind.values():
         failed = [name for name in sorted(names) if _has_failed(name, nics)]
-        quiet = all(name in failed or is_silent(name, nics) for name in names) if failed else False
-        if quiet and len(set(map(node_of, failed))) > 1 and 2 * len(failed) > len(names):
-            switch = _switch(nics[failed[0]])
+        most = len(set(map(node_of, failed))) > 1 and 2 * len(failed) > len(names)
+        if most and all(is_silent(name, nics) for name in set(names).difference(failed)):
+            switch = switch_of(nics[failed[0]])
             message = (
                 f"all {len(failed)} NICs on the switch {switch} have failed together "
-                f"({phrases.name_some(failed, _NAMED)}): check that switch, and not the NICs"
+                f"({phrases.name_some(failed, NAMED)}): check that switch, and not the NICs"
             )
-            yield Finding(Kind.SWITCH_FAILED, switch, tuple(failed), message)
+            found.append(Finding(Kind.SWITCH_FAILED, switch, tuple(failed), message))
+    if len(found) <= suspects.FEW:
+        return found
+    switches = phrases.name_some(sorted(each.subject for each in found), NAMED)
+    message = (
+        f"all NICs on {len(found)} switches have failed together ({switches}): check what those "
+        "switches share, such as power, a subnet manager or a change of config"
+    )
+    everyone = tuple(sorted(name for each in found for name in each.nics))
+    return [Finding(Kind.SWITCH_FAILED, "switches", everyone, message)]
 
 
 def _has_failed(name: str, nics: Mapping[str, Nic]) -> bool:
@@ -171,41 +221,23 @@ def _has_failed(name: str, nics: Mapping[str, Nic]) -> bool:
     return nic.down or bool(nic.confirmed_outage_id) or (bool(nic.outage_id) and any(agreed))
 
 
-def _isolated_switches(
-    nics: Mapping[str, Nic], paths: Paths
-) -> Iterator[tuple[Finding, set[tuple[str, str]]]]:
-    crossing: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
-    for pair in paths:
-        ends = [end.id for name in pair if (end := nics[name].neighbour)]
-        if len(set(ends)) == 2:
-            for leaf, name in zip(ends, pair, strict=True):
-                crossing[leaf][pair] = name
-    for own in crossing.values():
-        names = sorted(set(own.values()))
-        others = {node_of(name) for pair in own for name in pair if name not in names}
-        several = len(set(map(node_of, names))) > 1 and len(others) > 1
-        if several and all(paths[pair] is State.LOST for pair in own):
-            switch = _switch(nics[names[0]])
-            message = f"no NIC on the switch {switch} reaches one on another: check its uplinks"
-            yield Finding(Kind.SWITCH_FAILED, switch, tuple(names), message), set(own)
-
-
-def _switch(nic: Nic) -> str:
-    return nic.neighbour.switch if nic.neighbour else ""
-
-
 def _over_limit(
-    statuses: Mapping[str, RdmaNodeStatus], unreachable: Mapping[str, ProbeFault]
+    statuses: Mapping[str, RdmaNodeStatus], faults: Mapping[str, ProbeFault]
 ) -> Iterable[Finding]:
-    enforced = [name for name in unreachable if statuses[node_of(name)].mode == ENFORCE]
-    if spared := [name for name in enforced if not unreachable[name].withhold]:
-        withheld = phrases.count(len(enforced) - len(spared), "NIC")
+    enforced = {
+        name: fault
+        for name, fault in faults.items()
+        if (status := statuses[node_of(name)]).mode == ENFORCE
+        and fault.reason not in status.endpoints[device_in(name)].tolerates
+    }
+    withheld = {without_pod(name) for name, fault in enforced.items() if fault.withhold}
+    if spared := [name for name in _nics_of(enforced) if name not in withheld]:
         message = (
-            f"probes have withheld their limit of {withheld}, so these stay on offer although they "
-            f"are unreachable ({phrases.name_some(spared, _NAMED)}): mend the fabric, cordon them, "
-            "or raise probes.maxWithheldPercent"
+            f"probes have withheld their limit of {phrases.count(len(withheld), 'NIC')}, so these "
+            f"stay on offer although they are faulty ({phrases.name_some(spared, NAMED)}): mend "
+            "the fabric, cordon them, or raise probes.maxWithheldPercent"
         )
-        yield Finding(Kind.PROBE_LIMIT, "cluster", tuple(spared), message)
+        yield Finding(Kind.PROBE_LIMIT, _CLUSTER, tuple(spared), message)
 
 
 def _miscabled(name: str, nic: Nic, wanted: Neighbour) -> Finding:
@@ -215,17 +247,3 @@ def _miscabled(name: str, nic: Nic, wanted: Neighbour) -> Finding:
         f"{wanted if wanted.port else f'a free port of {wanted}'}"
     )
     return Finding(Kind.MISCABLED, name, (name,), message)
-
-
-def _path(pair: tuple[str, str], state: State, nics: Mapping[str, Nic]) -> Finding:
-    ends = " and ".join(str(end) for name in pair if (end := nics[name].neighbour))
-    ports = ends or "their switch ports"
-    if state is State.SMALL:
-        kind, what = Kind.MTU_TOO_SMALL, "lose packets of full size: check the MTU on"
-    else:
-        kind, what = (
-            Kind.PATH_FAILED,
-            "cannot reach each other, with no proof of which is at fault: check",
-        )
-    message = f"{pair[0]} and {pair[1]} {what} {ports}, and the links between them"
-    return Finding(kind, " ".join(pair), pair, message)

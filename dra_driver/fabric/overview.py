@@ -6,12 +6,26 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dra_driver.fabric import findings
-from dra_driver.fabric.api import Neighbour, Nic, ProbeFault, RdmaNodeStatus, all_nics, nic_id
+from dra_driver.fabric.api import (
+    POD,
+    WORKING,
+    Neighbour,
+    Nic,
+    ProbeFault,
+    RdmaNodeStatus,
+    State,
+    nic_id,
+)
 from dra_driver.fabric.findings import Finding, Kind
 from dra_driver.fabric.topology import blocks
 from dra_driver.fabric.topology.blocks import Labels
 
 _SILENT = "its prober does not answer its peers: check the agent on that node"
+_NO_PROBER = "it has no prober"
+_NO_PEER = "it has no peer: probes need the controller, and another node on its rail and network"
+_IDLE = "none of its peers is probed now"
+_UNANSWERED = "no peer answers it, and nothing shows which end is at fault: run `check` on its node"
+_NOT_FROM_PROBES = frozenset({Kind.MISCABLED, Kind.DUPLICATE_ADDRESS})
 
 
 class Cable(NamedTuple):
@@ -22,6 +36,8 @@ class Cable(NamedTuple):
     unprobed: str
     faults: tuple[Kind, ...]
     should_be: Neighbour | None
+    pod: Nic | None = None  # A pod's own address on this NIC.
+    pod_unprobed: str = ""
 
 
 class Node(NamedTuple):
@@ -38,7 +54,7 @@ class Node(NamedTuple):
 
 
 class Overview(NamedTuple):
-    """Overview needs no controller, except for the Unreachable findings."""
+    """Overview needs no controller, except for the faults that witnesses confirm."""
 
     nodes: list[Node]
     findings: list[Finding]
@@ -58,11 +74,11 @@ def natural(text: str) -> str:
 
 def build(
     statuses: Mapping[str, RdmaNodeStatus],
-    unreachable: Mapping[str, ProbeFault],
+    confirmed: Mapping[str, ProbeFault],
     labels: Mapping[str, Labels],
 ) -> Overview:
-    layout, nics = blocks.lay_out(statuses, labels), all_nics(statuses)
-    found = findings.find(statuses, unreachable, layout)
+    layout, nics = blocks.lay_out(statuses, labels), findings.endpoints(statuses)
+    found = findings.find(statuses, confirmed, layout)
     faults: dict[str, dict[Kind, None]] = defaultdict(dict)
     for finding in found:
         for name in finding.nics:
@@ -70,9 +86,14 @@ def build(
 
     def cable(node: str, device: str) -> Cable:
         name = nic_id(node, device)
-        silent = nics[name].address and not faults[name] and findings.is_silent(name, nics)
-        unprobed = _SILENT if silent else nics[name].unprobed
-        return Cable(device, nics[name], unprobed, tuple(faults[name]), layout.miscabled.get(name))
+        nic, pod = nics[name], nics.get(name + POD)
+        blamed = bool(faults[name].keys() - _NOT_FROM_PROBES)
+        unprobed = _why_unprobed(name, nics, blamed=blamed) if nic.rail else nic.unprobed
+        pod_unprobed = _why_unprobed(name + POD, nics, blamed=blamed) if pod else ""
+        if pod and not pod_unprobed:
+            unprobed = ""
+        wanted = layout.miscabled.get(name)
+        return Cable(device, nic, unprobed, tuple(faults[name]), wanted, pod, pod_unprobed)
 
     nodes = []
     for node in sorted((name for name in statuses if statuses[name].nics), key=natural):
@@ -80,3 +101,22 @@ def build(
         cables.sort(key=lambda each: (not each.nic.rail, natural(each.nic.rail)))
         nodes.append(Node(node, layout.labels[node], statuses[node].mode, cables))
     return Overview(nodes, found)
+
+
+def _why_unprobed(name: str, nics: Mapping[str, Nic], *, blamed: bool) -> str:
+    """Returns "" only if probes show that the NIC works, or that it has a fault."""
+    nic = nics[name]
+    if nic.unprobed or not nic.address:
+        return nic.unprobed or _NO_PROBER
+    if blamed:
+        return ""
+    if findings.is_silent(name, nics):
+        return _SILENT
+    states = {
+        state
+        for peer, state in nic.paths.items()
+        if state is not State.NEVER or (peer in nics and nics[peer].network == nic.network)
+    }
+    if states & WORKING:
+        return ""
+    return _UNANSWERED if states - {State.IDLE} else _IDLE if states else _NO_PEER

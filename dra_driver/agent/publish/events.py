@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 MIXED_ROLES = "RdmaMixedRoles"
 NO_NRI = "RdmaNriOff"
 _NAMED = 4
+# The controller writes the Node's Events for these, and for the recovery from them.
+_ONLY_LOGGED = (Reason.UNREACHABLE, Reason.PACKET_LOSS)
 
 
 @dataclass
@@ -68,7 +70,7 @@ class NodeEvents:
 
     def _announce_health(self, states: Sequence[DeviceState]) -> None:
         """Writes one Event for one cause: one for a PF and its VFs, and one for the whole node."""
-        news: dict[tuple[str, Reason | None], list[DeviceState]] = defaultdict(list)
+        news: dict[tuple[str, Reason | None, bool], list[DeviceState]] = defaultdict(list)
         for state in states:
             name, alerting = state.device.name, state.conditions.alerting
             before, reason = self._reasons.get(name), alerting[0].reason if alerting else None
@@ -78,14 +80,15 @@ class NodeEvents:
                 cause = reason or before
                 whole_node = cause and cause.rule.scope in (Scope.NODE, Scope.AGENT)
                 if reason or not state.conditions:  # A VF that has gone idle has not recovered.
-                    news["" if whole_node else state.device.function, reason].append(state)
+                    function = "" if whole_node else state.device.function
+                    news[function, reason, cause in _ONLY_LOGGED].append(state)
                 self._reasons[name] = reason
         names = (state.device.name for state in states)
         self._reasons = {name: reason for name in names if (reason := self._reasons.get(name))}
-        for (function, _), alike in news.items():
-            self._record(function, alike)
+        for (function, _, only_logged), alike in news.items():
+            self._record(function, alike, only_logged=only_logged)
 
-    def _record(self, function: str, alike: Sequence[DeviceState]) -> None:
+    def _record(self, function: str, alike: Sequence[DeviceState], *, only_logged: bool) -> None:
         labels = phrases.name_some([state.device.label for state in alike], _NAMED)
         found = next(iter(alike[0].conditions.alerting), None)
         if found:
@@ -94,7 +97,7 @@ class NodeEvents:
             verb = "is" if len(alike) == 1 else "are"
             reason, message = "DeviceHealthy", f"{labels} {verb} healthy again"
         log.log(logging.WARNING if found else logging.INFO, "%s", message)
-        if self.recorder:
+        if self.recorder and not only_logged:
             # The Network Operator's reloads are routine, and so is every boot on such a node.
             warning = found is not None and found.reason is not Reason.DRIVER_NOT_READY
             self.recorder.record(self._subject, reason, message, warning=warning, topic=function)

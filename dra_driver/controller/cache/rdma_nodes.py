@@ -21,12 +21,11 @@ def read(item: objects.RdmaNode) -> RdmaNode:
     return RdmaNode(item["metadata"]["uid"], status, documents.read_spec(item.get("spec", {})))
 
 
-def unreachable(nodes: Mapping[str, RdmaNode]) -> dict[str, ProbeFault]:
+def faults(nodes: Mapping[str, RdmaNode]) -> dict[str, ProbeFault]:
     """Leaves out findings that the node has cleared, which stay in the spec with no controller."""
     return {
         nic_id(name, device): finding
         for name, node in nodes.items()
         for device, finding in node.spec.faults.items()
-        if (nic := node.status.nics.get(device))
-        and finding.outage_id in (nic.outage_id, nic.confirmed_outage_id)
+        if (nic := node.status.endpoints.get(device)) and finding.outage_id in nic.episodes
     }

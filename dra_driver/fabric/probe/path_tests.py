@@ -1,11 +1,12 @@
 """`rdma-dra check`: which NICs are to probe each other, and what their answers mean."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dra_driver.fabric import findings
-from dra_driver.fabric.api import Nic, PathStats, PathTest, State, device_in, node_of
+from dra_driver import phrases
+from dra_driver.fabric import path_faults, suspects
+from dra_driver.fabric.api import POD, Nic, PathStats, PathTest, State, device_in, node_of
 from dra_driver.fabric.probe import peers
 
 ROUNDS = 10
@@ -27,17 +28,20 @@ class Outcome(NamedTuple):
 
 
 def plan(nics: Mapping[str, Nic]) -> Plan:
-    """Pairs NICs by rail, as a collective does: all with all, or each with 8 if there are more."""
+    """Pairs NICs by rail, as a collective does: all with all, or each with 8 if there are more.
+
+    Pods' own addresses are paired only with each other.
+    """
     rails = defaultdict(list)
     for name, nic in sorted(nics.items()):
         if nic.address and nic.rail:
-            rails[peers.family(nic.network), nic.rail].append(name)
-    mesh: peers.Mesh = defaultdict(set)
+            rails[peers.family(nic.network), nic.rail, name.endswith(POD)].append(name)
+    mesh: dict[str, set[str]] = defaultdict(set)
     for ring in rails.values():
         size = len(ring)
         few = (1, 2, max(3, size // 4), (size - 1) // 2)
         strides = range(1, size) if size <= _FULL_MESH else few
-        peers.join(mesh, ring, strides)
+        _join(mesh, ring, strides)
     found: Plan = defaultdict(dict)
     for name, others in mesh.items():
         addresses = {other: nics[other].address for other in sorted(others)}
@@ -58,15 +62,47 @@ def outcomes(stats: Mapping[str, Mapping[str, PathStats]]) -> list[Outcome]:
 def causes(results: list[Outcome], nics: Mapping[str, Nic]) -> list[str]:
     """Names each NIC that is the common end of failed paths."""
     paths = {each.ends: each.state for each in results}
-    found = [
-        f"{findings.label(name, nics[name])} reaches none of its peers: check its cable and "
-        + findings.far_end(nics[name].neighbour)
-        for name in findings.common_ends(paths, {State.LOST})
+    found: dict[str, str] = {}
+    # Heavy loss can take all probes of a path, or all of its large ones.
+    lossy = {State.LOSSY, State.LOST, State.SMALL}
+    for state, states in (
+        (State.LOST, {State.LOST}),
+        (State.SMALL, {State.SMALL}),
+        (State.LOSSY, lossy),
+    ):
+        for name in suspects.common_ends(paths, states):
+            found.setdefault(name, path_faults.of_nic(name, nics[name], state))
+    return list(found.values())
+
+
+def splits(nics: Mapping[str, Nic]) -> list[str]:
+    """Names the groups of nodes that cannot exchange a packet on a rail, and so have no path."""
+    rails: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for name, nic in nics.items():
+        if nic.rail and nic.address and not name.endswith(POD):
+            rails[nic.rail][peers.family(nic.network)].add(node_of(name))
+    found = defaultdict(list)
+    for rail, families in sorted(rails.items()):
+        if set().union(*families.values()) not in families.values():
+            groups = (
+                f"{phrases.name_some(sorted(nodes), path_faults.NAMED)} on {family}"
+                for family, nodes in sorted(families.items())
+            )
+            found["; ".join(groups)].append(rail)
+    return [
+        f"these groups cannot reach each other on rail {', '.join(names)} ({groups}): give them "
+        "one InfiniBand subnet and partition, or one IP family"
+        for groups, names in found.items()
     ]
-    return found + [
-        f"{findings.label(name, nics[name])} {findings.why_small(nics[name].neighbour)}"
-        for name in findings.common_ends(paths, {State.SMALL})
-    ]
+
+
+def _join(mesh: dict[str, set[str]], ring: Sequence[str], strides: Iterable[int]) -> None:
+    for stride in strides:
+        for index, one in enumerate(ring):
+            other = ring[(index + stride) % len(ring)]
+            if node_of(one) != node_of(other):
+                mesh[one].add(other)
+                mesh[other].add(one)
 
 
 def _outcome(ends: tuple[str, str], *both: PathStats) -> Outcome:
@@ -79,5 +115,5 @@ def _outcome(ends: tuple[str, str], *both: PathStats) -> Outcome:
         state, problem = State.SMALL, "no probe of full size came back"
     elif all(2 * each.sent - each.answered > _TOLERATED_LOSSES for each in both):
         # Fabric loss shows at both ends. Loss at only one end means that the other host was busy.
-        problem = f"{sent - answered} of {sent} probes were lost"
+        state, problem = State.LOSSY, f"{sent - answered} of {sent} probes were lost"
     return Outcome(ends, state, sent, answered, fastest, problem)

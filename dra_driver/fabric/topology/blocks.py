@@ -7,7 +7,16 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dra_driver.fabric.api import HAS_WORKED, Neighbour, Nic, RdmaNodeStatus, nic_id, node_of
+from dra_driver.fabric.api import (
+    HAS_WORKED,
+    WORKING,
+    Neighbour,
+    Nic,
+    RdmaNodeStatus,
+    all_nics,
+    nic_id,
+    node_of,
+)
 from dra_driver.fabric.probe import peers
 from dra_driver.model import DRIVER
 
@@ -46,10 +55,13 @@ def lay_out(statuses: Mapping[str, RdmaNodeStatus], before: Mapping[str, Labels]
     labels = {node: before.get(node, Labels()) for node in statuses}
     for members, name in zip(blocks, _block_names(blocks, mapped, before), strict=True):
         labels |= {node: labels[node]._replace(block=name) for node in members}
-    for members in _fabrics(statuses, blocks, miscabled):
-        if len(members) > 1 or members[0] in mapped:
-            name = _usual(labels[node].fabric for node in members) or _name("fabric", min(members))
-            labels |= {node: labels[node]._replace(fabric=name) for node in members}
+    fabrics = [
+        members
+        for members in _fabrics(statuses, blocks, miscabled, labels)
+        if len(members) > 1 or members[0] in mapped
+    ]
+    for members, name in zip(fabrics, _fabric_names(fabrics, labels), strict=True):
+        labels |= {node: labels[node]._replace(fabric=name) for node in members}
     return Layout(labels, miscabled)
 
 
@@ -165,22 +177,47 @@ def _block_names(
     before: Mapping[str, Labels],
 ) -> list[str]:
     """A block keeps the name that most of its nodes have, unless a larger one has taken it."""
+    leaves = (min(mapped[members[0]].values()).end for members in blocks)
+    return _distinct_names(
+        ([before.get(node, Labels()).block for node in members] for members in blocks),
+        ((leaf.name or "block", leaf.id) for leaf in leaves),
+    )
+
+
+def _fabric_names(fabrics: Collection[list[str]], before: Mapping[str, Labels]) -> list[str]:
+    return _distinct_names(
+        ([before[node].fabric for node in members] for members in fabrics),
+        (("fabric", min(members)) for members in fabrics),
+    )
+
+
+def _distinct_names(old: Iterable[list[str]], new: Iterable[tuple[str, str]]) -> list[str]:
+    """Gives each group its usual old name if no earlier group has it, or else a new one."""
     kept: list[str] = []
-    for members in blocks:
-        names = (before.get(node, Labels()).block for node in members)
-        kept.append(_usual(name for name in names if name not in kept))
-    for index, members in enumerate(blocks):
-        leaf, seed = min(mapped[members[0]].values()).end, ""
+    taken: set[str] = set()
+    for names in old:
+        kept.append(_usual(name for name in names if name not in taken))
+        taken.add(kept[-1])
+    for index, (words, identity) in enumerate(new):
+        seed = ""
         while not kept[index]:
-            name, seed = _name(leaf.name or "block", leaf.id + seed), f"{seed}+"
-            kept[index] = "" if name in kept else name
+            name, seed = _name(words, identity + seed), f"{seed}+"
+            kept[index] = "" if name in taken else name
+        taken.add(kept[index])
     return kept
 
 
 def _fabrics(
-    statuses: Mapping[str, RdmaNodeStatus], blocks: Iterable[list[str]], miscabled: Collection[str]
-) -> Iterable[list[str]]:
-    """Joins the nodes that share a block, a switch or an IP subnet, or that reach each other."""
+    statuses: Mapping[str, RdmaNodeStatus],
+    blocks: Iterable[list[str]],
+    miscabled: Collection[str],
+    before: Mapping[str, Labels],
+) -> list[list[str]]:
+    """Joins the nodes that share a block, a switch or an IP subnet, or that reach each other.
+
+    A path that no longer works may be an outage, or a node that was moved. So it joins only groups
+    that have the same label already. The largest fabric comes first.
+    """
     parents: dict[str, str] = {}
 
     def root(item: str) -> str:
@@ -189,28 +226,39 @@ def _fabrics(
             item = parent
         return item
 
-    links = {(node, members[0]) for members in blocks for node in members}
-    for node, status in statuses.items():
-        for device, nic in status.nics.items():
-            if nic.rail and nic_id(node, device) not in miscabled:
-                links.update((node, other) for other in _ties(nic, miscabled))
-    for one, other in links:
-        parents[root(one)] = root(other)
-    found = defaultdict(list)
-    for node in statuses:
-        found[root(node)].append(node)
-    return found.values()
+    def groups(links: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+        for one, other in links:
+            parents[root(one)] = root(other)
+        found = defaultdict(list)
+        for node in sorted(statuses):
+            found[root(node)].append(node)
+        return found
+
+    nics = {n: nic for n, nic in all_nics(statuses).items() if nic.rail and n not in miscabled}
+    strong, weak = {(node, members[0]) for members in blocks for node in members}, set()
+    for name, nic in nics.items():
+        node = node_of(name)
+        strong.update((node, other) for other in _ties(nic))
+        for peer, state in nic.paths.items():
+            back = nics[peer].paths.get(name) if name < peer and peer in nics else None
+            if state in WORKING and back in WORKING:
+                strong.add((node, node_of(peer)))
+            elif state in HAS_WORKED and back in HAS_WORKED:
+                weak.add((node, node_of(peer)))
+    usual = {
+        key: _usual(before[node].fabric for node in members)
+        for key, members in groups(strong).items()
+    }
+    alike = [(one, other) for one, other in weak if usual[root(one)] == usual[root(other)]]
+    return sorted(groups(alike).values(), key=len, reverse=True)
 
 
-def _ties(nic: Nic, miscabled: Collection[str]) -> Iterable[str]:
+def _ties(nic: Nic) -> Iterable[str]:
     """Yields what the NIC connects its node to. The prefixes cannot clash with a node's name."""
     if nic.neighbour:
         yield from (f"switch {each}" for each in (nic.neighbour.id, *nic.neighbour.uplinks))
     if nic.network and not nic.network.startswith(peers.INFINIBAND):  # IB names often repeat.
         yield f"subnet {nic.network}"
-    for peer, state in nic.paths.items():
-        if state in HAS_WORKED and peer not in miscabled:
-            yield node_of(peer)
 
 
 def _usual(names: Iterable[str]) -> str:
