@@ -68,3 +68,27 @@ def on_leaf(statuses, leaf):
         for device, each in status.nics.items()
         if each.neighbour.name == leaf
     ]
+
+
+def set_paths(statuses, state, chosen):
+    """Sets each path for which `chosen(one, other)` is true."""
+    for name, each in all_nics(statuses).items():
+        for peer in each.paths:
+            if name < peer and chosen(name, peer):
+                set_path(statuses, name, peer, state)
+
+
+def without_leaves(statuses):
+    """Returns the same fabric as nodes report it where switches do not announce themselves."""
+    hidden = dict(statuses)
+    for name in all_nics(statuses):
+        change(hidden, name, neighbour=None)
+    return hidden
+
+
+def add_pod(statuses, name, host, paths=()):
+    """Gives a pod the IP address `host` on that NIC."""
+    status, own = statuses[node_of(name)], nic(statuses, name)
+    pod = Nic(rail=own.rail, network="10.9.0.0/16", address=f"{host},2,1,4096", paths=dict(paths))
+    pods = {**status.pod_nics, f"{device_in(name)}@pod": pod}
+    statuses[node_of(name)] = status._replace(pod_nics=pods)

@@ -28,7 +28,7 @@ def labels(node):
 
 
 def test_nodes_get_steady_labels_a_swap_is_told_and_a_job_stays_in_one_block(
-    make_node, cluster, controller, plugin
+    make_node, cluster, controller, plugin, capsys
 ):
     places = [(block, port, (block, port) == ("a", 2)) for port in (1, 2, 3) for block in "ab"]
     nodes = start(make_node, cluster, places)
@@ -41,7 +41,8 @@ def test_nodes_get_steady_labels_a_swap_is_told_and_a_job_stays_in_one_block(
     subject = Ref(uid=swapped.name, name=swapped.name)
     message = wait_told(cluster, subject, "RdmaMiscabled", "Node", containing="(rail0)")
     assert "cabled to leaf-a1 port 2" in message and "move the cable to leaf-a0 port 2" in message
-    assert "6 nodes, 2 blocks, 24 NICs: 2 faults" in plugin("fabric")
+    plugin("fabric", exits=1)
+    assert "6 nodes, 2 blocks, 24 NICs: 2 faults" in capsys.readouterr().out
     assert plugin("fabric", "-o", "svg").count("stroke-dasharray") == 2
     assert fields.attributes(swapped.devices()["pci-0000-20-00-0"])["leafSwitch"] == "leaf-a1"
 

@@ -178,3 +178,42 @@ def test_a_checked_path_fails_on_what_both_its_ends_saw(there, back, problem):
         "b/0": {"a/0": PathStats(10, *back)},
     }
     assert [each.problem for each in path_tests.outcomes(stats)] == [problem]
+
+
+def two_fabrics():
+    one, other = (
+        fabrics.rails(1, 4, 2, probed=True),
+        fabrics.rails(1, 3, 2, probed=True, prefix="m"),
+    )
+    for name, nic in all_nics(other).items():
+        end = Neighbour(f"other-{nic.rail}", f"other-{nic.rail}", nic.neighbour.port)
+        fabrics.change(other, name, neighbour=end)
+    return one | other
+
+
+def test_a_node_that_is_moved_to_another_fabric_does_not_merge_the_two():
+    statuses = two_fabrics()
+    before = blocks.lay_out(statuses, {}).labels
+    fabrics.set_paths(statuses, State.LOST, lambda *ends: any(n.startswith("n0/") for n in ends))
+    for device in ("nic0", "nic1"):
+        end = fabrics.nic(statuses, f"m0/{device}").neighbour._replace(port="9")
+        fabrics.change(statuses, f"n0/{device}", neighbour=end)
+    layout = blocks.lay_out(statuses, before)
+    assert layout.labels == {**before, "n0": before["m0"]}
+    assert not findings.find(statuses, {}, layout)
+
+
+def test_one_nodes_word_merges_no_fabrics_and_merged_labels_part_again():
+    statuses = two_fabrics()
+    right = blocks.lay_out(statuses, {}).labels
+    fabrics.set_path(statuses, "n0/nic0", "m0/nic0", State.OK, both=False)
+    assert blocks.lay_out(statuses, right).labels == right
+    merged = {node: each._replace(fabric=right["n0"].fabric) for node, each in right.items()}
+    assert blocks.lay_out(statuses, merged).labels == right
+
+
+def test_an_outage_keeps_the_labels_where_only_probes_join_the_nodes(statuses):
+    statuses = fabrics.without_leaves(statuses)
+    before = blocks.lay_out(statuses, {}).labels
+    fabrics.set_paths(statuses, State.LOST, lambda one, other: (one < "n3") != (other < "n3"))
+    assert blocks.lay_out(statuses, before).labels == before
