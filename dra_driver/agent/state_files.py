@@ -9,7 +9,8 @@ from typing import Annotated
 from pydantic import Field
 
 from dra_driver.config import node_selector
-from dra_driver.fabric.api import Neighbour, ProbeFault, ShortText
+from dra_driver.fabric import findings
+from dra_driver.fabric.api import Neighbour, ProbeFault, ShortText, without_pod
 from dra_driver.host.discovery import Host
 from dra_driver.host.nic_history import NodeHistory
 from dra_driver.model import DRIVER, Config
@@ -45,9 +46,20 @@ class NeighbourEntry:
         return Neighbour(self.id, self.name, self.port, self.uplinks)
 
 
+@dataclass(frozen=True)
+class SmallMtu:
+    """SmallMtu is a NIC's RDMA MTU, and the larger one that most of its peers have."""
+
+    own: int
+    peers: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class FabricCache:
-    """FabricCache has switch ports and probe results, keyed by the device name of each PF."""
+    """FabricCache has switch ports and probe results, keyed by the device name of each PF.
+
+    The results for a pod's own address are under "device@pod".
+    """
 
     boot: str = ""
     neighbours: Mapping[str, NeighbourEntry] = field(default_factory=dict)
@@ -56,10 +68,17 @@ class FabricCache:
     )
     off: str = ""  # For doctor: why nothing is probed.
     unprobed: Mapping[str, str] = field(default_factory=dict)  # Why each NIC is not, or "".
+    arp_flux: tuple[str, ...] = ()  # The faulty NICs for which another may have answered ARP.
+    small_mtus: Mapping[str, SmallMtu] = field(default_factory=dict)
 
     def neighbour(self, name: str) -> Neighbour | None:
-        entry = self.neighbours.get(name)
+        entry = self.neighbours.get(without_pod(name))
         return entry.neighbour if entry else None
+
+    def why_faulty(self, name: str) -> str:
+        fault, neighbour = self.faults[name], self.neighbour(name)
+        message = findings.why_faulty(fault, neighbour, arp_flux=name in self.arp_flux)
+        return message if name == without_pod(name) else f"at its pod's address, {message}"
 
 
 @dataclass(frozen=True)
@@ -94,7 +113,7 @@ class StateFiles:
     def fabric_cache(self, boot: str) -> FabricCache:
         """A fault that probes found does not outlast the boot in which it was made."""
         cache = self.fabric.value or FabricCache()
-        return cache if cache.boot == boot else dataclasses.replace(cache, faults={})
+        return cache if cache.boot == boot else dataclasses.replace(cache, faults={}, small_mtus={})
 
     def with_labels(self, config: Config) -> Config:
         saved = self.labels.value

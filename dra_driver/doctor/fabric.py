@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dra_driver.agent.state_files import FabricCache, StateFiles
 from dra_driver.doctor import findings
 from dra_driver.doctor.findings import Finding, Status
-from dra_driver.fabric.findings import why_unreachable
+from dra_driver.fabric.api import POD, without_pod
 from dra_driver.host.discovery import Host
 
 _NO_SWITCH = (
@@ -17,7 +17,7 @@ _NO_SWITCH = (
 def neighbours(files: StateFiles) -> Iterator[Finding]:
     """Has nothing to say on a node where no agent has run with an API server."""
     cache = files.fabric.value or FabricCache()
-    for name in cache.unprobed:
+    for name in dict.fromkeys(map(without_pod, cache.unprobed)):
         if neighbour := cache.neighbour(name):
             yield findings.ok(f"its cable leads to {neighbour}").about(name)
         else:
@@ -29,11 +29,13 @@ def probes(host: Host, files: StateFiles) -> Iterator[Finding]:
     if cache.off:
         yield findings.from_message(Status.UNKNOWN, f"nothing is probed, as {cache.off}")
         return
+    faulty = set(map(without_pod, cache.faults))
     for name, why in cache.unprobed.items():
-        if found := cache.faults.get(name):
-            message = why_unreachable(found, cache.neighbour(name))
-            yield findings.from_message(Status.PROBLEM, message).about(name)
+        device, source = without_pod(name), " from its pod's address" * name.endswith(POD)
+        if name in cache.faults:
+            yield findings.from_message(Status.PROBLEM, cache.why_faulty(name)).about(device)
         elif why:
-            yield findings.from_message(Status.UNKNOWN, f"not probed, as {why}").about(name)
-        else:
-            yield findings.ok("probed").about(name)
+            message = f"not probed{source}, as {why}"
+            yield findings.from_message(Status.UNKNOWN, message).about(device)
+        elif device not in faulty:
+            yield findings.ok(f"probed{source}").about(device)

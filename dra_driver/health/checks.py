@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterator
 
 from dra_driver.config import cautions
-from dra_driver.health import error_history, holder_health
+from dra_driver.health import error_history, holder_health, mtu
 from dra_driver.health.observation import Observation, Presence
 from dra_driver.model import Condition, Device, Link, PortState, Reason
 
@@ -138,8 +138,14 @@ def driver(seen: Observation) -> Iterator[Condition]:
 @check
 def reachability(seen: Observation) -> Iterator[Condition]:
     """A VF is cut off with its PF. Probes say nothing new about a link that is down."""
-    found = seen.node.faults.get(seen.state.device.function_name)
-    if found and seen.state.link.active:
+    if seen.state.link.active:
+        yield from seen.node.faults.get(seen.state.device.function_name, ())
+
+
+@check
+def small_mtu(seen: Observation) -> Iterator[Condition]:
+    probed = seen.node.small_mtus.get(seen.state.device.name)
+    if seen.state.link.active and (found := mtu.mismatch(seen.state, seen.rail_mtus, probed)):
         yield found
 
 

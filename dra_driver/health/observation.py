@@ -35,7 +35,10 @@ class NodeFacts:
 
     cordons: Mapping[str, str] = field(default_factory=dict)
     driver_loading: bool = False  # NVIDIA's Network Operator is replacing the RDMA driver.
-    faults: Mapping[str, Condition] = field(default_factory=dict)
+    driver_upgrading: bool = False  # It is about to, and an open NIC would block the unload.
+    faults: Mapping[str, tuple[Condition, ...]] = field(default_factory=dict)
+    # The RDMA MTU of a NIC's prober, and the larger one of most of its peers.
+    small_mtus: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     leaves: Mapping[str, str] = field(default_factory=dict)
     taint_rules: Mapping[str, str] = field(default_factory=dict)  # The key "" means every device.
     agent: AgentStatus = AgentStatus()
@@ -51,5 +54,6 @@ class Observation:
     held: bool = False
     history: NicHistory = field(default_factory=NicHistory)  # A VF has the history of its PF.
     openers: Openers = field(default_factory=dict)
+    rail_mtus: Mapping[str, int] = field(default_factory=dict)  # As `mtu.of_rails` returns them.
     node: NodeFacts = NodeFacts()
     now: float = 0  # A Unix time.

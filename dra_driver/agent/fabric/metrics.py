@@ -11,7 +11,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from dra_driver.agent.fabric.reconciler import FabricReconciler
-from dra_driver.fabric.api import OFF, device_in, node_of
+from dra_driver.fabric.api import OFF, UNREACHABLE, device_in, node_of, without_pod
 
 _PREFIX = "rdma_dra_probe"
 _PATH = ("device", "peer_node", "peer_device")
@@ -24,7 +24,7 @@ class FabricCollector(Collector):
         self._reconciler = reconciler
 
     def collect(self) -> Iterator[Metric]:
-        status = self._reconciler.status
+        status, cache = self._reconciler.status, self._reconciler.cache
         text = "The switch port at the far end of its cable"
         ends = GaugeMetricFamily(
             "rdma_dra_device_neighbour_info", text, labels=["device", "switch", "switch_port"]
@@ -33,12 +33,14 @@ class FabricCollector(Collector):
         active = GaugeMetricFamily(f"{_PREFIX}_active", text, labels=["device", "reason"])
         text = "1 while witnesses have shown that it reaches nobody, withheld or not"
         unreachable = GaugeMetricFamily(f"{_PREFIX}_unreachable", text, labels=["device"])
+        cut_off = {without_pod(n) for n, each in cache.faults.items() if each.reason == UNREACHABLE}
         for name, nic in status.nics.items():
             if nic.neighbour:
                 ends.add_metric([name, nic.neighbour.switch, nic.neighbour.port], 1)
-            if nic.rail and status.mode != OFF:
-                active.add_metric([name, nic.unprobed.partition(": ")[0]], bool(nic.address))
-                unreachable.add_metric([name], bool(nic.confirmed_outage_id))
+            if name in cache.unprobed and status.mode != OFF:
+                why = cache.unprobed[name]
+                active.add_metric([name, why.partition(": ")[0]], not why)
+                unreachable.add_metric([name], name in cut_off)
         yield from (ends, active, unreachable, *self._paths())
 
     def _paths(self) -> Iterator[Metric]:

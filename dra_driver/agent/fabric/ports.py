@@ -2,14 +2,13 @@
 
 import stat
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.snapshot import Snapshot
-from dra_driver.fabric.api import CORDONED
-from dra_driver.model import COMPUTE, Device, DeviceState, GrantedDevice, Reason
+from dra_driver.fabric.api import CORDONED, PACKET_LOSS, UNREACHABLE
+from dra_driver.model import COMPUTE, Device, DeviceState, Reason
 
 _TRANSPORTS = ("ib", "roce")
 
@@ -20,6 +19,7 @@ class Port(NamedTuple):
     state: DeviceState  # The function's own device, or else its first VF.
     rail: str
     busy: str  # Why the agent must keep nothing open on this port, or "".
+    tolerates: tuple[str, ...] = ()  # The probes' reasons that all its offered devices tolerate.
 
     @property
     def device(self) -> Device:
@@ -31,29 +31,7 @@ class Port(NamedTuple):
         return bool(failed and not (self.state.link.active or self.busy))
 
 
-def in_pods(ledger: Ledger, *, exclusive: bool, nri: bool) -> set[str]:
-    """Returns the devices that move into pods, as all granted ones do in exclusive netns mode.
-
-    A grant is written before its sandbox starts, so the prober closes the device before the move.
-    Without `nri`, no sandbox is reported, and `type: auto` moves nothing.
-    """
-    return {
-        name
-        for name, holders in ledger.held().items()
-        for _, granted in holders
-        if exclusive
-        or (granted.network and granted.network.type == "move")
-        or (nri and _may_move(granted))
-    }
-
-
-def _may_move(granted: GrantedDevice) -> bool:
-    undecided = granted.auto_network and not (granted.network or granted.without_interface)
-    roce = granted.device.attributes.get("transport") == "roce"
-    return bool(undecided) and roce and granted.exclusive
-
-
-def of(snapshot: Snapshot, away: Collection[str]) -> dict[str, Port]:
+def of(snapshot: Snapshot) -> dict[str, Port]:
     functions: dict[str, list[DeviceState]] = defaultdict(list)
     for state in snapshot.states.values():
         functions[state.device.function_name].append(state)
@@ -67,10 +45,9 @@ def of(snapshot: Snapshot, away: Collection[str]) -> dict[str, Port]:
         compute = offered[0].role == COMPUTE
         rail = str(offered[0].device.attributes.get("rail", rails)) if compute else ""
         rails += compute
-        busy = (
-            "its driver is being replaced" if snapshot.node.driver_loading else _busy(first, away)
-        )
-        found[name] = Port(first, rail, busy)
+        tolerated = (each.group.tolerate if each.group else () for each in offered)
+        tolerates = tuple(sorted({UNREACHABLE, PACKET_LOSS}.intersection(*tolerated)))
+        found[name] = Port(first, rail, why_busy(first, snapshot), tolerates)
     return found
 
 
@@ -100,7 +77,7 @@ def are_real(root: Path, device: Device, paths: Sequence[str]) -> bool:
     return bool(paths) and not device.simulated and all(map(stat.S_ISCHR, modes))
 
 
-def _busy(state: DeviceState, away: Collection[str]) -> str:
-    if state.conditions.find(Reason.CORDONED):
-        return CORDONED
-    return "a pod has it in its own network namespace" if state.device.name in away else ""
+def why_busy(state: DeviceState, snapshot: Snapshot) -> str:
+    if snapshot.node.driver_loading or snapshot.node.driver_upgrading:
+        return "its driver is being replaced"
+    return CORDONED if state.conditions.find(Reason.CORDONED) else ""

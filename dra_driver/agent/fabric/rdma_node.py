@@ -6,6 +6,7 @@ from http import HTTPStatus
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import RdmaNodeStatus
 from dra_driver.fabric.documents import read_status, write_status
+from dra_driver.fabric.probe.write_budget import WriteBudget
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client, Object
 from dra_driver.kube.device_status import NODE_MANAGER
 from dra_driver.runtime.clock import Clock
@@ -13,7 +14,7 @@ from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = 0.2  # Limits the API writes that a flapping path can cause.
+_PAUSE_SECONDS = 0.2  # The least time between two writes, whatever has changed.
 _ECHO_SECONDS = 30.0  # The watch should have shown us our own write by then.
 _REFUSED_SECONDS = 60.0
 _LASTING = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -31,8 +32,10 @@ class Publisher:
         self.triggers = self._changed, watches.changed
         self._status: RdmaNodeStatus | None = None
         self._report: Object = {}
-        self._written: tuple[object, object, float] = None, None, 0
+        self._written: tuple[object, Object, float] = None, {}, 0
         self._paused_until = 0.0
+        self._budget = WriteBudget()
+        self._wait = 0.0  # The time until the budget allows the write that is due.
 
     def publish(self, status: RdmaNodeStatus, report: Object) -> None:
         if (status, report) != (self._status, self._report):
@@ -42,6 +45,7 @@ class Publisher:
     def reconcile(self) -> float | None:
         if (pause := self._paused_until - self._clock.now()) > 0:
             return pause
+        self._wait = 0
         try:
             pause, self.refusal = _PAUSE_SECONDS * self._write(), ""
         except ApiError as error:
@@ -51,7 +55,7 @@ class Publisher:
             log.warning("%s", self.refusal)
             pause = _REFUSED_SECONDS
         self._paused_until = self._clock.now() + pause
-        return None
+        return self._wait or None
 
     def _write(self) -> bool:
         status, item, node = self._status, self._watches.rdma_node, self._watches.node
@@ -62,14 +66,19 @@ class Publisher:
         version = item and item["metadata"]["resourceVersion"]
         document = {**write_status(status), "agent": self._report}
         stored, (seen, written, at) = item.get("status", {}) if item else {}, self._written
-        if version == seen and self._clock.now() - at < _ECHO_SECONDS:
-            if document == written:
+        now = self._clock.now()
+        if written and version == seen and now - at < _ECHO_SECONDS:
+            stored = written
+        old, new = read_status(stored), read_status(document)
+        # An older CRD drops the report. Writing it again at each echo would never end.
+        reported = stored.get("agent", written.get("agent") if stored else None)
+        if reported == document["agent"]:
+            if old == new:
                 return False
-        elif item and read_status(stored) == read_status(document):
-            # An older CRD drops the report. Writing it again at each echo would never end.
-            dropped = "agent" not in stored and document == written
-            if dropped or stored.get("agent") == document["agent"]:
+            if wait := self._budget.wait(old, new, now):
+                self._wait = wait
                 return False
+            self._budget.spend(now)
         name = self._watches.node_name
         head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
         if not item:

@@ -12,7 +12,7 @@ from dra_driver.agent.monitor.scanner import RESCAN_SECONDS, Scanner
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.monitor.sources import Sources
 from dra_driver.config import cautions, matching
-from dra_driver.health import checks, holder_health
+from dra_driver.health import checks, holder_health, mtu
 from dra_driver.health.observation import NodeFacts, Observation, Presence
 from dra_driver.host import classification, discovery, ports
 from dra_driver.host.classification import Classified
@@ -220,6 +220,7 @@ class Monitor:
     def _publish(self, config: Config, facts: NodeFacts) -> None:
         states, boot = {}, self._sources.boot
         openers = holder_health.openers(self._ledger.grants(), boot)
+        rail_mtus = mtu.of_rails(s for n, (s, _) in self._classified.items() if n in self._present)
         for name, (state, baseline) in sorted(self._classified.items()):
             if not (presence := self._presence(name, facts)):
                 continue
@@ -230,6 +231,7 @@ class Monitor:
                 held=bool(self._ledger.holders(name)),
                 history=self._history.records.get(state.device.function_name) or NicHistory(),
                 openers=openers,
+                rail_mtus=rail_mtus,
                 node=facts,
                 now=self._clock.wall(),
             )

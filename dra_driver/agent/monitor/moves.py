@@ -24,7 +24,7 @@ class _Move:
 class Moves:
     """Moves keeps a device's last reading from before a move, until its link is up again.
 
-    Any thread may call `moving`. The other methods are the monitor's.
+    Any thread may call `moving` and `training`. The other methods are the monitor's.
     """
 
     def __init__(self, clock: Clock, readings: Callable[[], Mapping[str, Reading]]) -> None:
@@ -49,6 +49,11 @@ class Moves:
         finally:
             if move:
                 move.ended = self._clock.now()
+
+    def training(self) -> set[str]:
+        """Returns the kernel names of the links that a move may have left down."""
+        with self._lock:
+            return {name for name, move in self._moves.items() if not move.settled}
 
     def due(self) -> set[str]:
         """Forgets the moves that are over, and returns the kernel names of the links to read."""

@@ -1,6 +1,7 @@
 """Gathers what the health checks need from outside sysfs. It answers from memory."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -9,8 +10,7 @@ from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.nri_status import NriStatus
 from dra_driver.agent.state_files import Cordons, FabricCache, Labels, StateFiles
 from dra_driver.agent.watches import Watches
-from dra_driver.fabric import findings
-from dra_driver.fabric.api import ENFORCE, OFF
+from dra_driver.fabric.api import ENFORCE, OFF, PACKET_LOSS, without_pod
 from dra_driver.health.checks import DRIVER_LABEL
 from dra_driver.health.observation import AgentStatus, NodeFacts
 from dra_driver.kube.objects import Cordon
@@ -19,6 +19,18 @@ from dra_driver.runtime.logs import printable
 from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
+
+# The Network Operator's old driver pod can unload the driver as it stops, while DRIVER_LABEL is
+# still false. These states of an upgrade lead up to that. Waiting for jobs can take days, and
+# another of these states always follows it, so it is not among them.
+UPGRADE_LABEL = "nvidia.com/ofed-driver-upgrade-state"
+_BEFORE_UNLOAD = (
+    "pod-deletion-required",
+    "drain-required",
+    "node-maintenance-required",
+    "post-maintenance-required",
+    "pod-restart-required",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +64,13 @@ class Sources:
 
     def facts(self) -> NodeFacts:
         node, fabric = self.watches and self.watches.node, self.files.fabric_cache(self.boot)
+        small_mtus = {name: (each.own, each.peers) for name, each in fabric.small_mtus.items()}
         return NodeFacts(
             cordons=self._cordons(self.watches) if self.watches else {},
             driver_loading=bool(node and node.labels.get(DRIVER_LABEL) == "true"),
-            faults={} if self.probes == OFF else self._unreachable(fabric),
+            driver_upgrading=bool(node and node.labels.get(UPGRADE_LABEL) in _BEFORE_UNLOAD),
+            faults={} if self.probes == OFF else self._probe_conditions(fabric),
+            small_mtus={} if self.probes == OFF else small_mtus,
             leaves={name: entry.neighbour.switch for name, entry in fabric.neighbours.items()},
             taint_rules=self.watches.taint_rules() if self.watches else {},
             agent=self.agent_status(self.nri.lasting_problem),
@@ -83,16 +98,18 @@ class Sources:
             self.files.cordons.set(Cordons(messages))
         return messages
 
-    def _unreachable(self, fabric: FabricCache) -> dict[str, Condition]:
-        """In `report` mode, and past the cluster's limit, a NIC is reported but stays on offer."""
-        return {
-            name: Condition(
-                Reason.UNREACHABLE,
-                findings.why_unreachable(found, fabric.neighbour(name)),
-                report_only=not (self.probes == ENFORCE and found.withhold),
-            )
-            for name, found in fabric.faults.items()
-        }
+    def _probe_conditions(self, fabric: FabricCache) -> dict[str, tuple[Condition, ...]]:
+        """In `report` mode, and past the cluster's limit, a NIC is reported but stays on offer.
+
+        A NIC has one condition for each reason, even if its pod's address has the same fault.
+        """
+        found: dict[str, dict[Reason, Condition]] = defaultdict(dict)
+        for name, fault in sorted(fabric.faults.items(), key=lambda e: (not e[1].withhold, e[0])):
+            reason = Reason.PACKET_LOSS if fault.reason == PACKET_LOSS else Reason.UNREACHABLE
+            withheld = self.probes == ENFORCE and fault.withhold
+            condition = Condition(reason, fabric.why_faulty(name), report_only=not withheld)
+            found[without_pod(name)].setdefault(reason, condition)
+        return {name: tuple(each.values()) for name, each in found.items()}
 
 
 def _message(cordon: Cordon) -> str:

@@ -42,6 +42,9 @@ class Attachments:
     clock: Clock
 
     def __post_init__(self) -> None:
+        # An agent with a prober replaces this, to close it around each change that affects it.
+        self.pause_probes: Callable[[GrantedDevice], contextlib.AbstractContextManager[object]]
+        self.pause_probes = contextlib.nullcontext
         self._lock = threading.RLock()
         self._awaited_since: dict[str, float] = {}
 
@@ -146,7 +149,7 @@ class Attachments:
             granted = self._begin(grant_id, n, granted, sandbox)
         assert granted.attachment
         try:
-            with self._moving(granted):
+            with self.pause_probes(granted), self._moving(granted):
                 done = self.interfaces.enter(granted, granted.attachment, tag)
         except (OSError, Error):
             with contextlib.suppress(Error):  # The record stays, so a later pass retries.
@@ -170,9 +173,10 @@ class Attachments:
             raise Error("the device has not returned")
         # The pod keeps the interface's name, whatever the host now calls the netdev.
         wishes = replace(granted.parameters, interface_name=had.interface)
-        done = self.interfaces.enter(
-            replace(granted, device=state.device, parameters=wishes), had, tag
-        )
+        with self.pause_probes(granted):
+            done = self.interfaces.enter(
+                replace(granted, device=state.device, parameters=wishes), had, tag
+            )
         self._note(grant_id, n, granted, attachment=replace(done, lost=False))
         log.info("gave pod %s its part of %s again", had.sandbox.pod, state.device.label)
 
@@ -220,9 +224,16 @@ class Attachments:
         return self.allocator.update_device(grant_id, n, granted.unit, begin)
 
     def _detach(self, grant_id: str, n: int) -> None:
-        granted, tag = self._device(grant_id, n), _tag(grant_id, n)
-        if not granted or not (attachment := granted.attachment):
-            return
+        granted = self._device(grant_id, n)
+        if granted and granted.attachment:
+            # The pause lasts until the ledger is written, or the prober would enter the pod again.
+            with self.pause_probes(granted):
+                self._take_back(grant_id, n, granted, granted.attachment)
+
+    def _take_back(
+        self, grant_id: str, n: int, granted: GrantedDevice, attachment: Attachment
+    ) -> None:
+        tag = _tag(grant_id, n)
         what = f"{granted.device.label} back from pod {attachment.sandbox.pod}"
         with _explained(f"cannot take {what}"), self._moving(granted):
             back = self.interfaces.leave(granted, attachment, tag)

@@ -1,9 +1,8 @@
-"""What the monitor and the prober make of a netdev's move."""
+"""What the monitor makes of a netdev's move."""
 
 from dataclasses import replace
 
 from dra_driver.agent.allocator import grants
-from dra_driver.agent.fabric import ports
 from dra_driver.agent.monitor.moves import TRAINING_SECONDS
 from dra_driver.model import Grant, Ref
 from tests.support.hosts import ETHERNET, add_rails, reasons
@@ -33,17 +32,6 @@ def test_a_link_that_stays_down_after_a_move_has_failed(rig, tree):
     assert reasons(rig.after(1, TRAINING_SECONDS)) == {"rail0": "LinkDown"}
     with rig.parts.monitor.moves.moving(device):
         assert reasons(rig.after(1)) == {"rail0": "LinkDown"}
-
-
-def test_the_prober_lets_go_of_a_granted_nic_until_it_is_known_to_stay(rig, tree):
-    add_rails(tree, 1, **ETHERNET)
-    state, ledger = rig.start()["rail0"], rig.parts.ledger
-    granted = grants.granted_device(state, state.device.name)
-    ledger.put(grant := Grant(claim=Ref(uid="1"), holdings=(granted,)))
-    assert ports.in_pods(ledger, exclusive=False, nri=True) == {state.device.name}
-    assert not ports.in_pods(ledger, exclusive=False, nri=False)
-    ledger.put(replace(grant, holdings=(replace(granted, without_interface=("box",)),)))
-    assert not ports.in_pods(ledger, exclusive=False, nri=True)
 
 
 def test_a_software_device_keeps_its_name_while_a_pod_has_renamed_its_netdev(rig, tree):
