@@ -695,7 +695,8 @@ spec:
             - {name: RDMA_DRA_KUBELET_DIR, value: "/var/lib/kubelet"}
             - {name: RDMA_DRA_NRI_SOCKET, value: "/var/run/nri/nri.sock"}
             - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "true"}
-            - {name: RDMA_DRA_PROBES, value: "report"}
+            - {name: RDMA_DRA_PROBES, value: "enforce"}
+            - {name: RDMA_DRA_SWITCH_QUERIES, value: "true"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}
             - {name: RDMA_DRA_LOG_FORMAT, value: text}

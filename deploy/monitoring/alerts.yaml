@@ -59,7 +59,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.device }} on {{ $labels.node }} has its link up, and no other NIC can reach it"
-            description: A job on it hangs. Unless probes.mode is enforce, it is still on offer.
+            description: A job on it hangs. New pods do not get it, unless `kubectl rdma --unhealthy` says that it is on offer.
             runbook_url: docs/troubleshooting.md#rdmanicunreachable
         - alert: RdmaFabricFault
           expr: max by (kind) (rdma_dra_controller_fabric_faults{kind!="Unreachable"}) > 0

@@ -87,7 +87,8 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
         publisher = fabric.publisher
         start(Reconciler("fabric", fabric.reconcile, 2, [*both, *fabric.triggers], debounce=0.05))
         start(_with_api("rdma-node", publisher.reconcile, 5, publisher.triggers, debounce=0))
-        start(Reconciler("switch-queries", fabric.queries.reconcile, 2))
+        if parts.options.switch_queries:
+            start(Reconciler("switch-queries", fabric.queries.reconcile, 2))
         runner.spawn("prober", partial(fabric.prober.run, stop))
         runner.spawn("lldp", partial(fabric.listener.run, stop))
     directory = parts.kubelet.plugin_directory

@@ -41,7 +41,7 @@ from dra_driver.agent.publish.report import Reporter
 from dra_driver.agent.publish.slice_publisher import SlicePublisher
 from dra_driver.agent.state_files import StateFiles
 from dra_driver.agent.watches import Watches
-from dra_driver.fabric.api import OFF, REPORT
+from dra_driver.fabric.api import ENFORCE, OFF
 from dra_driver.host.discovery import Host
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
@@ -68,7 +68,8 @@ class Options:
     unlimited_memlock: bool
     http_address: tuple[str, int] | None
     use_cdi: bool  # for shared-plugin pools
-    probes: str = REPORT
+    probes: str = ENFORCE
+    switch_queries: bool = True
     config_map: str | None = None  # NAMESPACE/NAME
 
 
@@ -115,6 +116,8 @@ class Parts:
         self.events = NodeEvents(
             self.recorder, name, self.monitor, self.ledger, self.config_file, self.nri, clock.wall()
         )
+        if self.fabric:
+            self.attachments.pause_probes = self.fabric.paused
 
     def _build_core(self, dra_client: Client | None) -> None:
         options, ledger, clock = self.options, self.ledger, self.clock

@@ -24,8 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_switch(parser, "--use-cdi", "-use-cdi", help=text)
     text = "lift the memlock limit of containers that hold a device, through NRI"
     flags.add_switch(parser, "--unlimited-memlock", help=text, on=True)
-    text = "whether to probe other nodes' NICs, and whether to withhold one that reaches none"
-    flags.add_choice(parser, "--probes", choices=(REPORT, OFF, ENFORCE), help=text)
+    text = "whether to probe other nodes' NICs, and whether to withhold one that fails them"
+    flags.add_choice(parser, "--probes", choices=(ENFORCE, REPORT, OFF), help=text)
+    text = "ask each InfiniBand port's switch who it is; turn off on a fabric with an M_Key"
+    flags.add_switch(parser, "--switch-queries", help=text, on=True)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,7 +7,16 @@ from pathlib import Path
 from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.agent.state_files import StateFiles
-from dra_driver.doctor import drivers, fabric, findings, kubelet, links, rivals, selectors
+from dra_driver.doctor import (
+    drivers,
+    fabric,
+    findings,
+    kubelet,
+    links,
+    probe_setup,
+    rivals,
+    selectors,
+)
 from dra_driver.doctor.machine import Machine
 from dra_driver.doctor.runtime import RuntimeChecks
 from dra_driver.host import sysfs
@@ -52,6 +61,9 @@ def examine(settings: Settings, config: Config) -> findings.Report:
             "roce-address": partial(links.roce_addresses, host, states),
             "neighbour": partial(fabric.neighbours, files),
             "probes": partial(fabric.probes, host, files),
+            "arp": partial(probe_setup.arp, settings.host_root, states),
+            "planes": partial(probe_setup.planes, states),
+            "provider": partial(probe_setup.providers, host, states),
             "network": partial(links.networks, states),
             "pod-address": partial(links.pod_addresses, settings.host_root, states),
             "selector": partial(selectors.check, config, states),

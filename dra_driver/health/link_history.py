@@ -33,6 +33,7 @@ class LinkHistory:
         self._steady_since: float | None = None
         self._flapping = False
         self.dropped = False  # Whether the last reading showed a drop.
+        self.carrier_only = False  # Nothing else showed that drop, so it may have been a retuning.
 
     def observe(self, link: Link, found: Conditions, now: float) -> Condition | None:
         """Takes a reading and what the checks found in it, and returns the condition to add."""
@@ -70,9 +71,19 @@ class LinkHistory:
         if before is None:  # Drops from before the first reading do not count.
             return False
         seen = before.active and not link.active and link.state is not None
-        pairs = zip(before.downs, link.downs, strict=False) if before.port == link.port else ()
-        rises = [new - old for old, new in pairs if old is not None and new is not None]
-        counted = max([0, *rises])  # A lower total means that the counter was reset.
+        same_port = before.port == link.port
+        pairs = zip(before.downs, link.downs, strict=False) if same_port else ()
+        rises = [_rise(old, new) or 0 for old, new in pairs]
+        physical = _rise(before.physical_downs, link.physical_downs)
+        if any(rises[1:]) and physical is not None:  # The carrier's other drops were retunings.
+            seen, rises = seen and physical > 0, [physical]
+        counted = max(rises, default=0)
+        self.carrier_only = not seen and not any(rises[:1])
         self._seen.extend([now] * seen)
         self._counted.extend([now] * min(counted, FLAP_DROPS))
         return seen or counted > 0
+
+
+def _rise(old: int | None, new: int | None) -> int | None:
+    """Returns None if it is unknown. A lower total means that the counter was reset."""
+    return None if old is None or new is None or new < old else new - old

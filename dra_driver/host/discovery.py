@@ -12,6 +12,7 @@ from typing import NamedTuple
 from dra_driver.host import names, netdevs, pci, ports, sysfs
 from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.net import rdma_netlink
+from dra_driver.host.physical_drops import PhysicalDrops
 from dra_driver.model import (
     ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,
@@ -52,6 +53,8 @@ class Host:
         self.sys = f"{self.root}/sys"
         self.counters = sysfs.Counters()
         self._nvswitch_slots: dict[str, bool] = {}
+        real = self.identity() == "real"  # No kernel has the netdevs of a captured tree.
+        self._physical_drops = PhysicalDrops(Path(self.root or "/")) if real else None
 
     def directory(self, kernel_name: str) -> str:
         return f"{self.sys}/class/infiniband/{kernel_name}"
@@ -64,9 +67,13 @@ class Host:
         directory = self.directory(device.kernel_name)
         ethernet = device.netdev and device.attributes["linkLayer"] == "Ethernet"
         netdev = f"{self.sys}/class/net/{device.netdev}" if ethernet else ""
-        numbers = [device.port] if device.attributes["ports"] == 1 else _own_ports(directory)
+        numbers = [device.port] if device.attributes["ports"] == 1 else ports.own(directory)
         counter = self.counters.number if count else None
-        link = ports.link(directory, numbers, netdev, device.used_ports, counter, last)
+        read = partial(ports.link, directory, numbers, netdev, device.used_ports, counter)
+        link = read(last)
+        # A VF may not read its port's counters, and gets zeros for them.
+        if self._physical_drops and not device.virtual:
+            link = self._physical_drops.add_to(link, device.netdev, partial(read, None))
         if not link.active:
             return dataclasses.replace(
                 link, switched_off=bool(netdev) and netdevs.is_switched_off(netdev)
@@ -171,7 +178,7 @@ class Scan:
         With `last`, it looks for new partitions only where a subnet manager would put them.
         """
         directory, parent = self._host.directory(kernel_name), self._parent(kernel_name)
-        function, numbers = pci.function_of(parent), _own_ports(directory)
+        function, numbers = pci.function_of(parent), ports.own(directory)
         attributes = self._pci_attributes(function) if function else {}
         outline = self._device(kernel_name, parent, attributes)
         is_bridge = bool(function) and self._is_bridge(outline, numbers)
@@ -257,14 +264,10 @@ class Scan:
         directory = self._host.directory(device.kernel_name)
 
         def in_use(port: int) -> bool:
-            netdev = self._netdevs.directory_of(directory, port)
-            drops = f"{directory}/ports/{port}/counters/link_downed"
-            return (
-                port in self._used_ports.get(device.name, ())
-                or ports.is_active(directory, port)
-                or bool(netdev and netdevs.has_been_up(netdev))
-                or bool(self._host.counters.number(drops))
-            )
+            if port in self._used_ports.get(device.name, ()) or ports.is_active(directory, port):
+                return True
+            netdev = self._netdevs.directory_of(directory, port, only_port=len(numbers) == 1)
+            return ports.has_dropped(directory, port, numbers, netdev, self._host.counters.number)
 
         return tuple(filter(in_use, numbers))
 
@@ -365,19 +368,6 @@ def _pkeys(port: str, layer: str, last: Device | None) -> str:
     if last and (known := str(last.attributes["pkeys"])):
         return ports.pkeys(port, known.count(",") + 1)
     return ports.pkeys(port)
-
-
-def _own_ports(directory: str) -> list[int]:
-    """Leaves out the port that a PF in switchdev mode has for each VF. Its uplink is the last."""
-    numbers = sysfs.numbered(f"{directory}/ports")
-    if len(numbers) < 2 or ports.link_layer(f"{directory}/ports/{numbers[-1]}") != "Ethernet":
-        return numbers
-    with_gids = [n for n in numbers if ports.gid_slots(f"{directory}/ports/{n}")]
-    return (
-        (with_gids or numbers)[-1:]
-        if netdevs.has_representors(directory) or not with_gids
-        else with_gids
-    )
 
 
 def _has_verbs(directories: Iterable[str]) -> bool:

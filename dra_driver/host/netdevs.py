@@ -86,10 +86,14 @@ class Reader:
             default_route=not self._default_routes.isdisjoint(self._stack(primary, directory)),
         )
 
-    def directory_of(self, device: str, port: int) -> str:
+    def directory_of(self, device: str, port: int, *, only_port: bool) -> str:
         """Returns the directory of one port's own netdev, or "" if it has none."""
         own = self._of_function(f"{device}/device/net")
-        return own.get(_of_port(own, port), "")
+        if only_port:
+            return own.get(_of_port(own, port), "")
+        # The netdevs of a multi-plane NIC can all have the same number.
+        numbered = _numbered_as(own, port)
+        return own[numbered[0]] if len(numbered) == 1 else ""
 
     def _of_first_gid(self, port: str) -> str:
         """NVIDIA's own driver shows a GID only to a reader in the namespace of its netdev."""
@@ -130,11 +134,14 @@ class Reader:
 
 
 def _of_port(netdevs: dict[str, str], port: int) -> str:
+    return next(iter(_numbered_as(netdevs, port) or netdevs), "")
+
+
+def _numbered_as(netdevs: dict[str, str], port: int) -> list[str]:
     for file, read in (("dev_port", sysfs.number), ("dev_id", sysfs.hexadecimal)):
-        for name, directory in netdevs.items():
-            if read(f"{directory}/{file}") == port - 1:
-                return name
-    return next(iter(netdevs), "")
+        if found := [name for name, path in netdevs.items() if read(f"{path}/{file}") == port - 1]:
+            return found
+    return []
 
 
 def _default_routes(root: str) -> set[str]:

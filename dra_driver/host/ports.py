@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection
 
-from dra_driver.host import sysfs
+from dra_driver.host import netdevs, sysfs
 from dra_driver.model import MAX_ATTRIBUTE_LENGTH, Link, PortState
 
 _RATE = re.compile(r"\d{1,6}(\.\d+)?(?= Gb)")
@@ -44,12 +44,11 @@ def link(
     if last and (last.port, last.state, last.downs[1:]) == (port, states.get(port), carrier):
         return last if last.lost == lost else dataclasses.replace(last, lost=lost)
     physical = "" if port in active else sysfs.text(f"{directory}/phys_state").partition(": ")[2]
-    rate = _RATE.match(sysfs.text(f"{directory}/rate"))
     return Link(
         port=port,
         state=states.get(port),
         physical_state=physical[:32],
-        rate_gbps=float(rate[0]) if rate else 0,
+        rate_gbps=_rate(directory),
         downs=(count(f"{directory}/counters/link_downed"), *carrier) if count else (),
         lost=lost,
     )
@@ -59,11 +58,43 @@ def is_active(device: str, port: int) -> bool:
     return sysfs.number(f"{device}/ports/{port}/state") in _ACTIVE
 
 
+def own(device: str) -> list[int]:
+    """Leaves out the port that a PF in switchdev mode has for each VF. Its uplink is the last."""
+    numbers = sysfs.numbered(f"{device}/ports")
+    if len(numbers) < 2 or link_layer(f"{device}/ports/{numbers[-1]}") != "Ethernet":
+        return numbers
+    with_gids = [n for n in numbers if gid_slots(f"{device}/ports/{n}")]
+    if netdevs.has_representors(device) or not with_gids:
+        return (with_gids or numbers)[-1:]
+    return with_gids
+
+
+def has_dropped(device: str, port: int, ports: list[int], netdev: str, count: Read) -> bool:
+    """Returns whether the kernel shows that a port that is not active once was.
+
+    A multi-plane NIC has ports that are off by design, and its other ports' past is not theirs.
+    """
+    directory = f"{device}/ports/{port}"
+    if len(ports) > 1 and link_layer(directory) == "Ethernet":
+        # Such ports can share one counter, and a netdev that is up belongs to another port.
+        is_own = netdev and sysfs.text(f"{netdev}/operstate") != "up"
+        return bool(is_own and netdevs.has_been_up(netdev))
+    was_up = netdev and netdevs.has_been_up(netdev)
+    return bool(was_up or count(f"{directory}/counters/link_downed"))
+
+
 def dead_planes(sub_device: str) -> tuple[str, ...]:
-    """Names the dead planes. If no plane is active their states are meaningless, so names none."""
-    planes = sysfs.numbered(f"{sub_device}/ports")
-    dead = tuple(f"plane {n}" for n in planes if not is_active(sub_device, n))
-    return dead if len(dead) < len(planes) else ()
+    """Names the planes that are slower than the fastest. One whose rate is unknown is not named.
+
+    mlx5 gives every plane the state of the whole port, and asks by plane only for width and speed.
+    """
+    rates = {n: _rate(f"{sub_device}/ports/{n}") for n in sysfs.numbered(f"{sub_device}/ports")}
+    return tuple(f"plane {n}" for n, rate in rates.items() if 0 < rate < max(rates.values()))
+
+
+def _rate(port: str) -> float:
+    rate = _RATE.match(sysfs.text(f"{port}/rate"))
+    return float(rate[0]) if rate else 0
 
 
 def gid_slots(port: str) -> int:

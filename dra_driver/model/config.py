@@ -8,10 +8,11 @@ from dra_driver.model.network import Network
 from dra_driver.model.stored import Stored
 
 # Only the link itself can raise these. InfiniBand allows 120 symbol errors an hour, and the last
-# two rise only once the port's own threshold has been passed.
+# two rise only once the port's own threshold has been passed. A link that retrains stays up, so
+# it may do so 5 times a minute, and the alert RdmaLinkErrors warns long before that.
 ERRORS_PER_HOUR: Mapping[str, int] = {
     "symbol_error": 120,
-    "link_error_recovery": 5,
+    "link_error_recovery": 300,
     "local_link_integrity_errors": 0,
     "excessive_buffer_overrun_errors": 0,
 }

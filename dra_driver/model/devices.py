@@ -32,7 +32,8 @@ class Link:
     state: int | None = None  # A PortState, or None if the file cannot be read.
     physical_state: str = ""  # Read only while the port is not active, as in "Polling".
     rate_gbps: float = 0
-    downs: tuple[int | None, ...] = ()  # Totals of link drops. They saturate, and can be reset.
+    downs: tuple[int | None, ...] = ()  # The port's drops, then the carrier's. Both can be reset.
+    physical_downs: int | None = None  # Unlike the carrier's total, retuning does not raise it.
     lost: tuple[str, ...] = ()  # Other ports, bond members or planes that are down.
     switched_off: bool = False  # Its Ethernet netdev is administratively down.
 

@@ -26,10 +26,13 @@ nri:
 
 # RDMA datagrams between the nodes' NICs, which docs/fabric.md describes.
 probes:
-  # "off", report (metrics, Events and `fabric`) or enforce (also withholds an unreachable NIC).
-  mode: report
+  # enforce withholds a NIC that is unreachable or loses packets. report only tells of it, in
+  # metrics, Events and `fabric`. "off" sends no probes.
+  mode: enforce
   # Probes withhold at most this share of the cluster's compute NICs, and at least one.
   maxWithheldPercent: 5
+  # Asks each InfiniBand port's switch who it is. Set false on a fabric that an M_Key protects.
+  switchQueries: true
 
 # The NodeConfig, which docs/config.md describes. Agents apply an edit without a restart.
 # Quote vendorID and deviceID here: Helm would read 0x15b3 as the number 5555.
@@ -92,6 +95,9 @@ node:
   affinity: {}
   podAnnotations: {}
   extraArgs: []
+  # For a vendor's verbs provider, as docs/troubleshooting.md shows under RdmaProberFailing.
+  extraVolumes: []
+  extraVolumeMounts: []
   # The new agent starts beside the old one, so that the kubelet never sees the driver leave.
   updateStrategy:
     type: RollingUpdate

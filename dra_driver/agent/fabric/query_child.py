@@ -12,12 +12,12 @@ from dra_driver.host.rdma import host_view, umad
 
 def main(root: Path) -> None:
     questions, answers = json.load(sys.stdin), {}
-    # After any OSError, the neighbour is reported as unknown.
+    # After any OSError, the port is left out of the answers.
     with contextlib.suppress(OSError), host_view.entered(root):
         for name, (device, port, known) in questions.items():
             with contextlib.suppress(OSError), umad.opened(device, port) as transport:
-                if found := smp.Walk(transport, port).neighbour(known and Neighbour(*known)):
-                    answers[name] = found._asdict()
+                found = smp.Walk(transport, port).neighbour(known and Neighbour(*known))
+                answers[name] = found._asdict() if found else None
     json.dump(answers, sys.stdout)
 
 

@@ -60,6 +60,7 @@ class LinkRecords:
         if link.dropped or cordoned or not state.link.active:
             self._totals.pop(name, None)  # A link counts errors while it trains, which is no fault.
         deliberate = cordoned or state.link.switched_off or now < self._moved_until.get(name, 0)
-        if link.dropped and not deliberate and (record := history.records.get(name)):
+        certain = link.dropped and not link.carrier_only
+        if certain and not deliberate and (record := history.records.get(name)):
             error_history.note_drop(record, self._clock.wall())
         return state.with_conditions([*state.conditions, lasting]) if lasting else state

@@ -56,11 +56,25 @@ def test_the_kubelet_directory_moves_but_for_the_device_plugin_socket():
 
 
 @pytest.mark.parametrize(
-    ("probes", "mode"), [({"mode": False}, "off"), ({"mode": "off"}, "off"), ({}, "report")]
+    ("probes", "mode"), [({"mode": False}, "off"), ({"mode": "off"}, "off"), ({}, "enforce")]
 )
 def test_a_bare_off_and_no_value_give_a_probe_mode(probes, mode):
     pod = one(chart.render({"probes": probes}), "DaemonSet")["spec"]["template"]["spec"]
     assert {"name": "RDMA_DRA_PROBES", "value": mode} in pod["containers"][0]["env"]
+
+
+@pytest.mark.parametrize(("probes", "value"), [({}, "true"), ({"switchQueries": False}, "false")])
+def test_switch_queries_can_be_turned_off(probes, value):
+    pod = one(chart.render({"probes": probes}), "DaemonSet")["spec"]["template"]["spec"]
+    assert {"name": "RDMA_DRA_SWITCH_QUERIES", "value": value} in pod["containers"][0]["env"]
+
+
+def test_the_manuals_values_mount_a_provider():
+    manual = (chart.ROOT / "docs/troubleshooting.md").read_text()
+    values = yaml.safe_load(re.search(r"^node:\n  extraVolumes:[^`]*", manual, re.MULTILINE)[0])
+    pod = one(chart.render(values), "DaemonSet")["spec"]["template"]["spec"]
+    assert values["node"]["extraVolumes"][0] in pod["volumes"]
+    assert values["node"]["extraVolumeMounts"][0] in pod["containers"][0]["volumeMounts"]
 
 
 def test_only_a_cluster_that_lacks_dra_makes_helm_leave_anything_out(tmp_path, monkeypatch):

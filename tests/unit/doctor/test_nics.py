@@ -13,6 +13,7 @@ from dra_driver.demo.hosts import link, write
 from dra_driver.doctor import findings
 from dra_driver.host.discovery import SIMULATED_MARKER
 from tests.support.doctor import Node, doctor, only, statuses
+from tests.support.hosts import add_planes
 
 ADDRESSED = {"ports/1/gids/5": "0000:0000:0000:0000:0000:ffff:0a00:0007"}
 
@@ -301,3 +302,23 @@ def test_a_pod_is_told_the_index_of_its_only_full_partition(node, monkeypatch):
     assert "NCCL_IB_PKEY=1" in found["cure"]
     monkeypatch.setenv("NCCL_IB_PKEY", "1")
     assert only(doctor(*arguments)[1], "pkey")["subjects"] == ["mlx5_1"]
+
+
+def test_a_multi_plane_port_needs_its_sub_device(node):
+    nic = node.host.add_nic("mlx5_2", "0000:20:00.0", device="1023", uverbs=9)
+    (node.host.root / "dev/infiniband/issm9").unlink()
+    found = only(node.findings(), "planes")
+    assert found["subjects"] == ["mlx5_2"]
+    assert "type SMI" in found["cure"]
+    add_planes(node.host, nic)
+    assert not statuses(node.findings(), "planes")
+
+
+@pytest.mark.parametrize(
+    ("driver", "abi", "expected"),
+    [("bnxt_en", 1, set()), ("bnxt_en", 6, {"unknown"}), ("ionic", 1, {"unknown"})],
+)
+def test_a_nic_that_the_stock_image_cannot_open(node, driver, abi, expected):
+    nic = add_roce(node, driver=driver, uverbs=9)
+    write(nic.parent, {"infiniband_verbs/uverbs9/abi_version": abi})
+    assert statuses(node.findings(), "provider") == expected

@@ -59,7 +59,7 @@ def test_a_management_sub_device_is_part_of_its_parent(tree):
     assert not state.conditions.blocking
     nodes = {node.path.rpartition("/")[2] for node in state.device.pool_nodes}
     assert nodes == {"uverbs0", "umad0", "issm0", "umad40", "issm40", "rdma_cm"}
-    planes.set_state("DOWN", port=3)
+    planes.set_rate(2.5, port=3)  # The kernel still shows it in the state of the whole port.
     assert "lost plane 3" in look(tree)["mlx5_0"].conditions.blocking.message
 
 

@@ -51,6 +51,7 @@ spec:
             - {name: RDMA_DRA_NRI_SOCKET, value: {{ printf "/var/run/nri/%s" (base .Values.nri.socket) | quote }}}
             - {name: RDMA_DRA_UNLIMITED_MEMLOCK, value: "{{ .Values.nri.unlimitedMemlock }}"}
             - {name: RDMA_DRA_PROBES, value: {{ include "rdma-dra.probeMode" . | quote }}}
+            - {name: RDMA_DRA_SWITCH_QUERIES, value: "{{ ne (toString .Values.probes.switchQueries) "false" }}"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
             - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
             - {name: RDMA_DRA_LOG_FORMAT, value: {{ .Values.log.format }}}
@@ -79,7 +80,13 @@ spec:
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: proc, mountPath: /host/proc, readOnly: true}
             {{- end }}
+            {{- with .Values.node.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- with .Values.node.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
         - name: config
           configMap: {name: {{ include "rdma-dra.configMap" . | quote }}}
         - name: cdi
