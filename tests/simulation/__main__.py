@@ -2,4 +2,5 @@ import sys
 
 from tests.simulation import runs
 
-print(runs.score(range(int(sys.argv[1]) if sys.argv[1:] else 1000)))
+count, first = [*map(int, sys.argv[1:]), 0][:2] if sys.argv[1:] else (1000, 0)
+print(runs.score(range(first, first + count)))

@@ -7,7 +7,7 @@ import time
 from http import HTTPStatus
 
 from dra_driver.controller.cache.informers import Cache
-from dra_driver.controller.cache.rdma_nodes import RdmaNode
+from dra_driver.controller.cache.nodes import Node
 from dra_driver.fabric import documents
 from dra_driver.fabric.api import ProbeSpec
 from dra_driver.fabric.probe.failure_detector import FailureDetector
@@ -28,13 +28,14 @@ class ProbeSpecs:
     def __init__(self, client: Client, cache: Cache, percent: int) -> None:
         self.queue = WorkQueue[str]("probes")
         self._client = client
-        self._items = cache.rdma_nodes
+        self._items, self._nodes = cache.rdma_nodes, cache.nodes
         self._detector = FailureDetector(secrets.token_hex(4), percent)
         self._wanted: dict[str, ProbeSpec] = {}
         self._lock = threading.Lock()
-        self._news: dict[str, RdmaNode | None] = {}
+        self._news: set[str] = set()
         self._wake = threading.Event()
-        cache.rdma_nodes.listeners.append(self._on_change)
+        cache.rdma_nodes.listeners.append(lambda key, *_: self._note(key[1]))
+        cache.nodes.listen(self._on_node)
 
     def run(self, stop: threading.Event) -> None:
         self.queue.run(stop, self._write)
@@ -46,20 +47,24 @@ class ProbeSpecs:
                 continue
             self._wake.clear()
             with self._lock:
-                news, self._news = self._news, {}
-            for name, item in news.items():
-                self._detector.observe(name, item.status if item else None)
+                news, self._news = self._news, set()
+            for name in sorted(news):
+                item, node = self._items.get(("", name)), self._nodes.get(("", name))
+                self._detector.observe(name, item and item.status, present=_is_present(node))
                 if item and not recalled:
                     self._detector.recall(name, item.spec)
             recalled = True
-            for name in news.keys() | self._detector.step(time.monotonic()):
+            for name in news | self._detector.step(time.monotonic()):
                 self._compare(name)
-            if self._detector.idle:
-                self._wake.wait(_IDLE_SECONDS)
+            self._wake.wait(min(max(0, self._detector.due - time.monotonic()), _IDLE_SECONDS))
 
-    def _on_change(self, key: Key, _: RdmaNode | None, new: RdmaNode | None) -> None:
+    def _on_node(self, key: Key, old: Node | None, new: Node | None) -> None:
+        if _is_present(old) != _is_present(new):
+            self._note(key[1])
+
+    def _note(self, name: str) -> None:
         with self._lock:
-            self._news[key[1]] = new
+            self._news.add(name)
         self._wake.set()
 
     def _compare(self, name: str) -> None:
@@ -92,3 +97,7 @@ class ProbeSpecs:
                 log.warning("cannot give node %s its peers: %s", name, error)
             elif error.status not in _GONE:
                 raise
+
+
+def _is_present(node: Node | None) -> bool:
+    return node is None or node.reachable

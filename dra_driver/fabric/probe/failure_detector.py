@@ -1,51 +1,64 @@
-"""Decides which NICs are unreachable, from fresh tests with witnesses on other nodes.
+"""Decides which NICs are unreachable or lossy, from fresh tests with witnesses on other nodes.
 
 A steady node writes nothing, so a status has an unknown age and proves nothing. It can only start
-a confirmation test. Each test has a new name, so all its results were measured after it began:
+a confirmation test:
 
-1. A NIC's own prober, running on time, says that none of its peers answers.
-2. That NIC and a few witnesses on other nodes are told to probe each other now.
-3. It is unreachable if nothing passed between it and any of them, and two of them reach each other.
+1. A NIC's own prober, running on time, says that none of its peers answers, or that most lose.
+2. That NIC and a few witnesses are told to probe each other now. It also probes a member of every
+   other part of its rail, since the fabric may be split.
+3. It is at fault if all those paths are bad, and two witnesses have a good path to each other.
 
 A prober that is dead, starved or cut off from the API server sends no result, so no NIC is blamed.
 """
 
-import itertools
-from collections import Counter, deque
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+import heapq
+import math
+from dataclasses import dataclass
 
 from dra_driver.fabric.api import (
     ENFORCE,
-    HAS_WORKED,
-    WORKING,
+    PACKET_LOSS,
+    UNREACHABLE,
     Nic,
-    PathTest,
     ProbeFault,
     ProbeSpec,
     RdmaNodeStatus,
-    StatsByPeer,
-    device_in,
+    State,
     nic_id,
     node_of,
 )
-from dra_driver.fabric.probe import peers
+from dra_driver.fabric.probe import peers, witnesses
+from dra_driver.fabric.probe.confirmations import Confirmation, Confirmations
+from dra_driver.fabric.probe.membership import Membership
+from dra_driver.fabric.probe.peers import Rail
 
 DEFAULT_PERCENT = 5
-_MAX_WITNESSES, _ROUNDS = 4, 4
-_CANDIDATES, _SEARCHED = 12, 256
-_MAX_TESTS, _MAX_OF_A_NODE = 256, 32
-_TEST_SECONDS = 10.0
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 300.0
-_LOOK_AGAIN_SECONDS = 2.0
-_MESH_SECONDS = 1.0
+_MAX_TESTS = 64
+# NICs with one cause report within these times of each other. Nobody is blamed before that, and a
+# NIC that reports later has another cause.
+_TOGETHER_SECONDS = {UNREACHABLE: 1.0, PACKET_LOSS: 12.0}
+_FIRST_RETRY_SECONDS = {UNREACHABLE: 1.0, PACKET_LOSS: 4.0}
+_LAST_RETRY_SECONDS, _LONGEST_PAUSE_SECONDS = 300.0, 30.0
+_SOON_SECONDS = 0.1
 
 
-class _ConfirmationTest(NamedTuple):
-    name: str
-    outage_id: str
-    addresses: Mapping[str, str]  # of the suspect and its witnesses
-    deadline: float
+@dataclass
+class _Suspicion:
+    reason: str
+    episode: str
+    since: float
+    due: float = math.inf
+    attempts: int = 0
+
+
+@dataclass
+class _Parked:
+    """_Parked has one rail's suspects that cannot be tested until something on it changes."""
+
+    names: set[str]
+    version: int
+    due: float
+    pause: float
 
 
 def limit(nics: int, percent: int) -> int:
@@ -59,199 +72,203 @@ class FailureDetector:
     def __init__(self, term: str, percent: int = DEFAULT_PERCENT) -> None:
         """`term` must be new, so that results of an earlier detector's tests are never used."""
         self.faults: dict[str, ProbeFault] = {}
-        self._names = (f"inquiry-{term}-{number}" for number in itertools.count())
         self._percent = percent
-        self._statuses: dict[str, RdmaNodeStatus] = {}
-        self._nics: dict[str, Nic] = {}
-        self._compute_nics = 0
-        self._mesh: peers.Mesh = {}
-        self._mesh_stale, self._mesh_due = False, float("-inf")
-        self._suspects: dict[str, float] = {}  # The earliest time of each NIC's next test.
-        self._backoffs: dict[str, float] = {}
-        self._tests: dict[str, _ConfirmationTest] = {}
-        self._load: Counter[str] = Counter()  # The number of running tests on each node.
+        self._members = Membership(self.faults)
+        self._nics = self._members.nics
         self._changed: set[str] = set()
+        self._tests = Confirmations(term, self._nics, self._changed)
+        self._news: dict[str, None] = {}
+        self._suspects: dict[str, _Suspicion] = {}
+        self._queue: list[tuple[float, str]] = []  # A heap. An entry unlike `due` is void.
+        self._parked: dict[Rail, _Parked] = {}
+        self._alibis: dict[str, str] = {}  # An extra peer, for a good NIC that has lost its own.
+        self._limit_stale = False
 
     @property
-    def idle(self) -> bool:
-        """Returns whether `step` has nothing to do until a status changes."""
-        return not (self._mesh_stale or self._tests or self._suspects.keys() - self.faults)
+    def due(self) -> float:
+        """Returns when `step` next has work, if no status changes before."""
+        versions = self._members.versions
+        parked = (each.due for rail, each in self._parked.items() if each.version != versions[rail])
+        queued = self._queue[0][0] if self._queue else math.inf
+        return -math.inf if self._tests.running else min(self._members.due, queued, *parked)
 
     def recall(self, node: str, spec: ProbeSpec) -> None:
         """Takes over an earlier detector's findings. They end by the same rules as new ones."""
-        self.faults |= {nic_id(node, name): each for name, each in spec.faults.items()}
+        for device, fault in spec.faults.items():
+            self._set_fault(nic_id(node, device), fault)
 
-    def observe(self, node: str, status: RdmaNodeStatus | None) -> None:
-        before = self._statuses.pop(node, RdmaNodeStatus()).nics
-        after = status.nics if status else {}
-        if status:
-            self._statuses[node] = status
-        for device in before.keys() | after.keys():
-            self._update(nic_id(node, device), before.get(device, Nic()), after.get(device))
+    def observe(self, node: str, status: RdmaNodeStatus | None, *, present: bool = True) -> None:
+        """A node is not `present` while its kubelet is silent, as when it is powered off."""
+        self._news |= dict.fromkeys(self._members.observe(node, status, present))
+        self._limit_stale = True
 
     def step(self, now: float) -> set[str]:
         """Returns the nodes whose ProbeSpec may have changed."""
-        if self._mesh_stale and now >= self._mesh_due:
-            self._remesh(now)
-        for name, finding in list(self.faults.items()):
-            nic = self._nics.get(name, Nic())
-            if finding.outage_id not in {nic.outage_id, nic.confirmed_outage_id} - {""}:
-                del self.faults[name]
-                self._changed.add(node_of(name))
-        for name, test in list(self._tests.items()):
-            self._evaluate(name, test, now)
-        for name, due in list(self._suspects.items()):
-            untested = name not in self.faults and name not in self._tests
-            if untested and now >= due and len(self._tests) < _MAX_TESTS:
-                self._start_test(name, now)
-        self._apply_limit()
-        changed, self._changed = self._changed, set()
+        news, self._news = self._news, {}
+        for name in news:
+            self._follow(name, now)
+        self._members.step(now)
+        for test in list(self._tests.running.values()):
+            self._evaluate(test, now)
+        self._unpark(now)
+        while self._queue and self._queue[0][0] <= now and len(self._tests.running) < _MAX_TESTS:
+            due, name = heapq.heappop(self._queue)
+            if name in self._suspects and self._suspects[name].due == due:
+                self._start_test(name, self._suspects[name], now)
+        if not self._suspects:
+            self._members.forget_components()
+        if self._limit_stale:
+            self._apply_limit()
+        relying = (name for name, peer in self._alibis.items() if peer in news) if news else ()
+        disturbed = [*self._members.mesh.take_disturbed(), *relying]
+        changed = self._changed.union(map(node_of, disturbed))
+        self._changed.clear()
         return changed
 
     def spec(self, node: str) -> ProbeSpec:
-        targets, unreachable = {}, {}
-        for device in self._statuses.get(node, RdmaNodeStatus()).nics:
+        targets, faults = {}, {}
+        for device in self._members.statuses.get(node, RdmaNodeStatus()).endpoints:
             name = nic_id(node, device)
-            chosen = self._mesh.get(name, set())
-            if finding := self.faults.get(name):
-                unreachable[device] = finding
-                chosen = chosen.union(finding.witnesses)  # Its usual peers may all be dead too.
-            if known := sorted(each for each in chosen if each in self._nics):
-                targets[device] = {each: self._nics[each].address for each in known}
-        tests = {}
-        for test in self._tests.values() if self._load[node] else ():
-            for name, address in test.addresses.items():
-                if node_of(name) == node:
-                    others = {n: a for n, a in test.addresses.items() if n != name}
-                    tests[test.name] = {device_in(name): PathTest(address, others, _ROUNDS)}
-        return ProbeSpec(targets, tests, unreachable)
+            chosen = self._members.mesh.peers(name)
+            if self._alibis.get(name) in self._nics:
+                chosen.add(self._alibis[name])
+            if chosen:
+                targets[device] = {each: self._nics[each].address for each in sorted(chosen)}
+            if name in self.faults:
+                faults[device] = self.faults[name]
+        return ProbeSpec(targets, self._tests.of(node), faults)
 
-    def _update(self, name: str, old: Nic, new: Nic | None) -> None:
-        if new:
-            self._nics[name] = new
-        else:
-            del self._nics[name]
-            new = Nic()
-        self._compute_nics += bool(new.rail) - bool(old.rail)
-        self._mesh_stale |= peers.place(old) != peers.place(new)
-        if old.address != new.address:
-            witnessed = (each for each, v in self.faults.items() if name in v.witnesses)
-            self._changed.update(map(node_of, [*self._mesh.get(name, ()), *witnessed]))
-        if new.outage_id and new.address:
-            self._suspects.setdefault(name, float("-inf"))
-        else:
-            self._suspects.pop(name, None)
-            self._backoffs.pop(name, None)
-
-    def _remesh(self, now: float) -> None:
-        before, self._mesh = self._mesh, peers.mesh(self._nics)
-        names = before.keys() | self._mesh.keys()
-        self._changed.update(node_of(n) for n in names if before.get(n) != self._mesh.get(n))
-        self._mesh_stale, self._mesh_due = False, now + _MESH_SECONDS
-
-    def _start_test(self, suspect: str, now: float) -> None:
-        busy = self._load[node_of(suspect)] >= _MAX_OF_A_NODE
-        witnesses = [] if busy else self._choose_witnesses(suspect)
-        if len(witnesses) < 2:
-            self._suspects[suspect] = now + _LOOK_AGAIN_SECONDS
-            return
-        addresses = {name: self._nics[name].address for name in (suspect, *witnesses)}
-        outage_id, deadline = self._nics[suspect].outage_id, now + _TEST_SECONDS
-        self._tests[suspect] = _ConfirmationTest(next(self._names), outage_id, addresses, deadline)
-        self._load.update(map(node_of, addresses))
-        self._changed.update(map(node_of, addresses))
-
-    def _choose_witnesses(self, suspect: str) -> list[str]:
-        """Returns witnesses on different nodes, and on different leaves where it can."""
-        leaves = Counter([self._leaf(suspect)])
-        ranked: list[tuple[int, int, str]] = []
-        candidates = filter(self._can_witness, self._related(suspect))
-        for name in itertools.islice(candidates, _CANDIDATES):
-            ranked.append((leaves[self._leaf(name)], len(ranked), name))
-            leaves[self._leaf(name)] += 1
-        by_node = {node_of(suspect): suspect}
-        for *_, name in sorted(ranked):
-            by_node.setdefault(node_of(name), name)
-        return list(by_node.values())[1 : 1 + _MAX_WITNESSES]
-
-    def _related(self, suspect: str) -> Iterable[str]:
-        """Yields the NICs that the suspect should reach, by paths that worked or a shared leaf.
-
-        A cluster can have two separate fabrics that look alike. Witnesses must be in the suspect's.
-        """
-        seen, queue = {suspect}, deque([suspect])
-        while queue and len(seen) < _SEARCHED:
-            one = queue.popleft()
-            for other in sorted(self._mesh.get(one, set()) - seen):
-                if other in self._nics and self._belong_together(one, other):
-                    seen.add(other)
-                    queue.append(other)
-                    yield other
-
-    def _belong_together(self, one: str, other: str) -> bool:
-        states = {self._nics[one].paths.get(other), self._nics[other].paths.get(one)}
-        return bool(states & HAS_WORKED) or "" != self._leaf(one) == self._leaf(other)
-
-    def _can_witness(self, name: str) -> bool:
-        """Requires a peer to report that the NIC works, since its own status may be stale."""
-        nic = self._nics[name]
-        if not nic.address or nic.outage_id or self._load[node_of(name)] >= _MAX_OF_A_NODE:
-            return False
-        answering = (peer for peer, state in nic.paths.items() if state in WORKING)
-        return any(self._nics.get(peer, Nic()).paths.get(name) in WORKING for peer in answering)
-
-    def _leaf(self, name: str) -> str:
-        return peers.place(self._nics[name])[2]
-
-    def _evaluate(self, suspect: str, test: _ConfirmationTest, now: float) -> None:
-        results = self._results(test)
-        ongoing = self._nics.get(suspect, Nic()).outage_id == test.outage_id
-        cleared = any(
-            stats.answered
-            for name, stats_by_peer in results.items()
-            for peer, stats in stats_by_peer.items()
-            if suspect in (name, peer)
+    def _follow(self, name: str, now: float) -> None:
+        nic, fault = self._nics.get(name, Nic()), self.faults.get(name)
+        if fault and fault.outage_id not in nic.episodes:
+            self._set_fault(name, fault := None)
+        if name in self._alibis:
+            own = (nic.paths.get(peer) for peer in self._members.mesh.peers(name))
+            if not nic.address or State.OK in own:
+                del self._alibis[name]
+                self._changed.add(node_of(name))
+        reason, episode = (
+            (UNREACHABLE, nic.outage_id) if nic.outage_id else (PACKET_LOSS, nic.loss_id)
         )
-        witnesses = _witnesses(suspect, results) if ongoing and not cleared else ()
-        if witnesses:
-            self.faults[suspect] = ProbeFault(test.outage_id, witnesses)
-        elif ongoing:
-            everyone = len(results) == len(test.addresses)
-            if not (cleared or everyone or now >= test.deadline):
-                return
-            backoff = self._backoffs.get(suspect, _FIRST_RETRY_SECONDS)
-            self._suspects[suspect] = now + backoff
-            self._backoffs[suspect] = min(2 * backoff, _LAST_RETRY_SECONDS)
-        del self._tests[suspect]
-        self._load -= Counter(map(node_of, test.addresses))
-        self._changed.update(map(node_of, test.addresses))
+        settled = fault and fault.reason in (reason, UNREACHABLE)
+        absent = node_of(name) in self._members.absent
+        if settled or absent or not (episode and nic.address and peers.rail_of(name, nic)):
+            self._suspects.pop(name, None)
+        elif name not in self._suspects or self._suspects[name].episode != episode:
+            self._suspects[name] = _Suspicion(reason, episode, now)
+            self._schedule(name, now)
 
-    def _results(self, test: _ConfirmationTest) -> dict[str, StatsByPeer]:
-        found = {}
-        for name in test.addresses:
-            test_results = self._statuses.get(node_of(name), RdmaNodeStatus()).test_results
-            if stats_by_peer := test_results.get(test.name, {}).get(device_in(name)):
-                found[name] = stats_by_peer
-        return found
+    def _schedule(self, name: str, due: float) -> None:
+        if name in self._suspects:
+            self._suspects[name].due = due
+            heapq.heappush(self._queue, (due, name))
+
+    def _retry(self, name: str, now: float) -> None:
+        if suspicion := self._suspects.get(name):
+            pause = _FIRST_RETRY_SECONDS[suspicion.reason] * 2 ** min(suspicion.attempts, 9)
+            suspicion.attempts += 1
+            self._schedule(name, now + min(pause, _LAST_RETRY_SECONDS))
+
+    def _park(self, name: str, now: float) -> None:
+        rail = peers.rail_of(name, self._nics[name])
+        assert rail
+        parked = self._parked.setdefault(rail, _Parked(set(), 0, now, _SOON_SECONDS))
+        if not parked.names:
+            parked.pause = min(2 * parked.pause, _LONGEST_PAUSE_SECONDS)
+            parked.version, parked.due = self._members.versions[rail], now + parked.pause
+        parked.names.add(name)
+
+    def _unpark(self, now: float) -> None:
+        for rail, parked in list(self._parked.items()):
+            if parked.version == self._members.versions[rail] or now < parked.due:
+                continue
+            names, parked.names = sorted(parked.names & self._suspects.keys()), set()
+            for name in names:
+                self._schedule(name, now)
+            if not names:
+                del self._parked[rail]
+
+    def _view(self, name: str, suspicion: _Suspicion, now: float) -> witnesses.Suspect | None:
+        rail = peers.rail_of(name, self._nics[name])
+        components = rail and self._members.components(rail, suspicion.reason, now)
+        seed = peers.shuffle_key(f"{name} {suspicion.episode} {suspicion.attempts}")
+        return witnesses.Suspect(name, self._nics, components, seed) if components else None
+
+    def _start_test(self, name: str, suspicion: _Suspicion, now: float) -> None:
+        if name in self._tests.running or node_of(name) in self._tests.busy:
+            return self._schedule(name, now + _SOON_SECONDS)
+        if not (view := self._view(name, suspicion, now)):
+            return self._schedule(name, now + _SOON_SECONDS)
+        siblings = self._members.statuses[node_of(name)].nics.values()
+        chosen = view.witnesses(siblings, self._tests.busy)
+        if len(chosen) < 2 or (untried := view.untried(chosen)) is None:
+            return self._park(name, now)
+        test = Confirmation(name, suspicion.reason, suspicion.episode)
+        self._tests.start(test, chosen, now)
+        self._tests.extend(test, [*view.first_targets(), *untried], now)
+        return None
+
+    def _evaluate(self, test: Confirmation, now: float) -> None:
+        name, suspicion = test.suspect, self._suspects.get(test.suspect)
+        results, awaited = self._tests.results(test, self._members.statuses)
+        if alibi := witnesses.alibi(name, results, test.reason):
+            self._alibis[name] = alibi
+        elif suspicion and suspicion.episode == test.episode:
+            proof = witnesses.proof(name, results, test.reason, test.rounds)
+            if proof and name not in awaited and now < test.deadline:
+                return self._conclude(test, suspicion, proof, now)
+            if awaited and now < test.deadline:
+                return None
+        elif name in awaited and now < test.deadline and not suspicion:
+            return None  # An answer in this test may have ended the outage, and gives an alibi.
+        self._tests.end(test)
+        if suspicion and suspicion.episode == test.episode:
+            self._retry(name, now)
+        return None
+
+    def _conclude(
+        self, test: Confirmation, suspicion: _Suspicion, proof: witnesses.Proof, now: float
+    ) -> None:
+        """Blames the suspect, unless its rail now has a part that it has not probed."""
+        name, together = test.suspect, suspicion.since + _TOGETHER_SECONDS[test.reason]
+        test.deadline = max(test.deadline, now + 1)
+        if now < together or not (view := self._view(name, suspicion, now)):
+            return
+        alone = (each[0] for each in reversed(view.components.all) if len(each) == 1)
+        late = {n for n in alone if n not in self._suspects or self._suspects[n].since > together}
+        untried = view.untried(test.tried, exempt=late)
+        if untried and self._tests.extend(test, untried, now):
+            return
+        self._tests.end(test)
+        if untried == []:
+            host = self._nics[name].address.partition(",")[0]
+            fault = ProbeFault(
+                test.episode, proof.witnesses, False, test.reason, host, proof.percent
+            )
+            withheld = name in self.faults and self.faults[name].withhold
+            self._set_fault(name, fault._replace(withhold=withheld))
+            del self._suspects[name]
+        else:
+            self._retry(name, now)
+
+    def _set_fault(self, name: str, fault: ProbeFault | None) -> None:
+        if fault:
+            self.faults[name] = fault
+        else:
+            del self.faults[name]
+        self._members.refresh(name)
+        self._news[name], self._limit_stale = None, True
+        self._changed.add(node_of(name))
 
     def _apply_limit(self) -> None:
         """Keeps withheld NICs within the limit. A new finding never displaces an older one."""
-        room = limit(self._compute_nics, self._percent)
-        for name, finding in sorted(self.faults.items(), key=lambda e: not e[1].withhold):
-            withhold = room > 0 and self._statuses[node_of(name)].mode == ENFORCE
+        room, self._limit_stale = limit(self._members.compute_nics, self._percent), False
+        for name, fault in sorted(self.faults.items(), key=lambda each: not each[1].withhold):
+            if name not in self._nics or node_of(name) in self._members.absent:
+                continue  # Such a node offers nothing, so it takes no place.
+            enforcing = self._members.statuses[node_of(name)].mode == ENFORCE
+            withhold = room > 0 and enforcing and fault.reason not in self._nics[name].tolerates
             room -= withhold
-            if withhold != finding.withhold:
-                self.faults[name] = finding._replace(withhold=withhold)
+            if withhold != fault.withhold:
+                self.faults[name] = fault._replace(withhold=withhold)
                 self._changed.add(node_of(name))
-
-
-def _witnesses(suspect: str, results: Mapping[str, StatsByPeer]) -> tuple[str, ...]:
-    """Returns two NICs that reach each other, and whose paths to the suspect failed both ways."""
-
-    def answered(sender: str, receiver: str) -> int | None:
-        stats = results.get(sender, {}).get(receiver)
-        return stats.answered if stats and stats.sent >= _ROUNDS else None
-
-    failed = [name for name in results if answered(name, suspect) == answered(suspect, name) == 0]
-    pairs = itertools.combinations(failed, 2)
-    return next(((a, b) for a, b in pairs if answered(a, b) and answered(b, a)), ())

@@ -121,7 +121,10 @@ class Path:
         if self.misses >= self._patience:
             self.state, self.dead_labels = State.LOST, frozenset()
             self._full_misses = self.streak = 0
-        elif min(self._full_misses, self._small_answers) >= _SMALL_MISSES:
+            return
+        # Random loss can imitate a small MTU for a few probes.
+        needed = _SMALL_MISSES * (3 if self._losses else 1)
+        if min(self._full_misses, self._small_answers) >= needed:
             self.state = State.SMALL
 
     def lose(self, probe: Probe) -> bool:
@@ -145,7 +148,7 @@ class Path:
         times = {each.at // _SAME_TIME_SECONDS for each in random}
         if len(random) >= _LOSSES and len(times) >= _TIMES:
             self.state, self.dead_labels = State.LOSSY, frozenset()
-        elif len(random) <= 1 and max(passed.values()) > last.number:
+        elif len(random) <= 1 and max(passed.values(), default=0) > last.number:
             own = [each for each in self._losses if each.label == last.label and each not in random]
             if len(own) >= _LABEL_LOSSES:
                 self.state, self.dead_labels = State.PARTIAL, self.dead_labels | {last.label}

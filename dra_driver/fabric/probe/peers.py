@@ -60,7 +60,11 @@ class _Ring:
 
     def outwards(self, entry: _Entry, step: int) -> Iterator[str]:
         everyone = self.everyone
-        start = bisect.bisect_right(everyone, entry) if step > 0 else bisect.bisect_left(everyone, entry) - 1
+        start = (
+            bisect.bisect_right(everyone, entry)
+            if step > 0
+            else bisect.bisect_left(everyone, entry) - 1
+        )
         return (everyone[(start + step * n) % len(everyone)][-1] for n in range(len(everyone)))
 
 

@@ -129,7 +129,9 @@ class Pinger:
             test_results=dict(self.test_results),
             loss_id=self.loss_id,
             clean=self._has_clean_path(),
-            lost_flows={n: tuple(sorted(path.dead_labels)) for n, path in paths if path.dead_labels},
+            lost_flows={
+                n: tuple(sorted(path.dead_labels)) for n, path in paths if path.dead_labels
+            },
         )
 
     def receive(self, sender: Address, header: bytes, size: int) -> None:
@@ -226,12 +228,12 @@ class Pinger:
     def _judge_silence(self, now: float) -> None:
         if now > self._patient_until:
             self._patience = _SILENCE_SECONDS
+        overdue = now >= max(self._heard_at + self._patience, self._excused_until)
         if all(path.refused for path in self.paths.values()):
             self._end_silence(now)
-        elif not self.outage_id and now >= max(self._heard_at + self._patience, self._excused_until):
-            if self._have_all_missed(_OUTAGE_MISSES):
-                self.outage_id, self._answers = next(self._episodes), 0
-                self._hurried_until = now + _HURRIED_SECONDS
+        elif overdue and not self.outage_id and self._have_all_missed(_OUTAGE_MISSES):
+            self.outage_id, self._answers = next(self._episodes), 0
+            self._hurried_until = now + _HURRIED_SECONDS
 
     def _judge_loss(self) -> None:
         states = [path.state for path in self.paths.values() if path.state in WORKING]

@@ -58,7 +58,9 @@ class ReachabilityState:
         if self._own_host not in ("", own):
             self.forget_paths()
         hosts = {peer: _host(text) or self._hosts.get(peer, "") for peer, text in peers.items()}
-        self._worked -= {n for n, host in hosts.items() if self._hosts.get(n) not in (None, "", host)}
+        self._worked -= {
+            n for n, host in hosts.items() if self._hosts.get(n) not in (None, "", host)
+        }
         self._own_host, self._hosts = own, hosts
 
 

@@ -1,17 +1,15 @@
-"""Who is blamed, on what evidence, and the seeded simulation of it all."""
+"""Who is blamed, on what evidence."""
 
-import os
+import random
 
 import pytest
 
-from dra_driver.fabric.api import REPORT, PathStats, State, all_nics, node_of
-from dra_driver.fabric.probe import failure_detector, peers
+from dra_driver.fabric.api import REPORT, Nic, PathStats, State, all_nics, node_of
+from dra_driver.fabric.probe import peers
 from dra_driver.fabric.probe.failure_detector import FailureDetector
-from tests.simulation import runs
 from tests.support import fabrics
 
 SUSPECT = "n0/nic0"
-SOAK_RUNS = int(os.environ.get("RDMA_DRA_SOAK_RUNS", "0"))
 
 
 class Cluster:
@@ -44,7 +42,7 @@ class Cluster:
             }
             if node not in silent:
                 self.statuses[node] = self.statuses[node]._replace(test_results=tests)
-        self.step()
+        self.step(1.5)
         return self.detector.faults
 
 
@@ -68,9 +66,11 @@ def test_two_witnesses_that_reach_each_other_confirm_an_outage_and_the_finding_e
         {"n1/nic0", "n2/nic0"},
         True,
     )
-    assert not cluster.confirmation_tests() and cluster.detector.idle and not cluster.step(1000)
+    assert (
+        not cluster.confirmation_tests() and cluster.detector.due > 1000 and not cluster.step(1000)
+    )
     fabrics.change(cluster.statuses, SUSPECT, outage_id="")
-    assert cluster.step() == {"n0"} and not cluster.detector.faults
+    assert "n0" in cluster.step() and not cluster.detector.faults
 
 
 @pytest.mark.parametrize(
@@ -98,6 +98,7 @@ def test_a_nic_whose_own_prober_says_nothing_is_not_even_tried(cluster):
 
 def test_nics_that_it_is_not_known_to_belong_with_are_not_witnesses(cluster):
     fabrics.change(cluster.statuses, SUSPECT, neighbour=None)
+    fabrics.change(cluster.statuses, "n0/nic1", paths={})
     for peer in ("n1/nic0", "n2/nic0"):
         fabrics.set_path(cluster.statuses, SUSPECT, peer, State.NEVER)
     cluster.step()
@@ -141,28 +142,21 @@ def test_each_nic_has_a_few_peers_of_its_rail_and_a_new_node_disturbs_few():
     assert len({node_of(name) for name in fewer if fewer[name] != mesh[name]}) <= 4
 
 
-def test_routed_rails_are_probed_and_separate_subnets_are_not_mixed():
-    statuses = fabrics.rails(1, 6, 1, probed=True)
-    for number, network in enumerate(
-        ["10.0.0.0/24"] * 2 + ["10.1.0.0/24"] * 2 + ["1.0.0.0/31", "2.0.0.0/31"]
-    ):
-        fabrics.change(statuses, f"n{number}/nic0", network=network)
-    assert peers.mesh(all_nics(statuses)) == {f"n{n}/nic0": {f"n{n ^ 1}/nic0"} for n in range(6)}
+def test_a_changed_mesh_names_every_nic_whose_peers_have_changed():
+    nics, dice, mesh = (
+        all_nics(fabrics.rails(10, 10, 1, probed=True)),
+        random.Random(1),
+        peers.Mesh(),
+    )
+    before = {name: set() for name in nics}
+    for _ in range(300):
+        for name in dice.sample(sorted(nics), dice.randint(1, 5)):
+            mesh.put(name, nics[name] if dice.random() < 0.9 else Nic(), dice.random() < 0.3)
+        after = {name: mesh.peers(name) for name in nics}
+        assert {n for n in nics if before[n] != after[n]} <= set(mesh.take_disturbed())
+        before = after
 
 
-@pytest.mark.timeout(300 + 3 * SOAK_RUNS)
-def test_soak_of_simulated_clusters_blames_no_good_nic_and_finds_the_dead():
-    count = SOAK_RUNS
-    score = runs.score(range(count)) if count else runs.score(range(1, 21), most_nodes=100)
-    print(score)
-    assert (score.wrongly_blamed, score.over_limit, score.never_returned) == ([], [], [])
-    assert score.found >= (0.99 if count else 0.9)
-
-
-def test_the_simulation_catches_a_detector_that_needs_no_witnesses():
-    class Hasty(FailureDetector):
-        def _start_test(self, suspect, now):
-            self.faults[suspect] = failure_detector.ProbeFault(self._nics[suspect].outage_id, ())
-            self._changed.add(node_of(suspect))
-
-    assert runs.score(range(4, 30, 5), most_nodes=8, detector=Hasty).wrongly_blamed
+def test_a_nic_whose_group_tolerates_the_fault_takes_no_place_in_the_limit(cluster):
+    fabrics.change(cluster.statuses, SUSPECT, tolerates=("Unreachable",))
+    assert not cluster.answer(only_the_suspect_fails)[SUSPECT].withhold

@@ -105,7 +105,7 @@ def test_what_another_node_reports_is_cleaned_too():
 
 def test_the_json_keeps_the_crds_keys_and_leaves_out_a_nics_empty_fields():
     nic = {"rdmaDevice": "mlx5_0", "episode": "e2", "verdict": "e1"}
-    status = {"version": 1, "probes": "report", "nics": {"d": nic}, "surveys": {}}
+    status = {"version": 1, "probes": "report", "nics": {"d": nic}, "surveys": {}, "podNics": {}}
     later = {"d": nic | {"later": 1, "down": False, "neighbour": {"name": "no ID"}}}
     assert documents.write_status(documents.read_status(status | {"nics": later})) == status
     spec = {"version": 1, "peers": {}, "inquiries": {"t": {"d": {}}}, "verdicts": {"d": {}}}
