@@ -44,7 +44,7 @@ def mismatch(
 
 def _is_compared(state: DeviceState) -> bool:
     """A VF's MTU is its holder's business, and `network.mtu` replaces the host's in each pod."""
-    network = state.group and state.group.network
+    network = state.group and (state.group.network or state.group.auto_network)
     chosen = state.device.virtual or (network and network.mtu)
     return state.offered and state.role == COMPUTE and not chosen
 
