@@ -39,7 +39,7 @@ class Wire:
                 node = host.root / "dev/infiniband" / verbs.name
                 node.unlink()
                 node.symlink_to("/dev/null")  # The agent probes only through a character device.
-                names.append(f"{name}={self._lid(host, name)}")
+                names.append(f"{name}={self.lid(host, name)}")
         directory = str(self.directory)
         return {"LD_LIBRARY_PATH": directory, "WIRE": directory, "DEVICES": ",".join(names)}
 
@@ -60,9 +60,9 @@ class Wire:
         self._set(host, name, "refuse", code)
 
     def _set(self, host, name, setting, value):
-        (self.directory / f"{self._lid(host, name)}.{setting}").write_text(str(value))
+        (self.directory / f"{self.lid(host, name)}.{setting}").write_text(str(value))
 
-    def _lid(self, host, name):
+    def lid(self, host, name):
         if (host.root, name) not in self._lids:
             self._lids[host.root, name] = next(self._numbers)
         return self._lids[host.root, name]

@@ -5,7 +5,9 @@ the socket closes. Calls that can block in a NIC's driver, such as opening it, r
 """
 
 import contextlib
+import errno
 import json
+import math
 import os
 import select
 import signal
@@ -13,14 +15,17 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dra_driver.fabric.api import PathTest
-from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, TICK_SECONDS, Pinger, ProbeResult
+from dra_driver.agent.fabric.probe_session import Session
+from dra_driver.fabric.api import POD, PathTest, without_pod
+from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, TICK_SECONDS, ProbeResult
 from dra_driver.host.rdma import host_view
-from dra_driver.host.rdma.endpoint import Endpoint, Port
+from dra_driver.host.rdma.endpoint import Endpoint, Port, identity
+from dra_driver.host.rdma.verbs import NoProviderError
 
 _STARTING = "its prober is starting"
 _BEAT_TICKS, _TOTALS_TICKS, _ADDRESS_TICKS = 4, 20, 40
@@ -28,126 +33,143 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 30.0
 
 
 class _Nic:
-    """_Nic takes one NIC through its states: opening, probing, closing, and waiting to retry."""
+    """_Nic takes one endpoint through its states: opening, probing, closing, waiting to retry."""
 
-    def __init__(self, loop: "Loop") -> None:
-        self.problem = _STARTING
-        self.config: dict[str, Any] | None = None
-        self.live: tuple[Endpoint, Pinger] | None = None
-        self._loop = loop
-        self._worker: threading.Thread | None = None
-        self._opened: Endpoint | None = None
+    def __init__(self, loop: "Loop", device: str) -> None:
+        self.live: Session | None = None
+        self._loop, self._device = loop, device
+        self._problem = _STARTING
+        self._config: dict[str, Any] = {}
+        self._port: Port | None = None
+        self._working = False
+        self._opened: Endpoint | OSError | None = None
         self._due, self._pause = 0.0, _FIRST_RETRY_SECONDS
-        self._outage_id = ""
+        self._tried: tuple[Port, int] | None = None  # The port last opened, and its identity then.
+        self._had_conflict = False
 
     @property
     def finished(self) -> bool:
-        return not (self.config or self.live or self._worker)
+        return not (self._port or self.live or self._working or self._opened)
 
-    def configure(self, config: dict[str, Any] | None) -> None:
-        self.config = config
-        if not self.live:
-            return
-        endpoint, pinger = self.live
-        if not config or Port(*config["port"]) != endpoint.port:
-            self._close(_STARTING)
-        else:
+    def configure(self, config: dict[str, Any]) -> None:
+        """An empty config closes the endpoint."""
+        self._config, port = config, Port(*config["port"]) if config else None
+        if self.live and port != self.live.endpoint.port:
+            self._close()
+        if port != self._port:
+            self._port, self._problem = port, _STARTING
+            self._due, self._pause = 0.0, _FIRST_RETRY_SECONDS
+        if self.live:
             tests = {name: PathTest(*each) for name, each in config["tests"].items()}
-            pinger.configure(config["peers"], tests)
+            self.live.configure(config["peers"], tests)
+
+    def advance(self) -> None:
+        """Takes over what a thread has opened, and starts to open if that is due."""
+        if self._working:
+            return
+        opened, self._opened = self._opened, None
+        if isinstance(opened, Endpoint):
+            self._begin(opened)
+        elif opened and self._tried and self._tried[0] == self._port:
+            self._fail(opened)
+        if self._port and not (self.live or self._working) and self._is_due(self._port):
+            self._tried = self._port, identity(self._port.uverbs)
+            self._work(self._open, self._port)
 
     def tick(self, number: int) -> None:
-        if self._worker and not self._worker.is_alive():
-            self._worker = None
-            self._begin()
-        if self.live:
-            self._guard(self._probe, number % _ADDRESS_TICKS == 0)
-        elif self.config and not self._worker and time.monotonic() >= self._due:
-            self._work(self._open, Port(*self.config["port"]))
+        self._guard(Session.tick)
+        if self.live and number % _ADDRESS_TICKS == 0:
+            self._pause = _FIRST_RETRY_SECONDS
+            self._guard(lambda session: session.endpoint.check_address())
 
     def result(self) -> ProbeResult:
-        if not self.live:
-            return ProbeResult(problem=self.problem)
-        endpoint, pinger = self.live
-        return pinger.result()._replace(network=endpoint.source.network)
+        return self.live.result() if self.live else ProbeResult(problem=self._problem)
 
     def totals(self) -> dict[str, Any]:
-        paths = self.live[1].paths.items() if self.live else ()
+        paths = self.live.pinger.paths.items() if self.live else ()
         return {peer: (path.answered, path.lost, path.seconds) for peer, path in paths}
+
+    def _is_due(self, port: Port) -> bool:
+        if self._due == math.inf:
+            return self._tried != (port, identity(port.uverbs))
+        return time.monotonic() >= self._due
 
     def _open(self, port: Port) -> None:
         try:
-            self._opened = Endpoint(port)
+            self._opened = Endpoint(port, check_conflict=self._had_conflict)
         except OSError as error:
-            self._fail(str(error.strerror))
+            self._opened = error
 
-    def _begin(self) -> None:
-        if not (endpoint := self._opened):
+    def _begin(self, endpoint: Endpoint) -> None:
+        self._had_conflict, self._due = False, 0.0
+        self.live = Session(endpoint, lambda: self._loop.probe_bytes[self._device])
+        self._loop.watch(endpoint.pair.descriptor, lambda: self._guard(self._receive))
+        self._loop.watch(endpoint.pair.event_descriptor, lambda: self._guard(self._event))
+        self.configure(self._config)
+
+    def _guard(self, action: Callable[[Session], None]) -> None:
+        if not (session := self.live):
             return
-        self._opened = None
-        self.live = endpoint, Pinger(endpoint.address, endpoint.send, time.monotonic)
-        self._loop.watch(endpoint.pair.descriptor, lambda: self._guard(self._receive, True))
-        self._loop.watch(endpoint.pair.event_descriptor, lambda: self._guard(self._event, True))
-        self.configure(self.config)
-
-    def _guard(self, action: Callable[[Endpoint, Pinger, bool], None], flag: bool) -> None:
+        before = session.endpoint.received_bytes
         try:
-            if self.live:
-                action(*self.live, flag)
+            action(session)
         except OSError as error:
-            self._close(str(error.strerror))
+            self._close()
+            self._fail(error)
+        self._loop.probe_bytes[self._device] += session.endpoint.received_bytes - before
 
-    def _receive(self, endpoint: Endpoint, pinger: Pinger, woken: bool) -> None:
-        if woken:
-            endpoint.pair.rearm()
-        for arrival in endpoint.receive():
-            pinger.receive(*arrival)
+    def _receive(self, session: Session) -> None:
+        session.endpoint.pair.rearm()
+        session.receive()
 
-    def _event(self, endpoint: Endpoint, *_: object) -> None:
-        self._loop.send({"event": endpoint.port.device})
-        endpoint.pair.take_event()
-        endpoint.check_address()
+    def _event(self, session: Session) -> None:
+        self._loop.send({"event": session.endpoint.port.device})
+        session.endpoint.pair.take_event()
+        session.endpoint.check_address()
 
-    def _probe(self, endpoint: Endpoint, pinger: Pinger, check_address: bool) -> None:
-        endpoint.check_present()
-        endpoint.tidy()
-        self._receive(endpoint, pinger, False)
-        if endpoint.overflowed:
-            endpoint.overflowed = False
-            pinger.discard_evidence()
-        pinger.tick()
-        before, self._outage_id = self._outage_id, pinger.outage_id
-        # A changed address also stops all answers, and must not count as an outage.
-        if check_address or self._outage_id != before:
-            endpoint.check_address()
-            self._pause = _FIRST_RETRY_SECONDS
-
-    def _close(self, problem: str) -> None:
+    def _close(self) -> None:
         assert self.live
-        (endpoint, _), self.live = self.live, None
+        endpoint, self.live = self.live.endpoint, None
         self._loop.unwatch(endpoint.pair.descriptor, endpoint.pair.event_descriptor)
-        self._fail(problem)
         self._work(endpoint.close)
 
-    def _fail(self, problem: str) -> None:
-        self.problem, self._due = problem, time.monotonic() + self._pause
+    def _fail(self, error: OSError) -> None:
+        self._problem = str(error.strerror)
+        self._had_conflict |= error.errno == errno.EADDRINUSE
+        # Each search for a missing provider makes libibverbs print warnings for every such NIC.
+        lasting = isinstance(error, NoProviderError)
+        self._due = math.inf if lasting else time.monotonic() + self._pause
         self._pause = min(2 * self._pause, _LAST_RETRY_SECONDS)
 
     def _work(self, action: Callable[..., None], *arguments: object) -> None:
-        self._worker = threading.Thread(target=action, args=arguments)
-        self._worker.start()
+        def work() -> None:
+            try:
+                action(*arguments)
+            finally:
+                self._working = False
+                self._loop.wake()
+
+        self._working = True
+        threading.Thread(target=work).start()
 
 
 class Loop:
-    """Loop sleeps until a datagram, a message from the agent or the next tick."""
+    """Loop sleeps until a datagram, a message from the agent, a thread's end or a tick."""
 
     def __init__(self, agent: socket.socket) -> None:
+        self.probe_bytes: Counter[str] = Counter()  # What each NIC's endpoints have received.
         self._agent = agent
+        self._woken = os.eventfd(0)
         self._poller = select.epoll()
         self._handlers: dict[int, Callable[[], None]] = {}
         self._nics: dict[str, _Nic] = {}
         self._last_sent: object = None
         self._serial = 0
         self.watch(agent.fileno(), self._read_configs)
+        self.watch(self._woken, self._take_work)
+
+    def wake(self) -> None:
+        os.eventfd_write(self._woken, 1)
 
     def watch(self, descriptor: int, handler: Callable[[], None]) -> None:
         self._handlers[descriptor] = handler
@@ -178,23 +200,50 @@ class Loop:
         document = json.loads(message)
         self._serial, configs = document["serial"], document["nics"]
         for name in configs.keys() - self._nics.keys():
-            self._nics[name] = _Nic(self)
+            self._nics[name] = _Nic(self, without_pod(name))
         for name, nic in self._nics.items():
-            nic.configure(configs.get(name))
+            nic.configure(configs.get(name, {}))
+        self._advance()
+        self._report(time.monotonic())
+
+    def _take_work(self) -> None:
+        os.eventfd_read(self._woken)
+        self._advance()
+        self._report(time.monotonic())
+
+    def _advance(self) -> None:
+        for name, nic in list(self._nics.items()):
+            nic.advance()
+            if nic.finished:
+                del self._nics[name]
 
     def _tick(self, number: int) -> None:
         started = time.monotonic()
-        for name, nic in list(self._nics.items()):
+        self._advance()
+        for nic in self._nics.values():
             nic.tick(number)
-            if nic.finished:
-                del self._nics[name]
+        for _, host, pod in self._pairs():
+            if pod.answered and host.pinger.silent:
+                host.pinger.note_traffic(False)
+        self._report(started, beat=number % _BEAT_TICKS == 0, totals=number % _TOTALS_TICKS == 0)
+
+    def _pairs(self) -> Iterator[tuple[str, Session, Session]]:
+        """Yields each NIC that is probed both from the host's address and from a pod's."""
+        for name, nic in self._nics.items():
+            if nic.live and (pod := self._nics.get(name + POD)) and pod.live:
+                yield name, nic.live, pod.live
+
+    def _report(self, at: float, *, beat: bool = False, totals: bool = False) -> None:
         nics = {name: nic.result() for name, nic in self._nics.items()}
-        if nics == self._last_sent and number % _BEAT_TICKS:
+        for name, _, _ in self._pairs():
+            if nics[name].outage_id or nics[name].loss_id:  # One cause is one fault.
+                nics[name + POD] = nics[name + POD]._replace(outage_id="", loss_id="")
+        if (self._serial, nics) == self._last_sent and not beat:
             return
-        message = {"at": started, "serial": self._serial, "nics": nics}
-        if number % _TOTALS_TICKS == 0:
+        message = {"at": at, "serial": self._serial, "nics": nics}
+        if totals:
             message["totals"] = {name: nic.totals() for name, nic in self._nics.items()}
-        self._last_sent = nics
+        self._last_sent = self._serial, nics
         self.send(message)
 
 

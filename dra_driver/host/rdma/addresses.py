@@ -1,4 +1,4 @@
-"""Which of a port's addresses the prober uses. Call this from the host's network namespace."""
+"""Which of a port's addresses the prober uses. Call this from its netdev's namespace."""
 
 import contextlib
 import errno
@@ -6,7 +6,7 @@ import fcntl
 import socket
 import struct
 from collections.abc import Iterator
-from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
+from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, ip_interface
 from typing import NamedTuple
 
 from dra_driver.fabric.probe.peers import INFINIBAND
@@ -21,16 +21,23 @@ class Source(NamedTuple):
     slot: int
     network: str
     ip: str = ""
+    netdev: str = ""  # The netdev that has `ip`, which may be a VLAN on the NIC's own.
 
 
-def source(port: str, netdev: str) -> Source:
-    """`port` is a sysfs directory. It raises OSError if the port has no address to use."""
+def source(port: str, netdev: str, wanted: str = "", *, in_pod: bool = False) -> Source:
+    """`port` is a sysfs directory, and `wanted` an address with its prefix length.
+
+    It raises OSError if the port has no address to use.
+    """
     if ports.link_layer(port) == "InfiniBand":
         if (slot := ports.full_member_slot(port)) is None:
             raise OSError(errno.EADDRNOTAVAIL, "it is a full member of no partition")
         key = sysfs.text(f"{port}/pkeys/{slot}")
         return Source(slot, f"{INFINIBAND}{ports.subnet_prefix(port)}/{key}")
-    if not (found := sorted(_roce_sources(port, netdev))):
+    if not (found := sorted(_roce_sources(port, netdev, wanted))):
+        if wanted or in_pod:
+            missing = wanted or f"the pod's {netdev}"
+            raise OSError(errno.EADDRNOTAVAIL, f"it has no RoCE v2 GID for {missing}")
         cure = f"give {netdev or 'its netdev'} an IP address on the host"
         raise OSError(errno.EADDRNOTAVAIL, f"it has no RoCE v2 address: {cure}")
     return found[0][1]
@@ -43,7 +50,7 @@ def is_current(port: str, chosen: Source) -> bool:
     return str(_ip(port, chosen.slot)) == chosen.ip
 
 
-def _roce_sources(port: str, netdev: str) -> Iterator[tuple[tuple[int, bool], Source]]:
+def _roce_sources(port: str, netdev: str, wanted: str) -> Iterator[tuple[tuple[int, bool], Source]]:
     """Ranks IPv4 first, and then the NIC's own netdev before a VLAN on it."""
     for slot in sysfs.numbered(f"{port}/gids"):
         ip = _ip(port, slot)
@@ -51,9 +58,9 @@ def _roce_sources(port: str, netdev: str) -> Iterator[tuple[tuple[int, bool], So
             continue
         name = sysfs.text(f"{port}/gid_attrs/ndevs/{slot}")
         # The table also has pods' addresses, under netdev names that the host may have too.
-        for own in _addresses(name):
+        for own in [ip_interface(wanted)] if wanted else _addresses(name):
             if own.ip == ip:
-                yield (ip.version, name != netdev), Source(slot, str(own.network), str(ip))
+                yield (ip.version, name != netdev), Source(slot, str(own.network), str(ip), name)
 
 
 def _ip(port: str, slot: int) -> IPv4Address | IPv6Address | None:

@@ -29,7 +29,9 @@ class ibv_port_attr(Structure):
         ("active_mtu", c_int),
         ("_between", c_uint8 * 22),
         ("lid", c_uint16),
-        ("_after", c_uint8 * 92),  # Later releases of the library have added fields.
+        ("_link", c_uint8 * 11),
+        ("flags", c_uint8),
+        ("_after", c_uint8 * 80),  # Later releases of the library have added fields.
     )
 
 
@@ -141,6 +143,8 @@ class ibv_async_event(Structure):
 
 
 IBV_ACCESS_LOCAL_WRITE = 1
+IBV_QPF_GRH_REQUIRED = 1
+IBV_WC_GRH = 1
 IBV_QPT_UD = 4
 IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS = 1, 2, 3
 IBV_QP_STATE, IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY = 1 << 0, 1 << 4, 1 << 5, 1 << 6

@@ -18,6 +18,10 @@ RECEIVE_DEPTH, _SEND_DEPTH = 64, 128
 _SLOT_BYTES = ROUTING_BYTES + MAX_BYTES
 _BATCH = 16
 _FATAL = (c.IBV_EVENT_CQ_ERR, c.IBV_EVENT_QP_FATAL, c.IBV_EVENT_DEVICE_FATAL)
+_NO_PROVIDER = (
+    "the image's libibverbs has no provider for its driver, or for that driver's version: "
+    "add the vendor's provider to the agent's image"
+)
 # These are the values of enum ibv_wc_status that a datagram can get.
 _FAILURES = {
     1: "it did not fit its buffer or the MTU",
@@ -35,6 +39,7 @@ _SIGNATURES = {
     "open_device": "pp",
     "close_device": "ip",
     "query_port": "ipip",
+    "query_gid": "ipiip",
     "get_async_event": "ipp",
     "ack_async_event": "ip",
     "alloc_pd": "pp",
@@ -74,10 +79,21 @@ class Arrival(NamedTuple):
     queue: int
     start: bytes
     size: int
+    has_grh: bool  # Without one, the routing header's space holds nothing of use.
+
+
+class PortAttributes(NamedTuple):
+    lid: int
+    mtu: int  # in bytes
+    grh_required: bool
+
+
+class NoProviderError(OSError):
+    """NoProviderError lasts until the device or the image changes."""
 
 
 class QueuePair:
-    """QueuePair is for one thread, except that any may call `resolve`."""
+    """QueuePair is for one thread, except that any may call `resolve` and `release`."""
 
     def __init__(self, device: str, port: int, partition: int, key: int) -> None:
         self._verbs = _library()
@@ -96,13 +112,20 @@ class QueuePair:
         """Every handle from `resolve` must have been released."""
         self._resources.close()
 
-    def port(self) -> tuple[int, int]:
-        """Returns the port's LID, and its MTU in bytes."""
+    def port(self) -> PortAttributes:
         found = c.ibv_port_attr()
         _check(
             "query_port", self._verbs.ibv_query_port(self._context, self._port, addressof(found))
         )
-        return found.lid, 128 << found.active_mtu
+        grh_required = bool(found.flags & c.IBV_QPF_GRH_REQUIRED)
+        return PortAttributes(found.lid, 128 << found.active_mtu, grh_required)
+
+    def gid(self) -> str:
+        """Returns the port's first GID, in hex digits."""
+        found = (ctypes.c_uint64 * 2)()
+        if self._verbs.ibv_query_gid(self._context, self._port, 0, addressof(found)):
+            _check("query_gid", ctypes.get_errno() or errno.EIO)
+        return bytes(found).hex()
 
     def resolve(self, route: c.ibv_ah_attr) -> int:
         """Returns an address handle. On RoCE this waits a second for a silent neighbour."""
@@ -143,7 +166,8 @@ class QueuePair:
         found = []
         for done in itertools.islice(self._completed(self._received), RECEIVE_DEPTH):
             start = ctypes.string_at(self._slot(done.wr_id), ROUTING_BYTES + HEADER_BYTES)
-            found.append(Arrival(done.slid, done.src_qp, start, done.byte_len - ROUTING_BYTES))
+            size, has_grh = done.byte_len - ROUTING_BYTES, bool(done.wc_flags & c.IBV_WC_GRH)
+            found.append(Arrival(done.slid, done.src_qp, start, size, has_grh))
             self._offer(done.wr_id)
         return found
 
@@ -167,7 +191,7 @@ class QueuePair:
                     self._context = self._own("open_device", "close_device", entry)
                     break
             else:
-                raise OSError(errno.ENODEV, "libibverbs has no provider for it")
+                raise NoProviderError(errno.ENODEV, _NO_PROVIDER)
         finally:
             self._verbs.ibv_free_device_list(listed)
         context = c.ibv_context.from_address(self._context)
