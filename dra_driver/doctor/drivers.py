@@ -3,31 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown
-from dra_driver.host import pci, sysfs
+from dra_driver.host import nic_models, pci, roles, sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.model import DeviceState
-
-
-class _Family(NamedTuple):
-    modules: str
-    plain_ethernet: bool = False  # often installed with no thought of RDMA
-
-
-_NETWORK_CLASS, _INFINIBAND_CLASSES = 0x02, (0x0207, 0x0C06)
-_MELLANOX = "15b3"
-# By vendor, then device. No PCI class tells that an Ethernet NIC can do RDMA.
-_FAMILIES = (
-    (_MELLANOX, "1002 1003 1004 1007 673c 6750", _Family("mlx4_core mlx4_ib")),
-    ("1d0f", "efa0 efa1 efa2 efa3", _Family("efa")),
-    ("8086", "1591 1592 1593 1599 159a 159b", _Family("ice irdma", plain_ethernet=True)),
-    ("8086", "37d0 37d1 37d2 37d3", _Family("i40e irdma", plain_ethernet=True)),
-    ("14e4", "16d7 1750 1751 1752 1760", _Family("bnxt_en bnxt_re", plain_ethernet=True)),
-)
-# These keep a function from the kernel on purpose, for a virtual machine or DPDK.
-_PASS_THROUGH = ("vfio", "uio", "stub")
 
 
 def devices(host: Host, states: Sequence[DeviceState], exclusive: bool | None) -> Iterator[Finding]:
@@ -58,39 +38,19 @@ def pci_drivers(host: Host, states: Sequence[DeviceState]) -> Iterator[Finding]:
         return
     # A hardware bond is one RDMA device, on the first of its card's functions.
     bonded = {o.device.pci_path[-1][:-2] for o in states if o.device.bonded and o.device.pci_path}
+    gpus = pci.gpus(host.sys)
+    beside_gpus = {card for gpu in gpus for card in gpu.undriven_cards} - bonded
+    rails = beside_gpus if roles.are_rails(len(beside_gpus), len(gpus)) else set()
     findings = []
     for address in sysfs.entries(bus):
         function = pci.Function(os.path.realpath(f"{bus}/{address}"), ("", address))
-        if (family := _family(function)) and not _serves_rdma(function, bonded):
-            findings.append(_undriven(function, family, others_work=bool(states)))
+        family, card = nic_models.undriven(function.directory), address[:-2]
+        if family and not (card in bonded and function.driver()):
+            findings.append(_undriven(function, family, needed=not states or card in rails))
     yield from findings or [ok("no RDMA-capable NIC of a known model lacks its driver")]
 
 
-def _family(function: pci.Function) -> _Family | None:
-    code = sysfs.hexadecimal(f"{function.directory}/class") or 0
-    infiniband = code >> 8 in _INFINIBAND_CLASSES
-    if code >> 16 != _NETWORK_CLASS and not infiniband:
-        return None
-    vendor, device = function.identifier("vendor"), function.identifier("device")
-    for maker, models, family in _FAMILIES:
-        if vendor == maker and device in models.split():
-            return family
-    if vendor == _MELLANOX:
-        return _Family("mlx5_core mlx5_ib")
-    return _Family("") if infiniband else None
-
-
-def _serves_rdma(function: pci.Function, bonded_cards: set[str]) -> bool:
-    """Returns whether the function has an RDMA device, here or in a pod, or is not meant to."""
-    directory, driver = function.directory, function.driver()
-    if any(sysfs.entries(f"{directory}/{kind}") for kind in ("infiniband", "infiniband_verbs")):
-        return True
-    if any(word in driver for word in _PASS_THROUGH):
-        return True
-    return bool(driver) and function.address[:-2] in bonded_cards
-
-
-def _undriven(function: pci.Function, family: _Family, *, others_work: bool) -> Finding:
+def _undriven(function: pci.Function, family: nic_models.Family, *, needed: bool) -> Finding:
     model = f"{function.identifier('vendor')}:{function.identifier('device')}"
     load = f"run `modprobe -a {family.modules}`" if family.modules else "load its vendor's driver"
     if driver := function.driver():
@@ -99,7 +59,7 @@ def _undriven(function: pci.Function, family: _Family, *, others_work: bool) -> 
     else:
         cause, cure = "has no driver", f"{load}, and check dmesg if it does not bind"
     spare = family.plain_ethernet or bool(sysfs.link_name(f"{function.directory}/physfn"))
-    status = Status.WARNING if spare and others_work else Status.PROBLEM
+    status = Status.WARNING if spare and not needed else Status.PROBLEM
     return Finding(status, f"this RDMA-capable NIC ({model}) {cause}", cure, (function.address,))
 
 

@@ -40,7 +40,8 @@ def classify(
     functions = _functions(readings, known)
     cards = Counter(_card(each.device) for each in functions.values())
     nics = {key: _nic(each, cards, known, gpus) for key, each in functions.items()}
-    inferred = roles.frontend(list(nics.values()), known.gpus)
+    undriven = {card for gpu in gpus for card in gpu.undriven_cards} - cards.keys()
+    inferred = roles.frontend(list(nics.values()), known.gpus, len(undriven))
     marks = _marks(functions, inferred, gpus, leaves)
     states = [
         matching.classify(config, *each, marks.get(each.device.function)) for each in readings

@@ -10,8 +10,6 @@ from dra_driver.host import pci
 from dra_driver.host.discovery import Reading
 from dra_driver.model import ATTRIBUTES, Device, DeviceNode, Value
 
-SAME_SWITCH = 3  # Two paths then share the root, a root port and a switch's upstream port.
-
 
 @dataclass(kw_only=True)
 class NicHistory:
@@ -95,4 +93,6 @@ class NodeHistory:
 
 
 def is_beside_gpu(device: Device, gpus: Iterable[pci.Gpu]) -> bool:
-    return any(pci.shared_hops(device.pci_path, gpu.function.path) >= SAME_SWITCH for gpu in gpus)
+    return any(
+        pci.shared_hops(device.pci_path, gpu.function.path) >= pci.SAME_SWITCH for gpu in gpus
+    )

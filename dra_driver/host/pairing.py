@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dra_driver.host import pci
-from dra_driver.host.nic_history import SAME_SWITCH
 from dra_driver.model import NUMA_NODE, Device
 
 
@@ -28,7 +27,7 @@ def pair(nics: Sequence[Device], gpus: Sequence[pci.Gpu]) -> dict[str, Pair]:
     pairs: dict[str, Pair] = {}
     load: Counter[str] = Counter()
     for ((hops, _), equals), functions in sorted(ties.items(), reverse=True):
-        distance = "switch" if hops >= SAME_SWITCH else "root" if hops else "numa"
+        distance = "switch" if hops >= pci.SAME_SWITCH else "root" if hops else "numa"
         share: Counter[str] = Counter()
         for n in range(len(functions)):
             # Two NICs for four GPUs go to the first and the third, as boards are laid out.

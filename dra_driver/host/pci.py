@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from dra_driver.host import sysfs
+from dra_driver.host import nic_models, sysfs
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _3D_CONTROLLER, _ACCELERATOR, _DISPLAY = 0x0302, 0x12, 0x03
 # A display controller is a GPU only from these vendors. From others it is the BMC's console.
 _GPU_VENDORS = (0x10DE, 0x1002)
+SAME_SWITCH = 3  # Two paths then share the root, a root port and a switch's upstream port.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class Gpu:
 
     function: Function
     numa_node: int | None
+    undriven_cards: frozenset[str] = frozenset()  # NICs on its switch that lack an RDMA driver.
 
 
 def function_of(directory: str) -> Function | None:
@@ -73,18 +75,26 @@ def function_of(directory: str) -> Function | None:
 
 
 def gpus(sys: str) -> list[Gpu]:
-    found = []
-    for address in sorted(sysfs.entries(f"{sys}/bus/pci/devices")):
-        link = f"{sys}/bus/pci/devices/{address}"
-        if _is_gpu(link) and (function := function_of(os.path.realpath(link))):
-            found.append(Gpu(function, function.numa_node()))
-    return found
+    bus = f"{sys}/bus/pci/devices"
+    links = [f"{bus}/{address}" for address in sorted(sysfs.entries(bus))]
+    # A virtual function is not a further GPU or card.
+    links = [link for link in links if not os.path.islink(f"{link}/physfn")]
+    found = _functions(filter(_is_gpu, links))
+    nics = _functions(filter(nic_models.undriven, links)) if found else []
+
+    def cards_beside(gpu: Function) -> frozenset[str]:
+        near = (nic for nic in nics if shared_hops(nic.path, gpu.path) >= SAME_SWITCH)
+        return frozenset(nic.address[:-2] for nic in near)
+
+    return [Gpu(gpu, gpu.numa_node(), cards_beside(gpu)) for gpu in found]
+
+
+def _functions(links: Iterable[str]) -> list[Function]:
+    return [function for link in links if (function := function_of(os.path.realpath(link)))]
 
 
 def _is_gpu(directory: str) -> bool:
     code = sysfs.hexadecimal(f"{directory}/class") or 0
-    if os.path.islink(f"{directory}/physfn"):  # A GPU's virtual functions are not further GPUs.
-        return False
     if code >> 8 == _3D_CONTROLLER or code >> 16 == _ACCELERATOR:
         return True
     return code >> 16 == _DISPLAY and sysfs.hexadecimal(f"{directory}/vendor") in _GPU_VENDORS

@@ -26,15 +26,29 @@ class Nic:
     gpu_switch: str  # The PCIe root port that the NIC shares with a GPU's switch, or "".
 
 
-def frontend(nics: Sequence[Nic], gpus: int) -> set[str]:
-    """Returns the functions that are front-end. It is never all of them."""
-    left = list(nics)
-    if len(left) < 2:
-        return set()
+def frontend(nics: Sequence[Nic], gpus: int, undriven: int = 0) -> set[str]:
+    """Returns the functions that are front-end.
+
+    `undriven` counts the cards on the GPUs' switches that lack their RDMA driver. Only if those
+    are the rails can every function be front-end.
+    """
+    near = [nic for nic in nics if nic.gpu_switch]
+    driven = len({nic.card for nic in near})
+    elsewhere = len({nic.card for nic in nics}) - driven
+    rails_are_near = are_rails(undriven, gpus) and undriven + driven > elsewhere
+    # Once half of the rails have their driver, the other rules have enough to go by.
+    left = near if rails_are_near and undriven > driven else list(nics)
     for rule in (_unused_second_ports, _far_from_gpus, _uplinks, _lesser_models, _slower_extras):
+        if len(left) < 2:
+            break
         dropped = set(rule(left, gpus)) - _only_nics_of_gpus(left)
         left = [nic for nic in left if nic not in dropped] or left
     return {nic.function for nic in nics} - {nic.function for nic in left}
+
+
+def are_rails(cards: int, gpus: int) -> bool:
+    """Returns whether so many cards on the GPUs' switches can only be meant for their jobs."""
+    return cards >= max(_MANY, gpus / 2)
 
 
 def _only_nics_of_gpus(nics: Sequence[Nic]) -> set[Nic]:

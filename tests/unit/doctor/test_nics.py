@@ -13,6 +13,7 @@ from dra_driver.demo.hosts import link, write
 from dra_driver.doctor import findings
 from dra_driver.host.discovery import SIMULATED_MARKER
 from tests.support.doctor import Node, doctor, only, statuses
+from tests.support.gpu_switches import add_gpus_with_nics
 from tests.support.hosts import add_planes
 
 ADDRESSED = {"ports/1/gids/5": "0000:0000:0000:0000:0000:ffff:0a00:0007"}
@@ -55,6 +56,7 @@ def test_a_good_node_passes_every_check(node):
         ("15b3", "1003", "", "problem", "mlx4_ib"),
         ("1d0f", "efa1", "", "problem", "modprobe -a efa"),
         ("8086", "1592", "ice", "warning", "irdma"),
+        ("1dd8", "1002", "ionic", "warning", "ionic_rdma"),
     ],
 )
 def test_a_nic_without_its_driver(node, vendor, device, driver, status, words):
@@ -72,6 +74,13 @@ def test_a_nic_without_its_driver(node, vendor, device, driver, status, words):
 def test_functions_that_need_no_rdma_driver(node, function):
     add_function(node, *function)
     assert node.is_fine("pci-driver")
+
+
+def test_rails_with_only_their_ethernet_driver_are_a_problem(node):
+    add_gpus_with_nics(node.host, 8)
+    found = node.diagnosis("pci-driver")
+    assert (found["status"], len(found["subjects"])) == ("problem", 8)
+    assert "modprobe -a ionic ionic_rdma" in found["cure"]
 
 
 def test_the_second_port_of_a_bond_needs_no_device_of_its_own(node):
@@ -301,6 +310,8 @@ def test_a_pod_is_told_the_index_of_its_only_full_partition(node, monkeypatch):
     assert (found["subjects"], found["details"]) == (["mlx5_0"], {"pkeyIndex": 1})
     assert "NCCL_IB_PKEY=1" in found["cure"]
     monkeypatch.setenv("NCCL_IB_PKEY", "1")
+    assert "set MC_PKEY_INDEX=1" in [each["cure"] for each in doctor(*arguments)[1]]
+    monkeypatch.setenv("MC_PKEY_INDEX", "1")
     assert only(doctor(*arguments)[1], "pkey")["subjects"] == ["mlx5_1"]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from dra_driver.demo import samples
 from dra_driver.demo.hosts import write
+from tests.support.gpu_switches import POLLARA, add_gpus_with_nics
 from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend, look, reasons
 
 FRONT = {"fe0", "fe1"}
@@ -173,3 +174,28 @@ def test_equally_near_nics_are_spread_over_the_gpus_in_order(tree, nics, expecte
         tree.add_gpu(f"pci000{n + 1}:00/000{n + 1}:00:00.0")
     add_rails(tree, nics)
     assert gpus(look(tree)) == [f"000{n + 1}:00:00.0" for n in expected]
+
+
+@pytest.mark.parametrize("driven", [0, 1, 3])
+@pytest.mark.parametrize("cards", [1, 2])
+def test_front_end_cards_do_not_replace_rails_that_lack_their_rdma_driver(tree, driven, cards):
+    add_gpus_with_nics(tree, 8, driven)
+    for n in range(cards):
+        tree.add_nic(f"fe{n}", f"0000:1{n}:00.0", netdev=f"fe{n}", **ETHERNET)
+    tree.set_default_route("fe0")
+    assert rails(look(tree)) == {f"rail{n}": n for n in range(driven)}
+
+
+@pytest.mark.parametrize(
+    ("count", "gpus", "far", "model"),
+    [
+        (2, 4, 1, POLLARA),
+        (4, 4, 4, POLLARA),
+        (8, 8, 2, {"vendor": "8086", "device": "1521", "driver": "igb"}),
+    ],
+    ids=["too few for rails", "a whole set elsewhere", "no RDMA"],
+)
+def test_other_ethernet_cards_beside_gpus_take_no_role(tree, count, gpus, far, model):
+    add_gpus_with_nics(tree, count, gpus=gpus, model=model)
+    add_rails(tree, far)
+    assert len(rails(look(tree))) == far
