@@ -153,6 +153,15 @@ def test_a_rewrite_keeps_the_fields_of_a_later_release(tmp_path):
     assert json.loads(path.read_text())["grant"] == body
 
 
+@pytest.mark.parametrize("limits", [None, {"handles": 16, "objects": 4096}])
+def test_a_grant_with_the_limits_of_0_1_0_opens(limits):
+    body = json.loads(grant_format.encode(grant()))["grant"]
+    body["holdings"][0]["limits"] = limits
+    checksum = zlib.crc32(json.dumps(body, separators=(",", ":")).encode())
+    stored = json.dumps({"version": 1, "crc32": checksum, "grant": body}).encode()
+    assert grant_format.decode(stored).holdings[0].device == grant().holdings[0].device
+
+
 def test_a_grant_whose_read_fails_once_is_read_again_and_is_safe_meanwhile(tmp_path, monkeypatch):
     granted = GrantedDevice(unit="nic", device=Device(name="nic", attributes=ATTRIBUTES))
     open_ledger(tmp_path).put(grant := Grant(claim=Ref(uid="u"), holdings=(granted,)))
