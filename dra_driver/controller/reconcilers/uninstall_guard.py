@@ -1,8 +1,10 @@
 """Keeps a Lease in being while pods hold claims, which makes `helm uninstall` refuse.
 
-The kubelet cannot finish terminating a pod whose driver is gone. The chart's pre-delete hook
-deletes this Lease, and an admission policy denies that while the Lease has our label. So the
-refusal needs no pod, and works where the image cannot be pulled.
+The kubelet cannot finish terminating a pod whose driver is gone. A pod with an extended resource
+counts too if it may have the host's netdev, since only the agent gives that its addresses back.
+
+The chart's pre-delete hook deletes this Lease, and an admission policy denies that while the Lease
+has our label. So the refusal needs no pod, and works where the image cannot be pulled.
 """
 
 import logging
@@ -24,7 +26,7 @@ _POLL_SECONDS, _RETRY_SECONDS = 1.0, 30.0
 
 @dataclass
 class UninstallGuard:
-    """UninstallGuard writes only when the cluster's first claim is held, or its last is freed."""
+    """UninstallGuard writes only when the cluster's first such holder comes, or its last goes."""
 
     client: Client
     cache: Cache
@@ -34,8 +36,7 @@ class UninstallGuard:
         last_error = LastError(log, "guarding against an uninstall again")
         written, pause = None, 0.0
         while not stop.wait(pause):
-            claims, pause = self.cache.claims.items().values(), _POLL_SECONDS
-            held = any(claim.results and (claim.pods or claim.for_group) for claim in claims)
+            held, pause = self._is_needed(), _POLL_SECONDS
             if held == written:
                 continue
             try:
@@ -45,6 +46,14 @@ class UninstallGuard:
             except ApiError as error:
                 written, pause = None, _POLL_SECONDS if error.transient else _RETRY_SECONDS
                 last_error.set(f"cannot write the Lease {NAME}: {error}")
+
+    def _is_needed(self) -> bool:
+        claims = self.cache.claims.items().values()
+        nics = (nic for each in self.cache.slices.items().values() for nic in each.nics)
+        return any(claim.results and (claim.pods or claim.for_group) for claim in claims) or any(
+            nic.holders and nic.link_layer == "Ethernet" and nic.shares == 1 and not nic.simulated
+            for nic in nics
+        )
 
     def _write(self, *, held: bool) -> None:
         found = self.client.find(LEASES, NAME, self.namespace)

@@ -1,6 +1,6 @@
 {{- if and .Values.admissionPolicy.create .Values.controller.create (include "rdma-dra.servesClaims" .) (include "rdma-dra.seesCluster" .) }}
 {{- $name := printf "%s-uninstall" (include "rdma-dra.name" .) }}
-# The controller keeps a Lease of this name while pods hold claims. Helm deletes an object of a
+# The controller keeps a Lease of this name while pods need the driver. Helm deletes an object of a
 # hook's name before it creates the hook, and the policy below denies that, which stops the uninstall.
 apiVersion: coordination.k8s.io/v1
 kind: Lease
@@ -37,8 +37,8 @@ spec:
         "system:kube-controller-manager"]
       reason: Forbidden
       message: >-
-        pods still hold RDMA claims, and could not terminate without the driver: delete the pods
-        that `kubectl rdma` lists with a claim, or pass --no-hooks to uninstall regardless
+        pods still hold RDMA claims or whole Ethernet NICs, and need the driver when they end: delete
+        the pods that `kubectl rdma` lists with those, or pass --no-hooks to uninstall regardless
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
