@@ -77,6 +77,7 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
         remove = partial(stale_resources.remove, parts.client, parts.watches, monitor)
         start(_with_api("stale-resources", remove, 60, [*devices, parts.watches.changed]))
     start(Reconciler("unit-gc", parts.unit_gc.reconcile, 10, both, debounce=1))
+    start(Reconciler("rdma-cm", parts.traffic_classes.restore_unused, 60, [parts.ledger.changed]))
     start(_with_api("claim-gc", parts.claim_gc.reconcile, 5))
     start(Reconciler("cdi", parts.allocator.sync_specs, 10, [*devices, parts.nri.changed]))
     start(_with_api("host-addresses", parts.host_addresses.reconcile, 10, devices))

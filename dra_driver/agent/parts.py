@@ -34,6 +34,7 @@ from dra_driver.agent.plugins.dra.registration import Endpoint
 from dra_driver.agent.plugins.nri import plugin as nri_plugin
 from dra_driver.agent.plugins.nri.connection import Connection
 from dra_driver.agent.plugins.nri.containers import Containers
+from dra_driver.agent.plugins.nri.traffic_classes import TrafficClasses
 from dra_driver.agent.plugins.nri.tuning import Tuning
 from dra_driver.agent.publish.claim_status import ClaimStatus
 from dra_driver.agent.publish.events import NodeEvents
@@ -124,6 +125,7 @@ class Parts:
         # A boot also empties the CDI directory, which is all there is to go by on a sample host.
         boot = self.host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
         self.nri = NriStatus(self.files.nri, boot, clock)
+        self.traffic_classes = TrafficClasses(options.host_root, ledger, self.files.rdma_cm, boot)
         self.sources = Sources(
             config_file=self.config_file,
             files=self.files,
@@ -172,7 +174,7 @@ class Parts:
         )
         memlock = options.unlimited_memlock
         containers = Containers(monitor, ledger, self.allocator, kubelet, memlock=memlock)
-        tuning = Tuning(options.host_root, monitor, ledger)
+        tuning = Tuning(options.host_root, monitor, ledger, self.traffic_classes, self.recorder)
         plugin = nri_plugin.Plugin(self.sandboxes, containers, tuning)
         self.nri_connection = Connection(options.nri_socket, plugin, self.nri)
 

@@ -88,6 +88,24 @@ class NriRecord:
     boot: str
 
 
+@dataclass(frozen=True)
+class ChangedClass:
+    """ChangedClass is a port's default traffic class for rdma_cm, as the host had it."""
+
+    kernel_name: str
+    port: int
+    before: int
+    given: tuple[int, ...]  # What the agent may have left there: it stores this before it writes.
+
+
+@dataclass(frozen=True)
+class ChangedClasses:
+    """ChangedClasses has what to put back during this boot, by device name."""
+
+    boot: str
+    devices: Mapping[str, ChangedClass]
+
+
 class StateFiles:
     """StateFiles opens the files in the plugin's directory. No grant depends on them."""
 
@@ -97,6 +115,10 @@ class StateFiles:
         self.labels = StateFile(directory / "labels.json", Labels, version=1)
         self.fabric = StateFile(directory / "fabric.json", FabricCache, version=1, durable=False)
         self.nri = StateFile(directory / "nri.json", NriRecord, version=1, durable=False)
+        # Its one user writes this file at once, so `sync` leaves it out.
+        self.rdma_cm = StateFile(
+            directory / "rdma-cm.json", ChangedClasses, version=1, durable=False
+        )
         self.all = self.nri, self.cordons, self.labels, self.nics, self.fabric
         for each in self.all:
             each.load()

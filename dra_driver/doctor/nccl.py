@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from dra_driver.doctor.findings import Finding, ok, problem, warning
-
-_MAX_ENTRIES = 32  # NCCL reads no more
+from dra_driver.host.libraries import MAX_NCCL_DEVICES
 
 
 class _Entry(NamedTuple):
@@ -40,7 +39,9 @@ def check(value: str, ports: Mapping[str, int]) -> Iterator[Finding]:
             f'"{value}" makes NCCL skip {", ".join(skipped)}', cure
         )
     elif strays and not excludes:
-        yield problem(f'"{value}" names {", ".join(strays)}, which this container lacks', cure)
+        yield problem(
+            f'"{value}" names {", ".join(strays)}, which this container does not hold', cure
+        )
     else:
         yield ok(f'"{value}" selects every device here')
 
@@ -50,4 +51,4 @@ def _parse(value: str) -> tuple[bool, list[_Entry]]:
     listed = value.removeprefix("^")
     fields = (f"{text}:".split(":") for text in listed.removeprefix("=").split(","))
     entries = [_Entry(name, port, listed.startswith("=")) for name, port, *_ in fields if name]
-    return value.startswith("^"), entries[:_MAX_ENTRIES]
+    return value.startswith("^"), entries[:MAX_NCCL_DEVICES]

@@ -14,6 +14,7 @@ from dra_driver.health import checks
 from dra_driver.host import ports as port_files
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host, Reading
+from dra_driver.host.libraries import LIBRARIES, NCCL, Nic
 from dra_driver.model import Device
 
 _NODES = "/dev/infiniband"
@@ -35,6 +36,10 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
         return {"devices": [_NOTHING_REQUESTED]}
     own = [reading for reading in host.discover() if reading.device.uverbs]
     own.sort(key=lambda reading: sysfs.natural(reading.device.kernel_name))
+    others = _not_held(host, [reading.device for reading in own], nodes, granted)
+    if others is not None:
+        own = [reading for reading in own if reading.device.kernel_name in granted]
+        nodes = [Path(r.device.uverbs.path).name for r in own if r.device.uverbs]
     checks: dict[str, findings.Check]
     if any(r.device.simulated for r in own) or any(_is_null(host, node) for node in nodes):
         ports = granted or {r.device.kernel_name: r.device.port for r in own}
@@ -48,7 +53,9 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
             "rdma_cm": partial(_rdma_cm, host),
             "link": partial(_links, own),
             "gid": lambda: (_gid(host, r.device).about(r.device.kernel_name) for r in own),
-            "libraries": partial(_libraries, host, [r.device for r in own], environment),
+            "libraries": partial(
+                _libraries, host, [r.device for r in own], others or (), environment
+            ),
             "pkey": partial(_partitions, host, [r.device for r in own], environment),
         }
     checks["memlock"] = memlock.check
@@ -61,6 +68,17 @@ def _granted(environment: Mapping[str, str]) -> dict[str, int]:
     """Returns the kernel name and port in each of the driver's variables."""
     values = (v.rpartition(":") for k, v in environment.items() if k.startswith("RDMA_DEVICE_"))
     return {name: int(port) for name, _, port in sorted(values) if name and port.isdecimal()}
+
+
+def _not_held(
+    host: Host, visible: Sequence[Device], nodes: Sequence[str], granted: Mapping[str, int]
+) -> list[str] | None:
+    """Returns the devices beyond its grant if it has every node, as a privileged container has."""
+    names = [device.kernel_name for device in visible]
+    every = {n for n in sysfs.entries(f"{host.sys}/class/infiniband_verbs") if "uverbs" in n}
+    if granted and granted.keys() <= set(names) and every <= set(nodes):
+        return [name for name in names if name not in granted]
+    return None
 
 
 def _is_null(host: Host, node: str) -> bool:
@@ -120,13 +138,15 @@ def _links(own: Sequence[Reading]) -> Iterator[Finding]:
 
 
 def _libraries(
-    host: Host, own: Sequence[Device], environment: Mapping[str, str]
+    host: Host, own: Sequence[Device], others: Sequence[str], environment: Mapping[str, str]
 ) -> Iterator[Finding]:
-    local = gids.local_addresses(host) or ()
-    for device in own:
-        if device.attributes["transport"] == "roce":
-            for finding in libraries.check(gids.table(host, device), local, environment):
-                yield finding.about(device.kernel_name)
+    nics = [
+        Nic("roce", gids=gids.table(host, d), steady=not d.bonded, name=d.kernel_name)
+        for d in own
+        if d.attributes["transport"] == "roce"
+    ]
+    yield from libraries.check(nics, gids.local_addresses(host) or (), environment)
+    yield from libraries.check_confinement(others, environment)
 
 
 def _partitions(
@@ -137,7 +157,7 @@ def _partitions(
         if device.attributes["linkLayer"] != "InfiniBand" or not device.attributes["pkeys"]:
             continue
         port = f"{host.directory(device.kernel_name)}/ports/{device.port}"
-        chosen, slot = environment.get("NCCL_IB_PKEY", "0"), port_files.full_member_slot(port)
+        chosen, slot = environment.get(NCCL.pkey_index, "0"), port_files.full_member_slot(port)
         key = sysfs.hexadecimal(f"{port}/pkeys/{chosen}") if chosen.isdecimal() else None
         if key and key > 0x8000:
             finding = ok(f"it is a full member of partition {key:#06x}, at index {chosen}")
@@ -154,6 +174,13 @@ def _partitions(
                 details={"pkeyIndex": slot},
             )
         yield finding.about(device.kernel_name)
+        for library in LIBRARIES if finding.status == Status.OK else ():
+            index = environment.get(library.pkey_index, "0")
+            if library.pkey_index and index != chosen:
+                yield warning(
+                    f"{library.name} uses partition index {index}, and NCCL uses {chosen}",
+                    f"set {library.pkey_index}={chosen}",
+                ).about(device.kernel_name)
 
 
 def _gid(host: Host, device: Device) -> Finding:

@@ -28,7 +28,11 @@ class Gid(NamedTuple):
 
 def table(host: Host, device: Device) -> list[Gid]:
     """Returns the slots in use. There are gaps among them, and reads may block."""
-    port = f"{host.directory(device.kernel_name)}/ports/{device.port}"
+    return of_port(f"{host.directory(device.kernel_name)}/ports/{device.port}")
+
+
+def of_port(port: str) -> list[Gid]:
+    """Returns the table of the port that has this directory in some sysfs."""
     found = []
     for slot in sysfs.numbered(f"{port}/gids"):
         try:

@@ -103,7 +103,7 @@ def test_a_group_follows_the_nodes_labels_and_remembers_them(node):
     assert "group rest" not in node.agent.output()
 
 
-def test_a_container_gets_its_variables_traffic_class_and_limits(node, new_netns):
+def test_a_container_gets_its_variables_and_traffic_class_and_no_cgroup_limit(node, new_netns):
     prefix, config = new_prefix(), roce_network(subnet=f"{new_prefix()}.0/24")
     config["groups"][0] |= {"trafficClass": 106, "limits": {"objects": 64}}
     config["groups"][0]["network"] |= {"subnet": f"{prefix}.0/24", "rangeEnd": f"{prefix}.2"}
@@ -123,10 +123,10 @@ def test_a_container_gets_its_variables_traffic_class_and_limits(node, new_netns
     hosts.write(configfs, {f"mlx5_{n}/ports/1/default_roce_tos": "0" for n in (1, 2)})
     found, own = start(), inside.addresses("rdma0")[0].replace("/24", "/32")
     assert (found["NCCL_IB_ADDR_RANGE"], found["NCCL_IB_TC"]) == (own, "106")
-    assert found["rdma.max"] == "mlx5_1 hca_handle=max hca_object=64"
+    assert "rdma.max" not in found
     assert (configfs / "mlx5_1/ports/1/default_roce_tos").read_text() == "106"
     declined = create(RDMA1, config=rdma_config(libraryEnv=False))[1]()
-    assert set(declined) == {"RLIMIT_MEMLOCK", "rdma.max"}
+    assert set(declined) == {"RLIMIT_MEMLOCK"}
 
 
 @pytest.mark.parametrize(("peer", "own"), [("10.1.0.1", "10.1.0.2"), ("fd01::1", "fd01::2")])

@@ -54,7 +54,13 @@ def indexes(findings):
 
 def test_a_library_that_would_take_the_hosts_address_is_a_problem(pod):
     found = [each for each in examine(pod) if each["check"] == "libraries"]
-    assert [each["status"] for each in found] == ["problem", "problem", "problem", "warning"]
+    assert [each["status"] for each in found] == [
+        "problem",
+        "problem",
+        "problem",
+        "warning",
+        "problem",
+    ]
     assert "GID index 3 is 10.0.0.1, the address of the host" in found[0]["message"]
     assert found[2]["cure"] == "set UCX_IB_GID_INDEX=11"
 
@@ -63,10 +69,41 @@ def test_a_good_pod_is_told_of_its_own_devices_and_gid_indexes(pod, monkeypatch)
     for name in ("NCCL_IB_ADDR_RANGE", "NVSHMEM_IB_ADDR_RANGE", "UCX_IB_ROCE_SUBNETS"):
         monkeypatch.setenv(name, "10.0.0.7/32")
     monkeypatch.setenv("FI_VERBS_GID_IDX", "11")
+    monkeypatch.setenv("MC_GID_INDEX", "11")
     status, found = doctor("--in-pod", "--host-root", pod.root)
     assert (status, {finding["status"] for finding in found}) == (0, {"ok"})
     assert [f["subjects"] for f in found if f["check"] == "devices"] == [["mlx5_1"], ["mlx5_10"]]
     assert indexes(found) == {"mlx5_1": 11, "mlx5_10": 0}
+
+
+def about(library, findings):
+    return [f for f in findings if f["check"] == "libraries" and f["message"].startswith(library)]
+
+
+@pytest.mark.parametrize("index", ["3", "4"])
+def test_a_fixed_index_that_suits_one_of_two_nics_is_to_be_removed(pod, monkeypatch, index):
+    write(pod.nics["mlx5_1"].directory, gid(3, "10.0.0.7") | gid(10, "::") | gid(11, "::"))
+    pod.add_nic("mlx5_2", "0000:13:00.0", link_layer="Ethernet", files=gid(4, "10.0.1.7"))
+    write(pod.root, {"proc/net/fib_trie": FIB_TRIE + FIB_TRIE.replace("10.0.0.", "10.0.1.")})
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", index)
+    cures = [f["cure"] for f in about(("NCCL", "Mooncake"), examine(pod)) if f["status"] != "ok"]
+    assert cures == ["remove NCCL_IB_GID_INDEX from the pod and its image"] * 2
+    monkeypatch.delenv("NCCL_IB_GID_INDEX")
+    assert {f["status"] for f in about(("NCCL", "Mooncake"), examine(pod))} == {"ok"}
+
+
+def test_a_privileged_container_is_judged_by_what_it_holds(pod, monkeypatch):
+    write(pod.root, {"dev/infiniband/uverbs0": ""})  # Its link is down.
+    monkeypatch.setenv("RDMA_DEVICE_PCI_0000_12_00_0", "mlx5_10:1")
+    monkeypatch.setenv("NCCL_IB_HCA", "=mlx5_10:1")
+    found = [each for each in examine(pod) if each["status"] != "ok"]
+    assert [(f["status"], f["message"].partition(", which")[0]) for f in found] == [
+        ("warning", f"{name} also opens mlx5_0, mlx5_1") for name in ("NVSHMEM", "UCX", "Mooncake")
+    ]
+    monkeypatch.setenv("NVSHMEM_HCA_LIST", "mlx5_10:1")
+    monkeypatch.setenv("UCX_NET_DEVICES", "mlx5_10:1,eth0")
+    monkeypatch.setenv("MC_TE_FILTERS", "mlx5_10")
+    assert {each["status"] for each in examine(pod)} == {"ok"}
 
 
 def test_a_pod_that_requested_nothing_is_told_how_to_ask(pod):
@@ -151,6 +188,7 @@ def test_a_gid_that_cannot_be_judged_is_unknown(pod):
     ("value", "status"),
     [
         ("=mlx5_1:1,mlx5_10:1", "ok"),
+        ("=mlx5_1:1:0,mlx5_10:1:1", "ok"),
         ("mlx5", "ok"),
         ("mlx5_1", "ok"),  # as a prefix it selects mlx5_10 too
         ("=mlx5_1", "problem"),

@@ -1,4 +1,4 @@
-"""What a container holds, and the limit and the variable that it gets for that.
+"""What a container holds, and the memlock limit that it gets for that.
 
 The sources are the ledger, the kubelet, and the device nodes that the kubelet had the runtime
 give the container. A pod can set none of them.
@@ -16,8 +16,7 @@ from dra_driver.agent.ledger.ledger import Holder, Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import holder_health
-from dra_driver.host import sysfs
-from dra_driver.model import Device, Error, Grant, GrantedDevice, Ref, unit_grant_id
+from dra_driver.model import Error, Grant, GrantedDevice, Ref, unit_grant_id
 from dra_driver.rpc import nri_pb2
 
 log = logging.getLogger(__name__)
@@ -25,8 +24,6 @@ log = logging.getLogger(__name__)
 _UVERBS = "/dev/infiniband/uverbs"
 _MEMLOCK = "RLIMIT_MEMLOCK"
 _UNLIMITED = 2**64 - 1
-_NCCL_IB_HCA = "NCCL_IB_HCA"
-_MAX_NCCL_DEVICES = 32
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,7 @@ class ContainerDevices:
     holders: tuple[Holder, ...] = ()
     pooled: bool = False  # It has a unit of a shared-plugin pool, which has no grant.
     complete: bool = True  # It was given no RDMA device besides those of `holders`.
+    privileged: bool = False  # It can open every device of the node.
 
 
 def uverbs_nodes(container: nri_pb2.Container) -> set[str]:
@@ -113,7 +111,8 @@ class Containers:
         units, pooled = self._units(pod, container.name, privileged)
         claims = self._claims(pod, container.name, nodes, privileged)
         explained = privileged or nodes <= self._nodes([*units, *claims])
-        return ContainerDevices((*units, *claims), pooled, complete=explained and not pooled)
+        complete = explained and not pooled
+        return ContainerDevices((*units, *claims), pooled, complete, privileged)
 
     def adjustment(
         self, container: nri_pb2.Container, owned: ContainerDevices
@@ -140,20 +139,7 @@ class Containers:
                 log.warning(
                     "%s keeps the runtime's memlock limit of %d", container.name, limits[-1]
                 )
-        own_value = any(entry.partition("=")[0] == _NCCL_IB_HCA for entry in container.env)
-        if not own_value and (value := self._hca_list(owned)):
-            adjustment.env.add(key=_NCCL_IB_HCA, value=value)
         return adjustment
-
-    def _hca_list(self, owned: ContainerDevices) -> str:
-        """Returns "" unless the list is sure to be whole, as NCCL ignores what it leaves out."""
-        holdings = [holder.granted for holder in owned.holders]
-        devices = map(self.monitor.snapshot.device, holdings)
-        names = sorted(set(map(_hca, devices)), key=sysfs.natural)
-        wanted = all(h.parameters.nccl_env and h.parameters.library_env for h in holdings)
-        if owned.complete and wanted and 0 < len(names) <= _MAX_NCCL_DEVICES:
-            return "=" + ",".join(names)  # without the "=", mlx5_1 also matches mlx5_10
-        return ""
 
     def _claims(self, pod: Ref, container: str, nodes: set[str], privileged: bool) -> list[Holder]:
         holders = (Holder(g, h) for g in self.ledger.grants() if g.claim for h in g.holdings)
@@ -207,9 +193,3 @@ def _check_fit(grant: Grant, snapshot: Snapshot) -> None:
                 f"{granted.device.label} is unhealthy: {failure.message}. The container starts "
                 "when it recovers"
             )
-
-
-def _hca(device: Device) -> str:
-    """A holder has every port, so one is named only if it is the only one."""
-    several = device.attributes.get("ports", 1) not in (0, 1)
-    return device.kernel_name if several else f"{device.kernel_name}:{device.port}"

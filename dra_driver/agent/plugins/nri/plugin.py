@@ -88,7 +88,8 @@ class Plugin:
         adjustment = self._containers.adjustment(container, owned)
         if owned.holders:
             tuned = deadline.run(
-                "reading the NIC's addresses", lambda: self._tuning.adjustment(container, owned)
+                "reading the NIC's addresses",
+                partial(self._tuning.adjustment, sandbox, container, owned),
             )
             adjustment.MergeFrom(tuned)
         return pb.CreateContainerResponse(adjust=adjustment)

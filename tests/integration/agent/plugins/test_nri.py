@@ -48,7 +48,13 @@ def test_a_container_gets_memlock_and_a_list_of_just_its_own_nics(node):
     node.agent.wait_for_log("has RDMA devices that it did not ask for")
     # A privileged container has every node, so the kubelet decides.
     node.kubelet.listed_claims += [(pod, "main", second)]
-    assert runtime.create_container(box, EVERY_NODE) == gets("=mlx5_0:1")
+    found = runtime.create_container(box, EVERY_NODE)
+    assert found.pop("UCX_NET_DEVICES").split(",")[:2] == ["mlx5_0:1", "lo"]
+    assert found == gets("=mlx5_0:1") | {
+        "NVSHMEM_HCA_LIST": "mlx5_0:1",
+        "FI_VERBS_DEVICE_NAME": "mlx5_0",
+        "MC_TE_FILTERS": "mlx5_0",
+    }
 
 
 def test_only_the_ledger_and_the_kubelet_say_who_holds_a_device(node):

@@ -3,9 +3,10 @@ from ipaddress import ip_address
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dra_driver.agent.plugins.nri.libraries import Nic, variables
+from dra_driver.agent.plugins.nri.libraries import device_lists, misled, variables
 from dra_driver.doctor import libraries as doctor
 from dra_driver.host.gids import ROCE_V2, Gid
+from dra_driver.host.libraries import Nic
 
 
 def roce(own, *table, **fields):
@@ -21,6 +22,8 @@ def test_one_nic_is_told_its_exact_address():
         "NVSHMEM_IB_ADDR_RANGE": "10.0.0.7/32",
         "UCX_IB_GID_INDEX": "5",
         "FI_VERBS_GID_IDX": "5",
+        "MC_GID_INDEX": "5",
+        "MC_IB_TC": "106",
         "NCCL_IB_TC": "106",
         "NVSHMEM_IB_TRAFFIC_CLASS": "106",
         "UCX_IB_TRAFFIC_CLASS": "106",
@@ -43,7 +46,7 @@ def test_rails_on_their_own_subnets_get_the_index_that_they_have_in_common():
 
 def test_the_pods_own_value_wins_for_that_library_alone():
     found = variables([roce("10.0.0.7", "10.0.0.7")], {"NCCL_IB_GID_INDEX", "UCX_IB_ROCE_SUBNETS"})
-    assert set(found) == {"NVSHMEM_IB_ADDR_RANGE", "FI_VERBS_GID_IDX"}
+    assert set(found) == {"NVSHMEM_IB_ADDR_RANGE", "FI_VERBS_GID_IDX", "MC_GID_INDEX"}
 
 
 def test_what_suits_only_some_of_the_nics_is_not_set():
@@ -55,9 +58,12 @@ def test_what_suits_only_some_of_the_nics_is_not_set():
 
 def test_infiniband_is_told_of_the_partition_that_it_can_use():
     assert variables([Nic("ib")], ()) == variables([Nic("ib", pkey_slot=None)], ()) == {}
-    assert variables([Nic("ib", pkey_slot=1)] * 2, ()) == {"NCCL_IB_PKEY": "1"}
+    assert variables([Nic("ib", pkey_slot=1)] * 2, ()) == {
+        "NCCL_IB_PKEY": "1",
+        "MC_PKEY_INDEX": "1",
+    }
     named = variables([Nic("ib", pkey=0x12, pkey_slot=2)], ())
-    assert named == {"NCCL_IB_PKEY": "2", "UCX_IB_PKEY": "0x12"}
+    assert named == {"NCCL_IB_PKEY": "2", "MC_PKEY_INDEX": "2", "UCX_IB_PKEY": "0x12"}
 
 
 @given(st.data(), st.sampled_from(["10.0.{}.{}", "fd00:{}::{}"]), st.integers(1, 4))
@@ -72,9 +78,49 @@ def test_a_library_that_is_told_anything_chooses_the_pods_address_on_every_nic(d
         )
     found = variables(nics, ())
     chosen = [name for name in found if not name.endswith("FAMILY")]
-    told = tuple({"FI": "libfabric"}.get(p, p) for p in (name.split("_")[0] for name in chosen))
-    local = {nic.address for nic in nics}
+    told = tuple(
+        {"FI": "libfabric", "MC": "Mooncake"}.get(p, p)
+        for p in (name.split("_")[0] for name in chosen)
+    )
     assert "UCX" in told
-    for nic in nics:
-        for finding in doctor.check(nic.gids, local, found):
-            assert finding.status == "ok" or not finding.message.startswith(told)
+    warned = tuple(misled(nics, ()))
+    for finding in doctor.check(nics, {nic.address for nic in nics}, found):
+        assert finding.status == "ok" or not finding.message.startswith(told)
+        if "the address of the host" in finding.message:
+            assert finding.message.startswith((*warned, "libfabric"))
+
+
+def test_the_libraries_that_cannot_be_told_are_named():
+    first = roce("10.0.0.7", "10.0.0.1", "10.0.0.7", shared=True)
+    second = roce("10.0.1.7", "10.0.1.1", "10.0.1.2", "10.0.1.7", shared=True)
+    assert misled([first, second], ()) == ["NCCL", "NVSHMEM", "Mooncake"]
+    assert misled([first, second], {"NCCL_IB_GID_INDEX"}) == ["NVSHMEM", "Mooncake"]
+    assert misled([first], ()) == misled([first, first], ()) == misled([Nic("ib")], ()) == []
+    # Each library finds the only address of a NIC that the pod has to itself.
+    assert misled([roce("10.0.0.7", "10.0.0.7"), roce("10.0.1.7", "fd00::1", "10.0.1.7")], ()) == []
+
+
+def test_a_privileged_container_keeps_to_its_nics_and_ucx_keeps_tcp():
+    nics = [Nic("ib", name="mlx5_1", rail=0), Nic("ib", name="mlx5_4", rail=3)]
+    assert device_lists(nics, (), privileged=False) == {"NCCL_IB_HCA": "=mlx5_1:1:0,mlx5_4:1:3"}
+    assert device_lists(nics, (), privileged=True, netdevs=["lo", "eth0"]) == {
+        "NCCL_IB_HCA": "=mlx5_1:1:0,mlx5_4:1:3",
+        "NVSHMEM_HCA_LIST": "mlx5_1:1,mlx5_4:1",
+        "UCX_NET_DEVICES": "mlx5_1:1,mlx5_4:1,lo,eth0",
+        "MC_TE_FILTERS": "mlx5_1,mlx5_4",
+    }
+    own = {"NVSHMEM_HCA_PE_MAPPING", "MC_TE_FILTERS"}
+    assert device_lists(nics[:1], own, privileged=True) == {
+        "NCCL_IB_HCA": "=mlx5_1:1",
+        "FI_VERBS_DEVICE_NAME": "mlx5_1",
+    }
+
+
+def test_a_list_has_every_port_and_fits_its_library():
+    nics = [Nic("ib", name="mlx4_0", ports=(1, 2), rail=0), Nic("ib", name="mlx5_0", rail=1)]
+    found = device_lists(nics, (), privileged=True, netdevs=[f"veth{n}" for n in range(99)])
+    assert found["NCCL_IB_HCA"] == "=mlx4_0,mlx5_0:1"
+    assert found["UCX_NET_DEVICES"].startswith("mlx4_0:1,mlx4_0:2,mlx5_0:1,veth0,")
+    assert len(found["UCX_NET_DEVICES"].split(",")) == 64
+    many = [Nic("ib", name=f"mlx5_{n}") for n in range(33)]
+    assert set(device_lists(many, (), privileged=True)) == {"MC_TE_FILTERS"}
