@@ -1,16 +1,19 @@
 """What the agent watches in the API server. A field selector or a rare kind keeps each small."""
 
+import logging
 import threading
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dra_driver.kube import fields, objects
-from dra_driver.kube.client import NODES, PODS, RDMA_NODES, TAINT_RULES, Client
+from dra_driver.kube import cordons, events, fields, objects
+from dra_driver.kube.client import EVENTS, NODES, PODS, RDMA_NODES, TAINT_RULES, ApiError, Client
 from dra_driver.kube.dra_objects import DeviceTaintRule
 from dra_driver.kube.informer import Informer, OptionalInformer
 from dra_driver.model import DRIVER, Ref, device_of
 from dra_driver.runtime.signals import Signal
+
+log = logging.getLogger(__name__)
 
 _MIRROR = "kubernetes.io/config.mirror"
 # The first lists get little time, because a restarted kubelet kills pods whose plugin is late.
@@ -45,13 +48,16 @@ class Watches:
 
     def __init__(self, client: Client, node_name: str) -> None:
         self.node_name = node_name
+        self._client = client
+        # The time of each cordon that the watch saw a write remove, as `kubectl edit` would.
+        self.removed_cordons: dict[str, str] = {}
         self.changed = changed = Signal()  # Sent for every kind except pods.
         own = f"metadata.name={node_name}"
         self.nodes = Informer(client, NODES, _node, lambda *_: changed.send(), fieldSelector=own)
         self.rdma_nodes = OptionalInformer[objects.RdmaNode](
             client,
             [RDMA_NODES],
-            lambda item: item,
+            self._note_removed_cordons,
             changed.send,
             look_every=_RDMA_NODES_SECONDS,
             fieldSelector=own,
@@ -102,6 +108,32 @@ class Watches:
             if self.nodes.synced.wait(0.02):
                 break
         self.rdma_nodes.settled.wait(_FIRST_LIST_SECONDS)
+
+    def warn(self, reason: str, message: str) -> None:
+        """Logs it, and tries once to write an Event on the Node. It does not block."""
+        log.warning("%s", message)
+        name = self.node_name
+        subject = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
+        source = {"component": "rdma-dra", "host": name}
+
+        def write() -> None:
+            try:
+                self._client.create(EVENTS, events.manifest(subject, reason, message, True, source))
+            except ApiError as error:
+                log.warning("dropped the Event %r: %s", message, error)
+
+        threading.Thread(target=write, name="event", daemon=True).start()
+
+    def _note_removed_cordons(self, item: objects.RdmaNode) -> objects.RdmaNode:
+        """Only the very next generation of the same object shows what one write did."""
+        old, new, now = self.rdma_node, item["metadata"], cordons.of(item)
+        removed = {name: at for name, at in self.removed_cordons.items() if name not in now}
+        was = old and (old["metadata"]["uid"], old["metadata"].get("generation", 0) + 1)
+        if was == (new["uid"], new.get("generation")):
+            gone = ((name, each) for name, each in cordons.of(old).items() if name not in now)
+            removed |= {name: each.get("at") or events.timestamp() for name, each in gone}
+        self.removed_cordons = removed
+        return item
 
     def _tainted(self, rule: DeviceTaintRule) -> str | None:
         """Returns the device that the rule taints here, "" for all of them, or None.

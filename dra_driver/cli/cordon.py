@@ -8,15 +8,16 @@ import time
 from http import HTTPStatus
 
 from dra_driver.cli import cells, cluster, flags, targets, terminal
-from dra_driver.kube import cordons
-from dra_driver.kube.client import ApiError, Client, Object
-from dra_driver.model import Error, Reason
+from dra_driver.kube import cordons, fields
+from dra_driver.kube.client import CLAIMS, EVENTS, PODS, ApiError, Client, Object
+from dra_driver.model import DRIVER, Error, Reason
 from dra_driver.runtime.logs import printable
 
 NEEDS = (
     "this needs to list nodes, resourceslices and resourceclaims, to get nodes, and to get, list, "
     "create and patch rdmanodes.rdma.dra.internal"
 )
+_FAILED_PREPARE = "FailedPrepareDynamicResources"  # The kubelet's Event.
 _AGENT_SECONDS = 10.0
 _SECONDS = flags.whole_number(1, 30 * 86400, "seconds")
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.1, 2.0
@@ -72,8 +73,11 @@ def _await(client: Client, only: str, name: str, deadline: float, *, free: bool)
     while True:
         node = cluster.node(client, only)
         if name not in node["cordons"]:
-            raise Error(f"someone has uncordoned {name}: see `kubectl rdma --node {only}`")
+            cure = f"see `kubectl rdma --node {only}`"
+            raise Error(f"someone has uncordoned {name}, or its RdmaNode was lost: {cure}")
         applied = all(each["reason"] == Reason.CORDONED for each in targets.covered(node, name))
+        for device in targets.covered(node, name) if applied else ():
+            device["holders"] = [h for h in device["holders"] if not _is_refused(client, device, h)]
         if applied and node["healthy"] and (not free or _is_free(node, name)):
             return node
         if time.monotonic() > deadline and applied and node["healthy"]:
@@ -88,6 +92,35 @@ def _await(client: Client, only: str, name: str, deadline: float, *, free: bool)
             )
         time.sleep(pause)
         pause = min(1.5 * pause, _LAST_POLL_SECONDS)
+
+
+def _is_refused(client: Client, device: Object, holder: Object) -> bool:
+    """A claim that was allocated just before the cordon never gets the NIC, and never ends.
+
+    It counts as a holder until the kubelet has reported the refusal, and whenever in doubt.
+    """
+    if "claim" not in holder:
+        return False
+    namespace, _, name = holder["claim"].partition("/")
+    try:
+        claim = client.get(CLAIMS, name, namespace)
+        if any(each["driver"] == DRIVER for each in claim.get("status", {}).get("devices") or ()):
+            return False
+        for pod in fields.consumers(claim):
+            about = f"involvedObject.uid={pod.uid},reason={_FAILED_PREPARE}"
+            told = (
+                each.get("message", "")
+                for each in client.list(EVENTS, namespace, fieldSelector=about)
+            )
+            if any(device["name"] in text and cordons.REFUSAL in text for text in told):
+                return (
+                    client.get(PODS, pod.name, namespace).get("status", {}).get("phase")
+                    == "Pending"
+                )
+    except ApiError as error:
+        if error.transient:
+            raise
+    return False
 
 
 def _holders(node: Object, name: str) -> list[Object]:

@@ -9,7 +9,7 @@ from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.agent.state_files import plugin_directory
 from dra_driver.cli import flags, terminal, topology
 from dra_driver.cli.terminal import Cell
-from dra_driver.config import cautions, loader
+from dra_driver.config import cautions, loader, matching
 from dra_driver.host import pci
 from dra_driver.host.discovery import Host
 from dra_driver.model import NUMA_NODE, PCIE_ROOT, DeviceState, UsageError
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
         )
     host, config = Host(options.host_root), loader.load(options.config)
     states = scan_once(host, config, plugin_directory(options.kubelet_dir))
-    for warning in config.warnings:
+    for warning in (*config.warnings, *matching.idle_excludes(config, [s.device for s in states])):
         print(terminal.paint(f"warning: {options.config}: {warning}"), file=sys.stderr)
     if options.output == "json":
         print(json.dumps({"devices": [_json(state) for state in states]}, indent=2))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import time
 from collections.abc import Iterator
 
@@ -19,6 +20,8 @@ _NEEDS = (
     "resourceslices and resourceclaims"
 )
 _JOB, _JOB_LABEL = ("job", "jobs", "job.batch"), "batch.kubernetes.io/job-name"
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}"  # A near miss passes, and gets a suggestion.
+_POD = re.compile(rf"(?:{_NAME}/)?{_NAME}")
 _WATCH_SECONDS = 5.0
 _VERDICTS = {False: "cannot be placed", True: "can be placed", None: "waits"}
 _COLUMNS = {"DEVICE": "name", "RDMA": "rdmaDevice", "GBPS": "rateGbps", "LEAF": "leafSwitch"}
@@ -32,6 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if not _POD.fullmatch(options.pod):
+        raise UsageError(
+            f"{options.pod!a} is not a pod's name: give NAME, NAMESPACE/NAME or job/NAME"
+        )
+    if options.namespace and not re.fullmatch(_NAME, options.namespace):
+        raise UsageError(f"{options.namespace!a} is not a namespace: see `kubectl get namespaces`")
     with cluster.connect(options, _NEEDS) as client:
         screens = _screens(client, options)
         if options.watch:

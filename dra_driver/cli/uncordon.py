@@ -5,6 +5,7 @@ import json
 
 from dra_driver.cli import cluster, cordon, targets, terminal
 from dra_driver.kube import cordons
+from dra_driver.kube.client import RDMA_NODES
 from dra_driver.model import UsageError
 
 
@@ -17,10 +18,16 @@ def run(options: argparse.Namespace) -> int:
         node = cluster.node(client, options.node)
         name = targets.resolve(node, options.device)
         functions = {targets.function_of(d) for d in node["devices"] if d["name"] == name} - {name}
-        if removed := name in node["cordons"]:
-            cordons.remove(client, options.node, name)
+        recorded = cordons.of(client.find(RDMA_NODES, options.node))
+        told = " ".join(c["message"] for each in node["devices"] for c in each["conditions"])
+        lost = {
+            each for each in (name, *functions) if cordons.lost_notice(node["name"], each) in told
+        }
+        # An absent agent cannot tell us of a cordon that only its disk has.
+        if (removed := name in recorded or name in lost) or not node["healthy"]:
+            cordons.remove(client, options.node, name, recorded.get(name, {}))
     label = targets.label(node, name)
-    if function := next(iter(functions & node["cordons"].keys()), ""):
+    if function := next(iter(functions & {*recorded, *lost}), ""):
         cure = f"run `kubectl rdma uncordon {options.node} {function}`"
         raise UsageError(f"{label} stays out of service, because its PF is cordoned: {cure}")
     if options.output == "json":

@@ -1,10 +1,11 @@
 """Which group, or which pools, a device belongs to."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from dra_driver.config import node_selector
+from dra_driver.config.schema import did_you_mean
 from dra_driver.config.shared_plugin import ATTRIBUTE_OF, LINK_LAYERS
 from dra_driver.model import (
     ATTRIBUTES,
@@ -12,6 +13,7 @@ from dra_driver.model import (
     FRONTEND,
     LATER_ATTRIBUTES,
     MAX_ATTRIBUTES,
+    PCI_BUS_ID,
     Config,
     Device,
     DeviceState,
@@ -24,6 +26,7 @@ from dra_driver.model import (
 Selector = Mapping[str, tuple[str, ...]]
 
 DEFAULT_RESOURCES = ("nvidia.com/ib0", "nvidia.com/rdma0")
+_NAMING = ("ifName", "netdevs", "rdmaDevice", "nodeGUID", "pfAddress", PCI_BUS_ID)
 _OF_THE_PORT = ("rateGbps", "pkeys", "subnetPrefix")
 
 
@@ -112,6 +115,20 @@ def pool_mismatch(device: Device, pool: Pool) -> str:
         if not set(filter(None, found)).intersection(wanted):
             return _wanted(key, wanted, found)
     return ""
+
+
+def idle_excludes(config: Config, devices: Sequence[Device]) -> Iterator[str]:
+    """Yields a warning for each `exclude` that names NICs, and misses those of this host."""
+    for group in config.groups if devices else ():
+        named = [(key, each) for key in _NAMING for each in group.exclude.get(key, ())]
+        if not named or node_selector.mismatch(config, group):
+            continue
+        missed = [(k, each) for k, each in named if all(mismatch(d, {k: (each,)}) for d in devices)]
+        for key, pattern in missed:
+            hint = did_you_mean(pattern, (str(d.attributes.get(key, "")) for d in devices))
+            yield f"group {group.name} excludes {key} {pattern}, which no NIC here has{hint}"
+        if not missed and all(mismatch(device, group.exclude) for device in devices):
+            yield f"group {group.name} excludes no NIC here, as a NIC must match every key"
 
 
 def _joins(device: Device, group: Group) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from dra_driver.config import network, node_selector
+from dra_driver.config import network, node_selector, selector_values
 from dra_driver.config.document import Bare
 from dra_driver.config.parameters import API_VERSION
 from dra_driver.config.schema import (
@@ -26,6 +26,7 @@ from dra_driver.model import (
     LATER_ATTRIBUTES,
     MAX_ATTRIBUTE_LENGTH,
     MAX_ATTRIBUTES,
+    PCI_BUS_ID,
     STANDARD_ATTRIBUTES,
     Config,
     Group,
@@ -38,7 +39,7 @@ MAX_SHARES = 1024
 _MANY_REPLICAS = 128
 _MAX_OWN_ATTRIBUTES = 6  # With the attributes that every device has, these fill the API's limit.
 _RESERVED = {*ATTRIBUTES, "simulated", "replica", "shares"}
-_GLOB = re.compile(r"[*?\[]")
+_GLOB = selector_values.GLOB
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,%d}[a-z0-9])?"
 _ROLE = Choice((COMPUTE, FRONTEND))
 _TOLERABLE = tuple(reason.value for reason in Reason if reason.rule.tolerable)
@@ -94,23 +95,20 @@ def _pattern(name: str, unknown: Value) -> Type:
         return _Pattern(Boolean())
     if isinstance(unknown, int):
         return _Pattern(Number(0, 2**31))
-    wanted = "text with no control characters, and no spaces around it"
-    return Text(wanted, r"(?:\S(?:.*\S)?)?", _visible)
+    return selector_values.PKEYS if name == "pkeys" else selector_values.TEXT
 
 
-def _visible(text: str) -> str:
-    """What cannot be seen would make a selector match nothing, for no apparent reason."""
-    if text != text.strip() or not text.isprintable():
-        raise ValueError(text)
-    return text
+def _values(name: str, unknown: Value) -> Type:
+    if name in ("ifName", "netdevs", "rdmaDevice", "kernelDriver"):
+        return selector_values.NAMES
+    if name in (PCI_BUS_ID, "pfAddress", "pcieSwitch", "nearestGPU"):
+        return selector_values.PCI_ADDRESSES
+    return ListOf(_pattern(name, unknown), selector_values.EMPTY)
 
 
 _SELECTOR = Record(
     {
-        name: Field(
-            ListOf(_pattern(name, unknown), "is empty. List a value, or remove the key"),
-            strict=True,
-        )
+        name: Field(_values(name, unknown), strict=True)
         for name, unknown in {
             **ATTRIBUTES,
             **STANDARD_ATTRIBUTES,

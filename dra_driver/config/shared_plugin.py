@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dra_driver.config import native
+from dra_driver.config import native, selector_values
 from dra_driver.config.parameters import API_VERSION
 from dra_driver.config.schema import Field, ListOf, Number, Place, Record, Text, did_you_mean
 from dra_driver.model import Config, Pool
@@ -48,6 +48,9 @@ def _check_pool(pool: dict[str, Any], place: Place) -> None:
         if kind and kind not in LINK_LAYERS:
             hint = did_you_mean(kind, LINK_LAYERS) or ". Use ether or infiniband"
             place.at("selectors.linkTypes").at(n).warn(f'"{kind}" matches no NIC{hint}')
+    for name in (*pool.get("devices", ()), *selectors.get("ifNames", ())):
+        if name and (selector_values.GLOB.search(name) or not selector_values.is_name(name)):
+            place.warn(f"{name[:80]!a} matches no NIC. List each netdev by its exact name")
     if not pool.get("rdmaHcaMax") and not place.at("rdmaHcaMax").failed:
         place.at("rdmaHcaMax").warn("is 0 or absent, so no pod can get this resource")
     if prefix := pool.get("resourcePrefix"):
@@ -172,8 +175,8 @@ def _values(selector: str, values: tuple[str, ...]) -> list[str]:
         return [LINK_LAYERS[value] for value in values if value in LINK_LAYERS]
     if selector in ("vendors", "deviceIDs"):
         return [value for value in values if re.fullmatch(r"[0-9a-f]{4}", value)]
-    names = (value for value in values if re.fullmatch(r"\S+", value) and value.isprintable())
-    return [re.sub(r"[*?\[]", r"[\g<0>]", name) for name in names]
+    escaped = (re.sub(r"[*?\[]", r"[\g<0>]", value) for value in values)
+    return list(filter(selector_values.is_name, escaped))
 
 
 def _may_overlap(one: Pool, other: Pool) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +20,8 @@ from dra_driver.kube import connections, decoding, dra_objects, objects
 from dra_driver.kube.credentials import Credentials
 from dra_driver.model import DRIVER, Error
 from dra_driver.runtime.logs import LastError
+
+log = logging.getLogger(__name__)
 
 Object = dict[str, Any]  # This is for JSON that we write. What we read has a TypedDict.
 T = TypeVar("T")
@@ -42,9 +45,14 @@ class Resource(Generic[T]):
 
     def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
         parts = ["apis" if "/" in self.api_version else "api", self.api_version]
-        parts += ["namespaces", quote(namespace, safe="")] if namespace else []
-        parts += [self.plural, quote(name, safe=":"), subresource]
+        parts += ["namespaces", _segment(namespace)] if namespace else []
+        parts += [self.plural, _segment(name), subresource]
         return "/" + "/".join(filter(None, parts))
+
+
+def _segment(name: str) -> str:
+    """Keeps any name in its place in a path, where the server then refuses a bad one."""
+    return quote(name, safe=":", errors="replace") if name.strip(".") else "%252E" * len(name)
 
 
 NODES = Resource[objects.Node]("v1", "nodes")
@@ -123,8 +131,13 @@ class Client:
         for page in self.pages(resource, namespace, **query):
             yield from page["items"] or ()
 
-    def first_served(self, versions: Iterable[Resource[T]], **query: str) -> Resource[T] | None:
-        """Returns the first version of an optional kind that the cluster has and lets us list."""
+    def first_served(
+        self, versions: Iterable[Resource[T]], *, required: bool = False, **query: str
+    ) -> Resource[T] | None:
+        """Returns the first version of an optional kind that the cluster has.
+
+        If we may not list it, a caller that has not `required` it gets None, and the user is told.
+        """
         for resource in versions:
             try:
                 self.request("GET", resource, resource.path(), query={**query, "limit": "1"})
@@ -132,7 +145,18 @@ class Client:
             except ApiError as error:
                 if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
                     raise
+                # RBAC also refuses a kind that does not exist, so only discovery can tell.
+                if error.status == HTTPStatus.NOT_FOUND or not self._serves(resource):
+                    continue
+                if required:
+                    raise
+                log.warning("you may not list %s, so this leaves them out", resource.plural)
+                break
         return None
+
+    def _serves(self, resource: Resource[T]) -> bool:
+        group = self.find(Resource[Object](resource.api_version, ""), "") or {}
+        return any(each["name"] == resource.plural for each in group.get("resources") or ())
 
     def release(self) -> tuple[int, int]:
         """Returns the server's major and minor version, or zeros if it does not tell them."""

@@ -215,7 +215,7 @@ class OptionalInformer(Generic[T]):
                 stop.wait(self._look_every)
 
     def _find(self) -> Resource[Any] | None:
-        return self._client.first_served(self._versions, **self._selectors)
+        return self._client.first_served(self._versions, required=True, **self._selectors)
 
     def _look(self, stop: threading.Event) -> Informer[T] | None:
         if resource := retry_forever(self._find, stop, LastError(log)):

@@ -34,6 +34,7 @@ class Metadata(TypedDict, total=False):
     namespace: str
     labels: dict[str, str]
     annotations: dict[str, str]
+    generation: int
     deletionTimestamp: str
     ownerReferences: list[OwnerReference]
     managedFields: list[ManagedFields]
@@ -168,6 +169,7 @@ class Event(Stored, total=False):
 
     involvedObject: Required[dict[str, str]]
     type: str
+    message: str
     count: int
 
 

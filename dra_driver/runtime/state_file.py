@@ -31,6 +31,7 @@ class StateFile(Generic[T]):
     def __init__(self, path: Path, kind: type[T], *, version: int, durable: bool = True) -> None:
         self.path = path
         self.value: T | None = None
+        self.unreadable = False  # The file exists, and `value` is None all the same.
         self.changed = Signal()
         self._adapter = TypeAdapter(kind)
         self._version = version
@@ -46,6 +47,7 @@ class StateFile(Generic[T]):
             if replacing is not None and replacing is not self.value:
                 return
             self.value, before, self._wanted = value, self._wanted, data
+            self.unreadable = False
         if data != before:
             self.changed.send()
 
@@ -55,6 +57,7 @@ class StateFile(Generic[T]):
             value = self._read()
             with self._lock:
                 self.value, self._identity = value, identity
+                self.unreadable = value is None and identity is not None
                 self._wanted = self._stored = b"" if value is None else self.encode(value)
             self.changed.send()
         return self.value

@@ -7,6 +7,8 @@ import socket
 import time
 
 from dra_driver.demo.hosts import write
+from dra_driver.kube import cordons, reservations
+from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, RDMA_NODES, SLICES, ApiError
 from tests.support import hosts
 from tests.support.networking import rdma_config
 from tests.support.waiting import eventually
@@ -40,7 +42,7 @@ def _with_limit(soak, kind, value):
     resource.prlimit(pid, kind, limits)
 
 
-@fault(8)
+@fault(7)
 def a_kill(soak):
     soak.node.agent.kill()
     soak.start_agent()
@@ -78,6 +80,7 @@ def a_damaged_grant(soak):
     soak.node.agent.kill()
     for name in soak.checker.holders_of(soak.STEADY)[:1]:
         if (path := soak.node.ledger / f"{name}.json").exists():
+            soak.checker.damaged(name)
             path.write_text("{")
     soak.start_agent()
 
@@ -132,6 +135,87 @@ def a_broken_watch(soak):
 @fault(50)
 def wiped_slices(soak):
     soak.node.wipe_slices()
+
+
+def _lose(soak, resource, **selector):
+    """Deletes the objects, and at times brings back those of the time before, as a restore would.
+
+    They get new UIDs and versions, where a real restore of etcd gives them their old ones.
+    """
+    client, backup = soak.node.client, soak.backups.get(resource, ())
+    soak.backups[resource] = list(client.list(resource, **selector))
+    client.request("DELETE", resource, resource.path(), query=selector)
+    for item in backup if soak.dice.random() < 0.5 else ():
+        kept = ("name", "labels", "annotations", "ownerReferences")
+        metadata = {key: value for key, value in item["metadata"].items() if key in kept}
+        head = {"apiVersion": resource.api_version, "metadata": metadata}
+        with _unless_overtaken():
+            client.create(resource, item | head)
+    if soak.dice.random() < 0.5:
+        soak.node.proxy.break_watches(expired=True)
+
+
+@contextlib.contextmanager
+def _unless_overtaken():
+    """The agent, the load or the garbage collector can come first."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in (404, 409):
+            raise
+
+
+@fault(15)
+def restored_slices(soak):
+    _lose(soak, SLICES, fieldSelector=f"spec.nodeName={soak.node.name}")
+
+
+@fault(25)
+def restored_addresses(soak):
+    _lose(soak, IP_ADDRESSES, labelSelector=reservations.of_node(soak.node.name))
+
+
+@fault(20)
+def a_restored_rdma_node(soak):
+    _lose(soak, RDMA_NODES, fieldSelector=f"metadata.name={soak.node.name}")
+    if soak.dice.random() < 0.3:  # The operator records the cordon again.
+        with _unless_overtaken():
+            cordons.add(soak.node.client, soak.node.name, soak.CORDONED, "again")
+
+
+@fault(5)
+def a_lost_node(soak):
+    soak.node.register_again()
+
+
+@fault(15)
+def lost_claim_status(soak):
+    """An allocation cannot be rolled back through the API, so only the agent's part is lost."""
+    for claim in soak.node.client.list(CLAIMS, soak.node.namespace):
+        if claim["status"].get("devices"):
+            metadata = {key: claim["metadata"][key] for key in ("namespace", "name")}
+            body = {"metadata": metadata, "status": {"devices": None}}
+            with _unless_overtaken():
+                soak.node.client.merge(CLAIMS, body, "status")
+
+
+def _forbid(kind):
+    return lambda request: 403 if f"/{kind}" in request.path else None
+
+
+@fault(50)
+def a_forbidden_kind(soak):
+    kinds = ["rdmanodes", "nodes", "pods", "ipaddresses", "resourceslices", "resourceclaims"]
+    soak.node.proxy.fault = refuse = _forbid(soak.dice.choice(kinds))
+    soak.node.proxy.break_watches(expired=True)
+    _with_api(soak, refuse)
+
+
+@fault(1)
+def a_start_with_rdma_nodes_forbidden(soak):
+    soak.node.proxy.fault = refuse = _forbid("rdmanodes")
+    a_kill(soak)
+    _with_api(soak, refuse)
 
 
 @fault(30)

@@ -38,6 +38,15 @@ def claims(soak, unit, dice):
         time.sleep(dice.random() * 0.1)
 
 
+def cordoned(soak, unit, dice):
+    """Keeps asking for the cordoned NIC. The checker objects if it is ever granted."""
+    claim = soak.node.claim(unit)
+    while not soak.stop.wait(dice.random()):
+        with contextlib.suppress(*NO_ANSWER):
+            if not soak.node.prepare(claim).error:
+                soak.checker.granted(f"claim-{claim.uid}", unit, "")
+
+
 def unprepare(node, claim):
     for _ in range(2400):
         with contextlib.suppress(*NO_ANSWER):

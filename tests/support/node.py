@@ -185,6 +185,14 @@ class Node:
             self.wipe_slices()
         self.kubelet.start()
 
+    def register_again(self):
+        """Deletes the Node and makes it anew. The agent's token was bound to the old one."""
+        self.client.delete(NODES, self.name)
+        self.uid = objects.add_node(self.client, self.name)["metadata"]["uid"]
+        staged = self.token_file.with_suffix(".new")
+        staged.write_text(self.cluster.token("node", self.name))
+        staged.replace(self.token_file)
+
     def slices(self):
         return list(self.client.list(SLICES, fieldSelector=f"spec.nodeName={self.name}"))
 

@@ -181,7 +181,7 @@ def test_a_watch_that_starts_again_keeps_its_objects_meanwhile():
         return [{"items": [item], "metadata": {"resourceVersion": "1"}}]
 
     client = SimpleNamespace(
-        first_served=lambda _: RDMA_NODES,
+        first_served=lambda _, required: RDMA_NODES,
         pages=pages,
         watch=failing_once(MemoryError(), lambda *_: stop.set() or ()),
     )

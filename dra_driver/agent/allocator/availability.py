@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dra_driver import phrases
 from dra_driver.agent.ledger.ledger import Holder
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.kube import cordons
 from dra_driver.model import DeviceState, Effect, Reason, Scope
 
 CLAIMS = ""  # The resource name that stands for the DRA API.
@@ -62,6 +63,8 @@ def _unhealthy(state: DeviceState, tolerates: Callable[[Reason], bool]) -> str:
         found = next((each for each in state.conditions if each.effect is Effect.WITHDRAW), None)
     if not found:
         return ""
+    if found.reason is Reason.CORDONED:
+        return f"is out of service: {cordons.REFUSAL}"
     failed = found.rule.alerts and found.rule.scope is not Scope.AGENT
     return f"is {'unhealthy' if failed else 'out of service'}: {found.message}"
 

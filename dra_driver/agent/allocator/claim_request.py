@@ -83,7 +83,7 @@ def read(claim: ResourceClaim) -> ClaimRequest:
 def _tolerations(claim: ResourceClaim) -> dict[str, list[Toleration]]:
     """Reads the spec, because Kubernetes 1.34 does not copy tolerations to the results."""
     found = {}
-    for request in claim.get("spec", {}).get("devices", {}).get("requests", ()):
+    for request in claim.get("spec", {}).get("devices", {}).get("requests") or ():
         if "exactly" in request:
             found[request["name"]] = request["exactly"].get("tolerations", [])
         for option in request.get("firstAvailable", ()):

@@ -1,24 +1,21 @@
 """Gathers what the health checks need from outside sysfs. It answers from memory."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.config_file import ConfigFile
+from dra_driver.agent.monitor.cordons import CordonKeeper
 from dra_driver.agent.nri_status import NriStatus
-from dra_driver.agent.state_files import Cordons, FabricCache, Labels, StateFiles
+from dra_driver.agent.state_files import FabricCache, Labels, StateFiles
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import ENFORCE, OFF, PACKET_LOSS, without_pod
 from dra_driver.health.checks import DRIVER_LABEL
 from dra_driver.health.observation import AgentStatus, NodeFacts
-from dra_driver.kube.objects import Cordon
 from dra_driver.model import Condition, Config, Reason
-from dra_driver.runtime.logs import printable
 from dra_driver.runtime.signals import Signal
-
-log = logging.getLogger(__name__)
 
 # The Network Operator's old driver pod can unload the driver as it stops, while DRIVER_LABEL is
 # still false. These states of an upgrade lead up to that. Waiting for jobs can take days, and
@@ -66,7 +63,7 @@ class Sources:
         node, fabric = self.watches and self.watches.node, self.files.fabric_cache(self.boot)
         small_mtus = {name: (each.own, each.peers) for name, each in fabric.small_mtus.items()}
         return NodeFacts(
-            cordons=self._cordons(self.watches) if self.watches else {},
+            cordons=self._cordons.in_force() if self._cordons else {},
             driver_loading=bool(node and node.labels.get(DRIVER_LABEL) == "true"),
             driver_upgrading=bool(node and node.labels.get(UPGRADE_LABEL) in _BEFORE_UNLOAD),
             faults={} if self.probes == OFF else self._probe_conditions(fabric),
@@ -85,18 +82,9 @@ class Sources:
             exclusive_netns=self.is_netns_exclusive(),
         )
 
-    def _cordons(self, watches: Watches) -> Mapping[str, str]:
-        saved = (self.files.cordons.value or Cordons({})).cordons
-        if not watches.rdma_nodes.settled.is_set():
-            return saved
-        item = watches.rdma_node
-        cordons = item.get("spec", {}).get("cordons", {}) if item else {}
-        messages = {name: _message(each) for name, each in cordons.items()}
-        if messages != saved:
-            for name in messages.keys() ^ saved.keys():
-                log.info("%s: %s", name, messages.get(name, "uncordoned"))
-            self.files.cordons.set(Cordons(messages))
-        return messages
+    @cached_property
+    def _cordons(self) -> CordonKeeper | None:
+        return CordonKeeper(self.files.cordons, self.watches) if self.watches else None
 
     def _probe_conditions(self, fabric: FabricCache) -> dict[str, tuple[Condition, ...]]:
         """In `report` mode, and past the cluster's limit, a NIC is reported but stays on offer.
@@ -110,8 +98,3 @@ class Sources:
             condition = Condition(reason, fabric.why_faulty(name), report_only=not withheld)
             found[without_pod(name)].setdefault(reason, condition)
         return {name: tuple(each.values()) for name, each in found.items()}
-
-
-def _message(cordon: Cordon) -> str:
-    who = "".join(f" {key} {cordon.get(key)}" for key in ("by", "at") if cordon.get(key))
-    return printable(f"cordoned{who}: {cordon.get('reason') or 'no reason was given'}")

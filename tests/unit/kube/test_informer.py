@@ -41,7 +41,7 @@ def test_an_optional_kind_is_followed_to_its_next_version_and_then_dropped():
     old, new = SimpleNamespace(plural="old"), SimpleNamespace(plural="new")
     versions, stop, seen = [old, new, None], threading.Event(), []
 
-    def first_served(_):
+    def first_served(_, required):
         if not versions:
             stop.set()
         return versions.pop(0) if versions else None

@@ -45,8 +45,9 @@ spec:
         request.resource.resource != "nodes" ||
         (["labels", "annotations", "ownerReferences", "finalizers"].all(key,
         variables.target.metadata[?key] == dyn(oldObject).metadata[?key]) &&
-        ["conditions", "addresses", "nodeInfo", "daemonEndpoints"].all(key,
-        variables.target.status[?key] == dyn(oldObject).status[?key]) &&
+        [variables.target, dyn(oldObject)].all(each, each.status.all(key,
+        key in ["capacity", "allocatable"] ||
+        variables.target.status[?key] == dyn(oldObject).status[?key])) &&
         ["capacity", "allocatable"].all(key,
         variables.target.status[?key].orValue({}).all(name, name in dyn(oldObject).status[?key].orValue({})) &&
         dyn(oldObject).status[?key].orValue({}).all(name, name.contains("/") ||
