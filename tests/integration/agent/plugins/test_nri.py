@@ -32,8 +32,8 @@ def test_a_container_gets_memlock_and_a_list_of_just_its_own_nics(node):
     runtime.run_pod(box := sandbox(pod))
 
     assert runtime.create_container(box, one) == gets("=mlx5_1:1")
-    assert runtime.create_container(box, one + two) == gets("=mlx5_0:1,mlx5_1:1")
-    everything = gets("=mlx5_0:1,mlx5_1:1,mlx5_2:1")
+    assert runtime.create_container(box, one + two) == gets("=mlx5_0:1:0,mlx5_1:1:1")
+    everything = gets("=mlx5_0:1:0,mlx5_1:1:1,mlx5_2:1:2")
     assert runtime.create_container(box, one + two + unit, name="all") == everything
     assert runtime.create_container(box, [], name="sidecar") == {}
 
