@@ -80,7 +80,7 @@ def _of_network(state: DeviceState, network: Network) -> Iterator[str]:
         if device.pci_path and state.shares > (room := max(0, device.gid_slots // each - 1)):
             yield (
                 f"its {device.gid_slots} GID slots hold about {room} pods, and its group has "
-                f"{state.shares} shares, so later pods get no GID: lower `shares`"
+                f"`shares: {state.shares}`, so later pods get no GID: lower that"
             )
 
 

@@ -29,6 +29,12 @@ _SUBNET_OR_HOST = Text(
     rf"{HOST_SUBNET}|{_SUBNET.pattern}",
     lambda text: text if text == HOST_SUBNET else _SUBNET.clean(text),
 )
+_NOT_FOR_INTERFACES = {
+    "127.0.0.0/8": "loopback",
+    "224.0.0.0/4": "multicast",
+    "::1/128": "loopback",
+    "ff00::/8": "multicast",
+}
 _ROUTE = Record(
     {
         "destination": Field(_SUBNET, "The subnet to reach", required=True),
@@ -69,6 +75,13 @@ class _Pkey(Type):
             key = int(value, 0)
         except (TypeError, ValueError):
             key = 0
+        # Tools print keys in hex, where a full member's starts with 8 or more.
+        if 8000 <= key <= 9999 and value.isdecimal():
+            place.fail(
+                f'{key} could be hex or decimal. Write "0x{key}", or "{key:#06x}" for the decimal, '
+                "with the quotes"
+            )
+            return None
         if 0 < key <= 0xFFFF and key & 0x7FFF:
             return key & 0x7FFF
         place.expected("a partition key from 0x0001 to 0xffff, such as 0x8012", value)
@@ -113,6 +126,13 @@ def _check_offsets(fields: dict[str, Any], offsets: list[str], place: Place) -> 
         place.at(key).fail("comes from each host, with `subnet: host`. Remove it")
 
 
+def _is_on_link(key: str, text: str, subnet: ipaddress.IPv4Network | ipaddress.IPv6Network) -> bool:
+    """An IPv6 router is usually known by its link-local address."""
+    address = ipaddress.ip_address(text)
+    router = key.endswith("gateway") and address.version == subnet.version == 6
+    return "%" not in text and (address in subnet or (router and address.is_link_local))
+
+
 def _check_addresses(fields: dict[str, Any], place: Place) -> None:
     keys = ["rangeStart", "rangeEnd", "gateway"]
     addresses = {key: fields[key] for key in keys if key in fields}
@@ -123,7 +143,11 @@ def _check_addresses(fields: dict[str, Any], place: Place) -> None:
             place.at("subnet").fail("is required with a range, a gateway or routes")
         return
     subnet = ipaddress.ip_network(fields["subnet"])
-    outside = [key for key, text in addresses.items() if ipaddress.ip_address(text) not in subnet]
+    for block, use in _NOT_FOR_INTERFACES.items():
+        if subnet.overlaps(ipaddress.ip_network(block)):
+            place.at("subnet").fail(f"overlaps {block}, which is for {use}. Choose another subnet")
+            return
+    outside = [key for key, text in addresses.items() if not _is_on_link(key, text, subnet)]
     for key in outside:
         place.at(key).fail(f"{addresses[key]} is outside the subnet {subnet}")
     if not outside and {"rangeStart", "rangeEnd"} <= addresses.keys():

@@ -77,6 +77,13 @@ class Nic:
         slot = {"gids/3": gid, "gid_attrs/types/3": "RoCE v2", "gid_attrs/ndevs/3": netdev}
         write(self.directory / "ports/1", slot)
 
+    def add_empty_gid_slots(self) -> None:
+        """Gives an Ethernet port a table of ConnectX's size. The kernel lists empty slots too."""
+        port = self.directory / "ports/1"
+        if (port / "link_layer").read_text().strip() == "Ethernet":
+            slots = (f"gids/{n}" for n in range(255))
+            write(port, {s: ":".join(["0000"] * 8) for s in slots if not (port / s).exists()})
+
     def remove(self) -> None:
         for path in self.links:
             path.unlink(missing_ok=True)

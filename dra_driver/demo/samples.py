@@ -23,6 +23,8 @@ def build(name: str, root: Path) -> HostTree:
     host = HostTree(root, simulated=True)
     write(root, {SIMULATED_MARKER: f"This tree is a synthetic {name}. Its NICs carry no traffic."})
     _BUILDERS[name](host)
+    for nic in host.nics.values():
+        nic.add_empty_gid_slots()
     return host
 
 

@@ -57,7 +57,7 @@ class Attachments:
         """Reserves what the grant lacks. An address that the block does not record is released."""
         with self.ipam.reserving(grant, owner) as reserve:
             yield {
-                (n, granted.network): reserve(self._resolved(granted))
+                (n, granted.network): reserve(self._resolved(granted), self._owner(granted))
                 for n, granted in enumerate(grant.holdings)
                 if granted.lacks_address(owner)
             }
@@ -130,6 +130,11 @@ class Attachments:
         assert not self.allocator.in_transaction, "this lock comes before the ledger's"
         with self._lock:
             yield
+
+    def _owner(self, granted: GrantedDevice) -> Callable[[str], str]:
+        device = self.monitor.snapshot.device(granted)
+        vlan = granted.network.vlan if granted.network else 0
+        return lambda address: self.interfaces.other_owner(device, vlan, address)
 
     def _resolved(self, granted: GrantedDevice) -> Network:
         assert granted.network

@@ -2,17 +2,17 @@
 
 import ipaddress
 import logging
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.network.interfaces import Interfaces
-from dra_driver.agent.network.ipam import Range
+from dra_driver.agent.network.ipam import RECHECK_SECONDS, Range, find
 from dra_driver.config import host_subnet
 from dra_driver.kube import reservations
-from dra_driver.kube.client import IP_ADDRESSES, NODES, ApiError, Client
+from dra_driver.kube.client import IP_ADDRESSES, NODES, Client
 from dra_driver.kube.reservations import Reservation
 from dra_driver.model import HOST_SUBNET, Network, Ref
 from dra_driver.runtime.logs import LastError
@@ -22,17 +22,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class HostAddresses:
-    """HostAddresses asks the API server nothing while the node's addresses stay as they are."""
+    """HostAddresses lists its objects when the node's addresses change, and each minute."""
 
     client: Client | None
     node: str
     monitor: Monitor
     ledger: Ledger
     interfaces: Interfaces
+    now: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
         self._last_error = LastError(log, "this node's addresses are reserved")
         self._reserved: Mapping[str, str] | None = None
+        self._recheck_at = 0.0
 
     def reconcile(self) -> None:
         # Groups that select other nodes count too, since their pods can share a subnet with us.
@@ -42,7 +44,8 @@ class HostAddresses:
         if not self.client or not (networks or self._reserved):
             return
         wanted = _assignable(self._addresses(), networks)
-        if wanted == self._reserved:
+        now = self.now()
+        if wanted == self._reserved and (not wanted or now < self._recheck_at):
             return
         selector = reservations.of_host(self.node)
         listed = self.client.list(IP_ADDRESSES, labelSelector=selector)
@@ -52,6 +55,7 @@ class HostAddresses:
         lacking = sorted(wanted.keys() - present.keys())
         problems = [self._reserve(self.client, each, wanted[each]) for each in lacking]
         self._reserved = None if any(problems) else wanted
+        self._recheck_at = now + RECHECK_SECONDS
         self._last_error.set(next(filter(None, problems), ""))
 
     def _addresses(self) -> list[str]:
@@ -61,22 +65,17 @@ class HostAddresses:
         return [*self.interfaces.host_addresses(), *(a for n in away if n for a in n.addresses)]
 
     def _reserve(self, client: Client, address: str, subnet: str) -> str:
+        if other := find(client, address):
+            if (holder := Reservation.read(other).holder).uid:
+                return f"this node has the address {address}, and so has {holder}: delete its pod"
+            return ""
         reservation = Reservation(address=address, node=self.node, holder=Ref(), by_claim=False)
         manifest = reservation.manifest(reservations.HOST, subnet)
         # With no holder, no controller sweeps it. It goes with its Node.
         uid = client.get(NODES, self.node)["metadata"]["uid"]
         owner = {"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": uid}
         manifest["metadata"]["ownerReferences"] = [owner]
-        try:
-            client.create(IP_ADDRESSES, manifest)
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-            others = list(client.list(IP_ADDRESSES, fieldSelector=f"metadata.name={address}"))
-            if not others:
-                raise
-            if (holder := Reservation.read(others[0]).holder).uid:
-                return f"this node has the address {address}, and so has {holder}: delete its pod"
+        client.create(IP_ADDRESSES, manifest)
         return ""
 
 

@@ -7,13 +7,15 @@ import contextlib
 import dataclasses
 import importlib
 import ipaddress
+import logging
 import socket
+import threading
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dra_driver.config import host_subnet
-from dra_driver.host.net import host_use, netns, rdma_netlink
+from dra_driver.host.net import address_conflicts, host_use, netns, rdma_netlink
 from dra_driver.model import (
     HOST_SUBNET,
     Attachment,
@@ -30,7 +32,11 @@ from dra_driver.runtime import exhaustion
 if TYPE_CHECKING:
     from dra_driver.host.net.pod_links import PodLink
 
+log = logging.getLogger(__name__)
+
 _SCOPE_LINK = 253
+# RFC 5227 waits for seconds, to suit links that are still coming up. A rail has long been up.
+_PROBE_SECONDS = 0.06
 _OUTLIVES_NAMESPACE = ("", "ipoib")  # the kernel returns these kinds of netdev, and destroys others
 
 
@@ -48,6 +54,7 @@ class Interfaces:
 
     def __init__(self, host_root: Path) -> None:
         self._root = host_root
+        self._borrowing_vlan = threading.Lock()  # No pod may build on a VLAN that is about to go.
         self._exclusive = rdma_netlink.exclusive(host_root)
 
     @property
@@ -110,6 +117,22 @@ class Interfaces:
 
         return host_links.all_addresses(self._root)
 
+    def other_owner(self, device: Device, vlan: int, address: str) -> str:
+        """Returns the MAC of another machine that has the address. "" if none is known to."""
+        if not netns.has_host(self._root):
+            return ""
+        try:
+            with netns.host(self._root):
+                if not vlan:
+                    return address_conflicts.other_owner(device.netdev, address, _PROBE_SECONDS)
+                from dra_driver.host.net import vlans
+
+                with self._borrowing_vlan, vlans.borrowed(device.netdev, vlan) as netdev:
+                    return address_conflicts.other_owner(netdev, address, _PROBE_SECONDS)
+        except (OSError, Error) as error:
+            log.warning("cannot ask on %s who has %s: %s", device.label, address, error)
+            return ""
+
     def remove_vlan(self, device: Device, vlan: int) -> None:
         from dra_driver.host.net import vlans
 
@@ -122,10 +145,10 @@ class Interfaces:
                 "directory in the agent at that path, with HostToContainer propagation"
             )
         if attachment.ipoib:
-            # The kernel makes the IPoIB netdev anew, on the host, as its device moves.
+            # The kernel makes the IPoIB netdev anew as its device moves.
             self._move_device_in(granted.device, path)
             if not (attachment.saved and self._link(path, tag).exists()):
-                self._restore_ipoib(attachment.ipoib, tag)
+                self._restore_ipoib(attachment.ipoib, path, tag)
         if granted.network:
             attachment = self._add_interface(granted, attachment, self._link(path, tag))
         if granted.device_moved and not attachment.ipoib:
@@ -174,9 +197,10 @@ class Interfaces:
             pod_links.delete_strays(self._root)
         return back
 
-    def _restore_ipoib(self, saved: Netdev, tag: str) -> None:
+    def _restore_ipoib(self, saved: Netdev, path: str, tag: str) -> None:
         from dra_driver.host.net import moved_links
 
+        moved_links.bring_back(self._root, path, saved, tag)
         if not moved_links.restore(self._root, saved, tag):
             raise Error(f"{saved.name} did not return after its device moved: is ib_ipoib loaded?")
 
@@ -204,7 +228,8 @@ class Interfaces:
                 link.move_in(saved.name)
             else:
                 netdev = granted.device.netdev
-                link.add(network.type, netdev, vlan=network.vlan, pkey=network.pkey)
+                with self._borrowing_vlan:
+                    link.add(network.type, netdev, vlan=network.vlan, pkey=network.pkey)
         addresses: tuple[str, ...] = (granted.address,) if granted.address else ()
         routes = _routes(network)
         if saved:

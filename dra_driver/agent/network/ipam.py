@@ -1,6 +1,7 @@
 """Reserves pods' addresses, and keeps this node's IPAddress objects equal to its ledger."""
 
 import ipaddress
+import itertools
 import logging
 import random
 import threading
@@ -15,8 +16,9 @@ from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.kube import reservations
 from dra_driver.kube.client import IP_ADDRESSES, SERVICE_CIDRS, ApiError, Client, Object
+from dra_driver.kube.objects import IPAddress
 from dra_driver.kube.reservations import Reservation
-from dra_driver.model import Error, Grant, Network, Ref, claim_grant_id
+from dra_driver.model import DRIVER, Error, Grant, Network, Ref, claim_grant_id
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.signals import Signal
 
@@ -26,6 +28,10 @@ _SERVICE_RANGE_SECONDS = 300  # A subnet is compared with the service ranges thi
 # A random address is usually free. Only after this many conflicts is the subnet worth listing.
 _GUESSES = 3
 _LATE_SECONDS = 70.0  # The API server gives up on a request after a minute.
+RECHECK_SECONDS = 60.0  # An object can vanish with no word to this node, as in a restore of etcd.
+_SAMPLES = 8  # This many answers tell a proxy from a machine that has several addresses.
+
+Owner = Callable[[str], str]  # It returns the MAC of another machine that has an address, or "".
 
 
 class Range:
@@ -46,6 +52,11 @@ class Range:
 
     def __contains__(self, address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
         return isinstance(address, self._kind) and 0 <= int(address) - self._first < self._size
+
+    def spread(self, count: int) -> list[str]:
+        """Returns that many at even distances, or all if it has fewer."""
+        steps = {self._size * (2 * n + 1) // (2 * count) for n in range(count)}
+        return [str(self._kind(self._first + step)) for step in sorted(steps)]
 
     def walk(self) -> Iterator[str]:
         """Yields each once, from a random start, so that nodes seldom collide or reuse one."""
@@ -80,6 +91,7 @@ class Ipam:
         self._spared: list[Reservation] = []
         self._audit = False
         self._unanswered: dict[str, float] = {}
+        self._recheck_at = self.clock.now() + RECHECK_SECONDS
 
     def audit(self) -> None:
         """Has `release_unused` look for objects that an earlier process left."""
@@ -87,24 +99,32 @@ class Ipam:
         self.changed.send()
 
     @contextmanager
-    def reserving(self, grant: Grant, holder: Ref) -> Iterator[Callable[[Network], str]]:
+    def reserving(self, grant: Grant, holder: Ref) -> Iterator[Callable[[Network, Owner], str]]:
         """Yields a function that reserves an address. Put each in the ledger before leaving."""
         tried: list[str] = []
 
-        def reserve(network: Network) -> str:
+        def reserve(network: Network, owner: Owner) -> str:
             self._check_service_range(network.subnet)
-            for address in self._candidates(network):
+            taken, conflicts, foreign = self._local(), 0, ""
+            for address in (each for each in Range(network).walk() if each not in taken):
                 with self._lock:
                     self._unrecorded[address] += 1
                     self._touched.add(address)
                 tried.append(address)
                 text = f"{address}/{network.subnet.partition('/')[2]}"
-                if self._create(self._manifest(grant, holder, text)):
+                if not self._create(self._manifest(grant, holder, text)):
+                    if (conflicts := conflicts + 1) % _GUESSES == 0:
+                        taken.update(self._reserved_beside(address, network))
+                # Silence takes time, so the link is asked only about an address that is reserved.
+                elif (mac := owner(address)) and not _is_proxy(mac, network, owner):
+                    log.warning("skipped address %s, which the machine %s has", address, mac)
+                    foreign = f". The machine {mac} has {address}"
+                else:
                     return text
             raise Error(
                 f"subnet {network.subnet} has no free address ({Range(network)}): widen the "
                 "group's `network`, or see who holds them with `kubectl get ipaddresses "
-                f"-l {reservations.of_subnet(network.subnet)} -o yaml`"
+                f"-l {reservations.OURS} -o yaml`{foreign}"
             )
 
         try:
@@ -120,15 +140,17 @@ class Ipam:
             self.changed.send()
 
     def release_unused(self) -> None:
-        """Asks nothing of the API server unless an address was released. Raises ApiError."""
+        """Lists after a release, and each minute while the node has addresses. Raises ApiError."""
         with self._lock:
             held, now = set(self._held()), self.clock.now()
             late = {address for address, due in self._unanswered.items() if due <= now}
             self._known |= held | late
             self._touched = set(self._unrecorded)
             released, audit = self._known - held, self._audit
-        if self.client and (audit or released or not all(map(self._present, self._spared))):
+        due = audit or released or (held and now >= self._recheck_at)
+        if self.client and (due or not all(map(self._present, self._spared))):
             self._reconcile(released)
+            self._recheck_at = now + RECHECK_SECONDS
         with self._lock:
             self._known -= released - self._touched
             self._unanswered = {a: due for a, due in self._unanswered.items() if a not in late}
@@ -148,7 +170,12 @@ class Ipam:
         for item in set(unused).difference(self._spared):
             self._api.delete(IP_ADDRESSES, item.address, uid=item.uid)
             log.info("released address %s of %s", item.address, item.holder)
-        for address in (before.keys() & held.keys()) - listed.keys():
+        for address in before.keys() & held.keys():
+            if found := listed.get(address):
+                if found.holder.uid in (before[address][1].uid, held[address][1].uid):
+                    continue
+                # A restore brought back an earlier holder's object, which would be swept.
+                self._api.delete(IP_ADDRESSES, address, uid=found.uid)
             if not self._create(self._manifest(*held[address])):
                 log.error(
                     "address %s of %s lost its IPAddress and is now another's: delete that pod",
@@ -184,13 +211,19 @@ class Ipam:
         items = map(Reservation.read, self._api.list(IP_ADDRESSES, labelSelector=selector))
         return {item.address: item for item in items}
 
-    def _candidates(self, network: Network) -> Iterator[str]:
-        # Other nodes' own addresses are objects too. This node's may not be, yet.
-        taken = {text.partition("/")[0] for text in self.host_addresses()}
-        for conflicts, address in enumerate(a for a in Range(network).walk() if a not in taken):
-            yield address
-            if conflicts % _GUESSES == _GUESSES - 1:
-                taken.update(self._list(reservations.of_subnet(network.subnet)))
+    def _local(self) -> set[str]:
+        """Returns the addresses of this node and its pods, whose objects may be missing."""
+        texts = [*self.host_addresses(), *self._held()]
+        for grant in self.ledger.grants():
+            for saved in (each.attachment and each.attachment.saved for each in grant.holdings):
+                texts += (*saved.addresses, *saved.leased) if saved else ()
+        return {text.partition("/")[0] for text in texts}
+
+    def _reserved_beside(self, address: str, network: Network) -> Iterable[str]:
+        """Lists the subnet that the address was reserved in, which may since have been widened."""
+        item = find(self._api, address)
+        labels = item["metadata"].get("labels", {}) if item else {}
+        return self._list(reservations.of_subnet(labels.get(f"{DRIVER}/subnet", network.subnet)))
 
     def _manifest(self, grant: Grant, holder: Ref, text: str) -> Object:
         address = ipaddress.ip_interface(text)
@@ -220,6 +253,18 @@ class Ipam:
                         f"{item['metadata']['name']}): give the group's `network` another subnet"
                     )
         self._checked[subnet] = self.clock.now() + _SERVICE_RANGE_SECONDS
+
+
+def find(client: Client, address: str) -> IPAddress | None:
+    """Returns the address's object, by a list, since the agent's role has no `get`."""
+    return next(iter(client.list(IP_ADDRESSES, fieldSelector=f"metadata.name={address}")), None)
+
+
+def _is_proxy(mac: str, network: Network, owner: Owner) -> bool:
+    """Returns whether `mac` answers all over the subnet, as a switch with proxy ARP does."""
+    subnet = Range(Network(type=network.type, subnet=network.subnet))
+    answers = list(itertools.takewhile(bool, map(owner, subnet.spread(_SAMPLES))))
+    return len(answers) == _SAMPLES and answers.count(mac) > _SAMPLES / 2
 
 
 def _number(address: str, default: int) -> int:

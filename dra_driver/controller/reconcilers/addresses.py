@@ -1,6 +1,7 @@
 """Deletes the IPAddress objects whose holder has ended and whose node did not release them."""
 
 import logging
+import re
 import threading
 import time
 from dataclasses import dataclass
@@ -8,11 +9,14 @@ from http import HTTPStatus
 
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.kube import fields, reservations
-from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, PODS, ApiError, Client
+from dra_driver.kube.client import CLAIMS, IP_ADDRESSES, NODES, PODS, ApiError, Client
 from dra_driver.kube.reservations import Reservation
 from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
+
+_MIRROR = "kubernetes.io/config.mirror"  # A mirror pod has its static pod's UID here.
+_STATIC_UID = re.compile("[0-9a-f]{32}")  # The kubelet makes a hash, and the API server a UUID.
 
 
 @dataclass
@@ -65,8 +69,11 @@ class Sweeper:
             claim = self.client.find(CLAIMS, name, namespace)
             results = fields.results(claim) if claim and claim["metadata"]["uid"] == uid else ()
             return any(result["pool"] == item.node for result in results)
-        pod = self.client.find(PODS, name, namespace)
-        return bool(pod and pod["metadata"]["uid"] == uid and not fields.finished(pod))
+        if not (pod := self.client.find(PODS, name, namespace)):
+            # A static pod runs on when its mirror is deleted or refused, so only its node can tell.
+            return bool(_STATIC_UID.fullmatch(uid) and self.client.find(NODES, item.node))
+        uids = pod["metadata"]["uid"], pod["metadata"].get("annotations", {}).get(_MIRROR)
+        return uid in uids and not fields.finished(pod)
 
     def _delete(self, item: Reservation) -> None:
         try:

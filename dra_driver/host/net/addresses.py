@@ -48,6 +48,11 @@ class Address(NamedTuple):
         return self.ip.version == 6 and not self.flags & _PERMANENT
 
     @property
+    def from_dhcp(self) -> bool:
+        """An address that expires is a lease, unless it is from a prefix that a router gave."""
+        return not self.flags & _PERMANENT and (self.ip.version == 4 or self.message.head[1] == 128)
+
+    @property
     def repeatable(self) -> bool:
         """Only the kernel can make a privacy address, and a duplicate is another machine's."""
         return self.ip.version == 4 or not self.flags & (_TEMPORARY | _DAD_FAILED)

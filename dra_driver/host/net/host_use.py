@@ -59,9 +59,15 @@ def why_in_use(host_root: Path, device: Device, node_addresses: Collection[str])
         return reason
     with netns.host(host_root):
         index = socket.if_nametoindex(device.netdev)
-        own = {str(address.ip) for address in addresses.read(index)}
+        found = addresses.read(index)
+        own = {str(address.ip) for address in found}
         if shared := own.intersection(node_addresses):
             return f"has the node's address {min(shared)}"
+        if lease := next((address for address in found if address.from_dhcp), None):
+            return (
+                f"has a DHCP lease on {lease.ip} that no pod would renew (`type: move` suits an "
+                "address that the server reserves)"
+            )
         if reason := next(_sockets(own), "") or _qdisc(index):
             return reason
         if user := rdma_netlink.user(device.kernel_name):

@@ -31,6 +31,23 @@ def keep_shared_routes(host_root: Path, saved: Netdev) -> None:
             ip_config.keep_other_hops(saved.ip_config, saved.name)
 
 
+def bring_back(host_root: Path, namespace: str, saved: Netdev, tag: str) -> None:
+    """Moves to the host an IPoIB netdev that the kernel made in its device's new namespace.
+
+    Linux does that since 6.17. An older one makes it on the host, and there is nothing to move.
+    """
+    with (
+        netns.opened_host(host_root) as host,
+        netns.entered(namespace),
+        rtnetlink.connect() as handle,
+    ):
+        for each in handle.interfaces():
+            # The pod's own child has the port's GUID too, and is known by its tag.
+            if _is_on_port_of(each, saved) and tag not in (each.name, each.alias):
+                handle.set(each.index, net_ns_fd=host, ifname=tag)
+                return
+
+
 def restore(host_root: Path, saved: Netdev, tag: str) -> bool:
     """Makes the netdev that carries `tag` as it was. False if it is not on the host. Idempotent."""
     with netns.host(host_root), rtnetlink.connect() as handle:
@@ -79,8 +96,13 @@ def _recognise(handle: rtnetlink.Socket, saved: Netdev, tag: str) -> rtnetlink.I
     alike = [each for each in handle.interfaces() if each.kind == saved.kind and not each.master]
     tagged = [each for each in alike if each.alias == tag]
     # A pod may have changed the alias. A new IPoIB netdev keeps only its port's GUID.
-    same_mac = [e for e in alike if e.mac[_GUID] == saved.mac[_GUID] and not _is_child(e)]
+    same_mac = [e for e in alike if _is_on_port_of(e, saved)]
     return next((found[0] for found in (tagged, same_mac) if len(found) == 1), None)
+
+
+def _is_on_port_of(interface: rtnetlink.Interface, saved: Netdev) -> bool:
+    same = (interface.kind, interface.mac[_GUID]) == (saved.kind, saved.mac[_GUID])
+    return same and not _is_child(interface)
 
 
 def _is_child(interface: rtnetlink.Interface) -> bool:

@@ -64,6 +64,11 @@ def opened_host(host_root: Path) -> AbstractContextManager[int]:
     return opened(_host_path(host_root) or _CURRENT)
 
 
+def has_host(host_root: Path) -> bool:
+    """Returns False for a sample or a captured tree, whose netdevs are not this machine's."""
+    return host_root == Path("/") or _host_path(host_root) is not None
+
+
 def is_host(host_root: Path, path: str) -> bool:
     try:
         return os.path.samefile(path, _host_path(host_root) or _CURRENT)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dra_driver.host.net import ip_config, netns, rtnetlink, sysctls, vlans
+from dra_driver.host.net.routes import spell_out_defaults
 from dra_driver.model import Error, HostRoute, Netdev, Network
 
 _MAX_NAME = 15
@@ -133,6 +134,7 @@ class PodLink:
                 ip_config.carry_routes(carried, saved.name, interface.name, _table(interface))
             else:
                 _add_routes(handle, interface, addresses, routes, network.gateway)
+            spell_out_defaults(_table(interface))
             return interface
 
     def _find(self, handle: rtnetlink.Socket) -> rtnetlink.Interface | None:

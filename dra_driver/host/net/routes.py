@@ -89,6 +89,13 @@ class Route:
     def placed(self, table: int, metric: int) -> "Route":
         return self._with({_TABLE: netlink.u32(table), _METRIC: netlink.u32(metric)})
 
+    def halves(self) -> list["Route"]:
+        """Returns the two routes that together lead where this one does."""
+        head = self.message.head
+        longer = Message(head[:1] + bytes([head[1] + 1]) + head[2:], self.message.attributes)
+        route = replace(self, message=longer)
+        return [route._with({_DESTINATION: half[0].packed}) for half in self.destination.subnets()]
+
     def without_source(self) -> "Route":
         return self._with({_SOURCE: b""})
 
@@ -138,6 +145,16 @@ def add(route: Route, how: int = raw_rtnetlink.APPEND) -> None:
         if error.errno != errno.EINVAL or not route.source:
             raise
         raw_rtnetlink.add(ROUTE, _encode(route.without_source()), how)
+
+
+def spell_out_defaults(table: int) -> None:
+    """Adds the halves of the table's default routes. UCX 1.19 skips a route with no destination."""
+    own = [route for route in read() if route.table == table and route.unicast]
+    present = {route.destination for route in own}
+    for default in (route for route in own if not route.destination.prefixlen):
+        for half in default.halves():
+            if half.destination not in present:
+                add(half)
 
 
 def delete(route: Route) -> None:

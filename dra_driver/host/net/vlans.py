@@ -1,6 +1,7 @@
 """The host's VLAN netdevs. Pods share them, as a NIC can have only one for each VLAN ID."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from dra_driver.host.net import netns, rtnetlink
@@ -33,6 +34,19 @@ def ensure(handle: rtnetlink.Socket, parent: str, vlan: int) -> int:
     if not found.up:
         handle.set(found.index, state="up")
     return found.index
+
+
+@contextlib.contextmanager
+def borrowed(parent: str, vlan: int) -> Iterator[str]:
+    """Yields the name of the VLAN's netdev. One that it had to make lasts only for the block."""
+    with rtnetlink.connect() as handle:
+        found = find(handle, parent, vlan)
+        index = found.index if found else ensure(handle, parent, vlan)
+        try:
+            yield handle.interface(index).name
+        finally:
+            if not found:
+                handle.ask("link", "del", index=index)
 
 
 def remove(host_root: Path, parent: str, vlan: int) -> None:

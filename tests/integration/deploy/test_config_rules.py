@@ -30,6 +30,10 @@ GOOD = [
     net(V4, routes={"destination": "10.9.0.1/32"}),
     net(V6, rangeStart="FD00:1::9", rangeEnd="fd00:1:0:0:0:0:0:a", routes=["::/0"]),
     net(V6, gateway="fd00:1::10.0.0.1"),
+    net(V6, gateway="fe80::1", routes=[{"destination": "fd09::/64", "gateway": "FE80::2"}]),
+    net(type="ipoib", pkey=0x8012),
+    net(type="ipoib", pkey="0x1f4c"),
+    net(subnet="240.0.0.0/24"),
 ]
 BAD = [
     {"name": "first"},
@@ -58,6 +62,17 @@ BAD = [
     net(V4, routes=["10.9.0.1/16"]),
     net(V6, rangeStart="fd00:2::1"),
     net(subnet="fd00:1::1/64"),
+    net(subnet="224.1.0.0/24"),
+    net(subnet="127.0.0.0/24"),
+    net(subnet="0.0.0.0/0"),
+    net(subnet="ff02::/64"),
+    net(subnet="::/64"),
+    net(type="ipoib", pkey=8012),
+    net(type="ipoib", pkey=0x8000),
+    net(type="ipoib", pkey="0x0"),
+    net(V4, gateway="fe80::1"),
+    net(V6, gateway="fe80::1%eth0"),
+    net(V6, rangeStart="fe80::1"),
 ]
 
 

@@ -23,7 +23,7 @@ RICH = (
     "address add 10.1.0.6/24 dev rdma0 label rdma0:b",
     "address add 10.1.0.7/24 dev rdma1",
     "address add 10.6.0.1 peer 10.6.0.2/32 dev rdma0",
-    "address add 10.7.0.5/24 dev rdma0 valid_lft 900 preferred_lft 800 metric 50",
+    "address add fd07::5/64 dev rdma0 valid_lft 900 preferred_lft 800 metric 50",
     "address add 10.8.0.5/24 dev rdma0 noprefixroute",
     "address add 10.9.0.5/24 dev rdma0",
     "route del 10.9.0.0/24",
@@ -107,8 +107,13 @@ def test_pods_of_both_apis_get_a_plain_rail_and_reach_each_other(node, host_netn
     assert not told(node)
 
 
-@pytest.mark.parametrize("ending", ["stop", "killed", "damaged"])
-def test_everything_goes_along_and_comes_back(node, host_netns, new_netns, ending):
+@pytest.mark.parametrize(
+    ("ending", "lease"), [("stop", False), ("killed", False), ("damaged", False), ("stop", True)]
+)
+def test_everything_goes_along_and_comes_back(node, host_netns, new_netns, ending, lease):
+    if lease:  # `auto` would leave this netdev on the host.
+        node.configure(roce_network(type="move"))
+        host_netns.ip("address add 10.7.0.5/24 dev rdma0 valid_lft 900 preferred_lft 800 metric 50")
     before, runtime, pod = configure_richly(host_netns), networking.start(node), new_netns()
     _, box = run_claimed(node, runtime, pod, RDMA0)
 
@@ -139,7 +144,8 @@ def test_everything_goes_along_and_comes_back(node, host_netns, new_netns, endin
         node.agent.wait_for_log("back from pod")
     assert_restored(host_netns, before)
     assert "cannot restore" not in node.agent.output()
-    [leased] = host_netns.show("address show dev rdma0 to 10.7.0.0/24")
+    expiring = "10.7.0.0/24" if lease else "fd07::/64"
+    [leased] = host_netns.show(f"address show dev rdma0 to {expiring}")
     assert 700 < next(filter(None, leased["addr_info"]))["valid_life_time"] <= 900
     becomes(lambda: list((node.ledger.parent / "copies").iterdir()), [])
 

@@ -28,6 +28,8 @@ def reason(tmp_path, host_netns):
         (["link add name top link rdma0 type macvlan"], "top on top"),
         (["route add 10.9.0.0/16 dev rdma1 src 10.1.0.5"], "route to 10.9.0.0/16"),
         (["nexthop add id 1 via 10.1.0.1 dev rdma0"], "nexthop object"),
+        (["address add 10.7.0.5/24 dev rdma0 valid_lft 900 preferred_lft 900"], "DHCP lease"),
+        (["address add fd07::5/128 dev rdma0 valid_lft 900 preferred_lft 900"], "DHCP lease"),
     ],
 )
 def test_the_hosts_config_uses_it(reason, host_netns, commands, expected):

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from dra_driver.host.net import links, moved_links, netns
+from dra_driver.host.net import host_links, links, moved_links, netns
 from dra_driver.host.net.pod_links import PodLink
 from dra_driver.model import Error, HostRoute, Network
 from tests.integration.namespaced.namespaces import delivers
@@ -197,3 +197,46 @@ def test_a_netdev_that_the_host_needs_is_refused(root, host_netns, commands, rea
     host_netns.ip(*commands)
     with pytest.raises(Error, match=reason):
         moved_links.save(root, "rdma0")
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize(
+    ("address", "gateway", "halves"),
+    [
+        ("10.1.0.7/24", "10.1.0.1", {"0.0.0.0/1", "128.0.0.0/1"}),
+        ("fd01::7/64", "fe80::1", {"::/1", "8000::/1"}),
+    ],
+)
+def test_a_gateway_has_routes_with_a_destination_in_its_own_table_only(
+    root, host_netns, pod, moved, address, gateway, halves
+):
+    """UCX 1.19 finds a peer unreachable if only a default route leads to it."""
+    link, network, saved = PodLink(root, pod.path, "tag"), MOVE, None
+    if moved:
+        host_netns.ip(
+            f"address add {address} dev rdma0",
+            f"route add default via {gateway} dev rdma0 table 300",
+        )
+        saved = moved_links.save(root, "rdma0")
+        link.move_in("rdma0")
+    else:
+        network = Network(type="macvlan", gateway=gateway)
+        link.add("macvlan", "rdma0")
+    for _ in range(2):
+        link.configure("rdma0", network, [address], [], saved)
+    listed = pod.show(f"-{6 if ':' in address else 4} route show table all")
+    found = [(r["dst"], r["gateway"], r.get("table")) for r in listed if r["dst"] in halves]
+    table = str(1000 + pod.link("rdma0")["ifindex"])
+    assert sorted(found) == sorted((half, gateway, table) for half in halves)
+
+
+def test_a_netdev_that_the_kernel_made_in_the_pod_is_brought_back(root, host_netns, pod):
+    """A veth stands in for the IPoIB netdev, and one with a tag for a pod's child of it."""
+    host_netns.ip("address add 10.1.0.5/24 dev rdma0")
+    saved, tag = host_links.describe(root, "rdma0"), "rdma0123456789a"
+    pod.ip(f"link add name {tag} address {saved.mac} type veth peer name eth0")
+    host_netns.ip(f"link set dev rdma0 netns {pod.path} name ib7")
+    for _ in range(2):
+        moved_links.bring_back(root, pod.path, saved, tag)
+        assert moved_links.restore(root, saved, tag)
+        assert (host_netns.addresses("rdma0"), pod.names()) == (["10.1.0.5/24"], {tag, "eth0"})

@@ -245,3 +245,17 @@ def test_an_interface_that_a_reload_took_returns_and_is_not_ready_meanwhile(
         node.device_status(claim)[0]["networkData"]["hardwareAddress"]
         == netns.link("rdma0")["address"]
     )
+
+
+@pytest.mark.parametrize(("prefix", "length"), [("10.81.0.", 24), ("fd81::", 64)])
+def test_an_address_that_another_machine_has_is_not_given(node, switch, new_netns, prefix, length):
+    machine, first = new_netns(), f"{prefix}8"
+    machine.add_nic("eth0", switch)
+    machine.ip(f"address add {first}/{length} dev eth0{' nodad' * (length == 64)}")
+    subnet = f"{prefix}0/{length}"
+    node.configure(roce_network(subnet=subnet, rangeStart=first, rangeEnd=f"{prefix}9"))
+    runtime, pod = networking.start(node), new_netns()
+    run_claimed(node, runtime, pod, RDMA0)
+    assert pod.addresses("rdma0") == [f"{prefix}9/{length}"]
+    assert machine.link("eth0")["address"] in node.prepare(node.claim(RDMA1)).error
+    becomes(lambda: addresses(node), {f"{prefix}9"})

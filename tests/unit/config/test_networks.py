@@ -6,6 +6,7 @@ import yaml
 
 from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import cautions, host_subnet, native, node_selector, proposal
+from dra_driver.demo import samples
 from dra_driver.host.discovery import Host
 from dra_driver.model import Error, HostRoute, Limits, Netdev, Network, Route
 from tests.support import hosts
@@ -51,6 +52,9 @@ def test_a_pkey_is_read_as_people_and_helm_write_it(pkey):
         ("type: macvlan, vlan: 4095", "from 1 to 4094"),
         ("type: macvlan, pkey: 0x12", "pkey: is for type ipoib"),
         ("type: ipoib, pkey: 0x8000", "a partition key"),
+        ("type: ipoib, pkey: 8012", 'Write "0x8012", or "0x1f4c"'),
+        ("type: macvlan, subnet: 239.1.0.0/24", "multicast"),
+        ("type: macvlan, subnet: 127.0.0.0/24", "loopback"),
     ],
 )
 def test_a_bad_network_gets_one_message(network, said):
@@ -144,3 +148,12 @@ def test_limits_come_with_a_caution_about_the_kernel(tree):
     [state] = look(tree, {"name": "all", "limits": {"objects": 64}}).values()
     [message] = cautions.of(state)
     assert "reboot this node" in message
+
+
+@pytest.mark.parametrize("sample", ["dgx-h100-roce", "mi300x"])
+def test_a_samples_gid_table_has_room_for_pods(tmp_path, sample):
+    group = "{name: a, shares: 8, match: {linkLayer: Ethernet}, network: {type: macvlan}}"
+    host = Host(samples.build(sample, tmp_path).root)
+    states = [each for each in scan_once(host, parse(f"{HEAD}groups: [{group}]")) if each.offered]
+    assert states
+    assert not [said for state in states for said in cautions.of(state)]

@@ -42,6 +42,15 @@ errors name no cure. tests/integration/deploy/test_config_rules.py holds these t
 {{- if and $network.pkey (has $network.type (list "move" "macvlan" "ipvlan")) }}
 {{- fail (printf "%s.pkey: is for type ipoib, not %s. Change one of the two" $at $network.type) }}
 {{- end }}
+{{- if hasKey $network "pkey" }}
+{{- $key := int64 $network.pkey }}
+{{- if eq (mod $key 32768) 0 }}
+{{- fail (printf "%s.pkey: expected a partition key from 0x0001 to 0xffff, such as 0x8012, found %v" $at $network.pkey) }}
+{{- end }}
+{{- if and (not (kindIs "string" $network.pkey)) (ge $key 8000) (le $key 9999) }}
+{{- fail (printf `%s.pkey: %d could be hex or decimal. Write "0x%d", or "0x%04x" for the decimal, with the quotes` $at $key $key $key) }}
+{{- end }}
+{{- end }}
 {{- $addresses := pick $network "rangeStart" "rangeEnd" "gateway" }}
 {{- $destinations := dict }}
 {{- $routes := $network.routes | default list }}
@@ -76,9 +85,17 @@ errors name no cure. tests/integration/deploy/test_config_rules.py holds these t
 {{- end }}
 {{- $bits := splitList "/" $subnet | first | include "rdma-dra.bits" }}
 {{- $prefix := trunc (splitList "/" $subnet | last | atoi) $bits }}
+{{- range $block, $use := dict "127.0.0.0/8" "loopback" "224.0.0.0/4" "multicast" "::1/128" "loopback" "ff00::/8" "multicast" }}
+{{- $all := splitList "/" $block | first | include "rdma-dra.bits" }}
+{{- $start := trunc (splitList "/" $block | last | atoi) $all }}
+{{- if and (eq (len $all) (len $bits)) (or (hasPrefix $start $prefix) (hasPrefix $prefix $start)) }}
+{{- fail (printf "%s.subnet: overlaps %s, which is for %s. Choose another subnet" $at $block $use) }}
+{{- end }}
+{{- end }}
 {{- range $key, $address := $addresses }}
 {{- $own := include "rdma-dra.bits" $address }}
-{{- if not (and (eq (len $own) (len $bits)) (hasPrefix $prefix $own)) }}
+{{- $linkLocalRouter := and (hasSuffix "gateway" $key) (eq (len $own) 128) (hasPrefix "1111111010" $own) }}
+{{- if not (and (eq (len $own) (len $bits)) (or $linkLocalRouter (hasPrefix $prefix $own))) }}
 {{- fail (printf "%s.%s: %s is no address in the subnet %s. Change one of the two" $at $key $address $subnet) }}
 {{- end }}
 {{- $_ := set $order $key $own }}

@@ -45,4 +45,39 @@ metadata:
 spec:
   policyName: {{ $name }}
   validationActions: [Deny]
+---
+{{- $services := printf "%s-service-addresses" (include "rdma-dra.name" .) }}
+# A Service is refused an address that any IPAddress object has.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ $services }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: networking.k8s.io/v1, kind: ServiceCIDR}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [networking.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE]
+        resources: [ipaddresses]
+  matchConditions:
+    - name: driver
+      expression: request.userInfo.username in ["{{ $accounts }}-node", "{{ $accounts }}-controller"]
+  validations:
+    - expression: '!params.spec.cidrs.exists(each, cidr(each).containsIP(string(object.metadata.name)))'
+      messageExpression: >-
+        object.metadata.name + " is for Services (ServiceCIDR " + params.metadata.name +
+        "): give the group's network another subnet"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $services }}
+  labels: {{- include "rdma-dra.labels" . | nindent 4 }}
+spec:
+  policyName: {{ $services }}
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
+  validationActions: [Deny]
 {{- end }}

@@ -145,6 +145,8 @@ def test_a_node_can_write_only_its_own_addresses(node):
     ):
         with pytest.raises(ApiError, match="may write only"):
             action()
+    with pytest.raises(ApiError, match="is for Services"):
+        agent.create(IP_ADDRESSES, reservation("10.96.0.10", node.name))
     agent.create(IP_ADDRESSES, reservation(f"{prefix}.3", node.name))
     agent.delete(IP_ADDRESSES, f"{prefix}.3")
 

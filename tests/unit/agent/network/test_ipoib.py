@@ -47,15 +47,23 @@ def test_a_child_is_asked_for_as_iproute2_asks(tmp_path, monkeypatch):
 
 
 class Kernel:
-    """As in ib_core, a move of the device destroys its netdevs and makes a bare one on the host."""
+    """As in ib_core, a move of the device destroys its netdevs and makes a bare one.
 
-    def __init__(self):
-        self.device, self.netdevs = "host", {"host": "configured"}
+    That is on the host before Linux 6.17, and in the device's namespace since.
+    """
+
+    def __init__(self, follows):
+        self.device, self.netdevs, self.follows = "host", {"host": "configured"}, follows
 
     def move_device(self, where):
         if where != self.device:
-            self.device, self.netdevs = where, {"host": "bare"}
+            place = "untagged in the pod" if self.follows and where == "pod" else "host"
+            self.device, self.netdevs = where, {place: "bare"}
         return True
+
+    def bring_back(self, *_):
+        if "untagged in the pod" in self.netdevs:
+            self.netdevs["host"] = self.netdevs.pop("untagged in the pod")
 
     def restore(self, *_):
         if "host" in self.netdevs:
@@ -87,13 +95,15 @@ class Kernel:
 @pytest.mark.parametrize(
     ("kind", "places"), [("move", ["pod"]), ("ipoib", ["host", "pod"]), (None, ["host"])]
 )
-def test_ipoib_survives_the_move_of_its_device(tmp_path, monkeypatch, kind, places):
-    kernel, ib0 = Kernel(), Netdev(name="ib0", kind="ipoib")
+@pytest.mark.parametrize("follows", [False, True], ids=["6.12", "6.17"])
+def test_ipoib_survives_the_move_of_its_device(tmp_path, monkeypatch, kind, places, follows):
+    kernel, ib0 = Kernel(follows), Netdev(name="ib0", kind="ipoib")
     monkeypatch.setattr(Interfaces, "namespace", lambda *_: "pod")
     monkeypatch.setattr(Interfaces, "_link", lambda *_: kernel)
     monkeypatch.setattr(Interfaces, "_move_device_in", lambda *_: kernel.move_device("pod"))
     monkeypatch.setattr(Interfaces, "_move_device_out", lambda *_: kernel.move_device("host"))
     monkeypatch.setattr(moved_links, "restore", kernel.restore)
+    monkeypatch.setattr(moved_links, "bring_back", kernel.bring_back)
     monkeypatch.setattr(pod_links, "delete_strays", lambda _: None)
     device = Device(name="d", attributes={"ifName": "ib0"})
     granted = GrantedDevice(
