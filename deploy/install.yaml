@@ -971,6 +971,34 @@ spec:
         variables.target.metadata.?labels[?"rdma.dra.internal/node"].orValue("") == variables.node))
       messageExpression: '"the agent on " + variables.node + " may write only the addresses of that node"'
 ---
+# Source: rdma-dra/templates/address-policy.yaml
+# A Service is refused an address that any IPAddress object has.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rdma-dra-service-addresses
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: networking.k8s.io/v1, kind: ServiceCIDR}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [networking.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE]
+        resources: [ipaddresses]
+  matchConditions:
+    - name: driver
+      expression: request.userInfo.username in ["system:serviceaccount:kube-system:rdma-dra-node", "system:serviceaccount:kube-system:rdma-dra-controller"]
+  validations:
+    - expression: '!params.spec.cidrs.exists(each, cidr(each).containsIP(string(object.metadata.name)))'
+      messageExpression: >-
+        object.metadata.name + " is for Services (ServiceCIDR " + params.metadata.name +
+        "): give the group's network another subnet"
+---
 # Source: rdma-dra/templates/controller-policy.yaml
 # RBAC cannot confine a patch to some fields of an object.
 apiVersion: admissionregistration.k8s.io/v1
@@ -1060,8 +1088,9 @@ spec:
         request.resource.resource != "nodes" ||
         (["labels", "annotations", "ownerReferences", "finalizers"].all(key,
         variables.target.metadata[?key] == dyn(oldObject).metadata[?key]) &&
-        ["conditions", "addresses", "nodeInfo", "daemonEndpoints"].all(key,
-        variables.target.status[?key] == dyn(oldObject).status[?key]) &&
+        [variables.target, dyn(oldObject)].all(each, each.status.all(key,
+        key in ["capacity", "allocatable"] ||
+        variables.target.status[?key] == dyn(oldObject).status[?key])) &&
         ["capacity", "allocatable"].all(key,
         variables.target.status[?key].orValue({}).all(name, name in dyn(oldObject).status[?key].orValue({})) &&
         dyn(oldObject).status[?key].orValue({}).all(name, name.contains("/") ||
@@ -1084,6 +1113,20 @@ metadata:
     app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: rdma-dra-addresses
+  validationActions: [Deny]
+---
+# Source: rdma-dra/templates/address-policy.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rdma-dra-service-addresses
+  labels:
+    app.kubernetes.io/name: rdma-dra
+    app.kubernetes.io/instance: rdma-dra
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  policyName: rdma-dra-service-addresses
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
   validationActions: [Deny]
 ---
 # Source: rdma-dra/templates/controller-policy.yaml
