@@ -50,12 +50,6 @@ def of(state: DeviceState) -> Iterator[str]:
     """Yields a "cause: cure" message for each risk that does not withhold the device."""
     if not (state.offered and state.group):
         return
-    if state.group.limits:
-        # The kernel keeps an ended container's limits on the device's list, in freed memory.
-        yield (
-            "its group has `limits`, after which Linux can crash when the device is removed: "
-            "reboot this node in place of reloading the NIC's driver"
-        )
     if network := state.group.network:
         yield from _of_network(state, network)
     elif (network := state.group.auto_network) and (network.subnet or network.pkey):

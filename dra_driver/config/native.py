@@ -30,7 +30,6 @@ from dra_driver.model import (
     STANDARD_ATTRIBUTES,
     Config,
     Group,
-    Limits,
     Reason,
     Value,
 )
@@ -210,11 +209,14 @@ RESOURCE_NAME = Text(
 _ERROR_LIMITS = Record(
     {counter: Field(Number(0, 2**53)) for counter in (*ERRORS_PER_HOUR, "rx_crc_errors")}
 )
+# A cgroup that goes with `rdma.max` set leaves freed memory on the device's list in the kernel,
+# and nothing can lift the limit in time while the agent is down. So it is never set.
 _LIMITS = Record(
-    {
-        "handles": Field(Number(1, 2**31 - 2), "How many times it can have the device open"),
-        "objects": Field(Number(1, 2**31 - 2), "Its queue pairs, memory regions and the like"),
-    }
+    {key: Field(Number(1, 2**31 - 2)) for key in ("handles", "objects")},
+    lambda _, place: place.warn(
+        "has no effect, since it let Linux crash when a NIC is removed. Remove it, and reboot each "
+        "node on which 0.1.0 applied it before that node's next driver reload"
+    ),
 )
 _GROUP = Record(
     {
@@ -246,7 +248,7 @@ _GROUP = Record(
         "trafficClass": Field(
             Number(0, 255), "For holders' packets: four times the DSCP, plus ECN"
         ),
-        "limits": Field(_LIMITS, "The most that one container can make on one NIC"),
+        "limits": Field(_LIMITS, "It has no effect. Remove it"),
         "network": Field(network.SCHEMA, "Each holder's interface. By default, type auto"),
     },
     _check_group,
@@ -285,5 +287,4 @@ def _group(fields: dict[str, Any]) -> Group:
         auto_network=network.auto(fields.get("network")),
         node_selector=fields.get("nodeSelector", {}),
         traffic_class=fields.get("trafficClass"),
-        limits=Limits(**fields["limits"]) if fields.get("limits") else None,
     )

@@ -168,7 +168,7 @@ def ledger(seen: Observation) -> Iterator[Condition]:
 
 @check
 def pod_network(seen: Observation) -> Iterator[Condition]:
-    """Finds what would leave a new pod without the interface or the limits that its group gives."""
+    """Finds what would leave a new pod without the interface or the tuning that its group gives."""
     device, group, agent = seen.state.device, seen.state.group, seen.node.agent
     if not (seen.state.offered and group) or seen.presence is not Presence.PRESENT:
         return

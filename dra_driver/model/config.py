@@ -20,14 +20,6 @@ _NO_RANGE = Network(type="macvlan")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Limits(Stored):
-    """Limits caps what one container can make on one NIC. A 0 leaves that kind unlimited."""
-
-    handles: int = 0
-    objects: int = 0
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Group:
     """Group is a set of devices, and the terms on which they are offered."""
 
@@ -48,13 +40,11 @@ class Group:
     errors_per_hour: Mapping[str, int] = field(default_factory=lambda: ERRORS_PER_HOUR)
     node_selector: Mapping[str, str] = field(default_factory=dict)
     traffic_class: int | None = None
-    limits: Limits | None = None
 
     def nri_need(self, *, exclusive_netns: bool = False) -> str:
         """Returns the setting for which this group's pods need NRI, or "" if there is none."""
         needs = {
             "its group's `network`": self.network,
-            "its group's `limits`": self.limits,
             "its group's `trafficClass`": self.traffic_class is not None,
             "exclusive RDMA netns mode": exclusive_netns,
         }

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dra_driver.model.config import Limits, Parameters
+from dra_driver.model.config import Parameters
 from dra_driver.model.devices import Device
 from dra_driver.model.network import Netdev, Network
 from dra_driver.model.stored import Stored
@@ -67,7 +67,6 @@ class GrantedDevice(Stored):
     auto_network: Network | None = None
     without_interface: tuple[str, ...] = ()  # The IDs of the latest sandboxes that got none.
     traffic_class: int | None = None
-    limits: Limits | None = None
     netdev_moved: bool = False  # set before the netdev enters a pod, cleared once it is back
     device_moved: bool = False  # likewise for the RDMA device, in exclusive netns mode
     address: str = ""  # reserved as an IPAddress; with its prefix length

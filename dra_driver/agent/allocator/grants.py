@@ -35,7 +35,6 @@ def granted_device(
         network=group.network if attach else None,
         auto_network=group.auto_network if auto else None,
         traffic_class=group.traffic_class,
-        limits=group.limits,
     )
 
 
@@ -46,7 +45,6 @@ def on_its_terms(granted: GrantedDevice) -> DeviceState:
         shares=1 if granted.exclusive else 2,
         network=granted.required_network,
         traffic_class=granted.traffic_class,
-        limits=granted.limits,
     )
     return DeviceState(device=granted.device, group=group)
 

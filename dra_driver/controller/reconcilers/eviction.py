@@ -17,7 +17,7 @@ from dra_driver.controller.cache.placement import Taint
 from dra_driver.controller.evictor import Evictor
 from dra_driver.controller.explain import answers, supply
 from dra_driver.controller.explain.view import View
-from dra_driver.kube import fields
+from dra_driver.kube import cordons, fields
 from dra_driver.kube.client import CLAIMS, PODS, Client
 from dra_driver.kube.informer import Key
 from dra_driver.kube.objects import Pod
@@ -168,7 +168,9 @@ def _refusal(result: Result, nic: Nic | None, taken: Mapping[str, int]) -> Obsta
     if not nic:
         return Obstacle(Reason.GONE, f"{device_of(result.unit)} is no longer in the node's slices")
     if (blocking := nic.conditions.blocking) and not _accepts(result, nic):
-        return Obstacle(blocking.reason, f"{nic.label}: {blocking.message}")
+        # A cordon's message names the operator, and this one goes to the tenant.
+        why = cordons.REFUSAL if blocking.reason is Reason.CORDONED else blocking.message
+        return Obstacle(blocking.reason, f"{nic.label}: {why}")
     room = dict(nic.units).get(result.unit, 0)
     if result.admin or taken[result.unit] <= room:
         return None

@@ -1,4 +1,4 @@
-"""A group's nodeSelector, limits and network, and what `subnet: host` comes to."""
+"""A group's nodeSelector and network, and what `subnet: host` comes to."""
 
 import jsonschema
 import pytest
@@ -8,7 +8,7 @@ from dra_driver.agent.monitor.scan_once import scan_once
 from dra_driver.config import cautions, host_subnet, native, node_selector, proposal
 from dra_driver.demo import samples
 from dra_driver.host.discovery import Host
-from dra_driver.model import Error, HostRoute, Limits, Netdev, Network, Route
+from dra_driver.model import Error, HostRoute, Netdev, Network, Route
 from tests.support import hosts
 from tests.support.hosts import add_rails, look
 from tests.unit.config.test_config import HEAD, parse, problems
@@ -17,7 +17,6 @@ RAILS = f"""{HEAD}groups:
   - name: rails
     nodeSelector: {{topology.kubernetes.io/zone: a, rack: 7}}
     trafficClass: 106
-    limits: {{handles: 16, objects: 4096}}
     network: {{type: macvlan, subnet: host, rangeStart: 128, rangeEnd: 250, vlan: 100}}
   - name: rest
 """
@@ -28,7 +27,7 @@ def test_every_key_is_read_and_fits_the_json_schema():
     config = parse(RAILS)
     group = config.groups[0]
     assert group.node_selector == {"topology.kubernetes.io/zone": "a", "rack": "7"}
-    assert (group.traffic_class, group.limits) == (106, Limits(handles=16, objects=4096))
+    assert group.traffic_class == 106
     assert (group.network.range_start, group.network.vlan, config.warnings) == ("128", 100, ())
     jsonschema.validate(yaml.safe_load(RAILS), native.SCHEMA.json_schema())
 
@@ -143,11 +142,14 @@ def test_auto_is_the_default_and_needs_no_nri(tree, network, auto):
     assert (bool(state.group.auto_network), state.group.nri_need()) == (auto, "")
 
 
-def test_limits_come_with_a_caution_about_the_kernel(tree):
-    add_rails(tree, 1)
-    [state] = look(tree, {"name": "all", "limits": {"objects": 64}}).values()
-    [message] = cautions.of(state)
-    assert "reboot this node" in message
+def test_limits_are_accepted_with_a_warning_and_change_nothing():
+    plain = f"{HEAD}groups:\n  - name: all\n"
+    text = plain + "    limits: {handles: 16, objects: 4096}\n"
+    assert parse(text).groups == parse(plain).groups
+    [message] = parse(text).warnings
+    assert message.startswith("groups[0].limits: has no effect")
+    assert "reboot" in message
+    jsonschema.validate(yaml.safe_load(text), native.SCHEMA.json_schema())
 
 
 @pytest.mark.parametrize("sample", ["dgx-h100-roce", "mi300x"])
