@@ -144,7 +144,7 @@ class Capture:
     def _char_devices(self, parent: str) -> None:
         for kind in CHAR_CLASSES:
             for name in sysfs.entries(f"{parent}/{kind}"):
-                self._copy(f"{parent}/{kind}/{name}", "dev")
+                self._copy(f"{parent}/{kind}/{name}", "dev", "abi_version")
                 self._copy(f"{parent}/{kind}/{name}", "ibdev", through=self._names)
 
     def _default_routes(self) -> None:

@@ -79,7 +79,8 @@ def add_planes(tree, parent, states=("ACTIVE",) * 4):
     (tree.root / "dev/infiniband/uverbs40").unlink()
     (parent.parent / "infiniband_verbs/uverbs40/ibdev").unlink()
     for port, state in enumerate(states, 1):
-        planes.set_state(state, port)
+        # The kernel gives each plane the state of the whole port, so only its rate shows a fault.
+        planes.set_rate(200 if state == "ACTIVE" else 2.5, port)
     return planes
 
 
