@@ -62,6 +62,12 @@ def test_a_device_moves_into_its_pod_stays_published_and_comes_back(exclusive_la
         assert "PORT_ACTIVE" in lab.exec(name, "ibv_devinfo")
     assert f"::ffff:{address(lab, 'claimed')}," in lab.exec("claimed", "ibv_devinfo -v")
 
+    def probed_from():
+        nic = lab.get("rdmanode", node.name)["status"]["nics"]["rdma0"]
+        return nic["address"].partition(",")[0]
+
+    own = address(lab, "claimed")
+    lab.wait_for(lambda: probed_from() == own, "a prober on the pod's address")
     lab.wait_for(
         lambda: driver.devices(lab, node) == {"rdma0": published}, "the held unit to leave"
     )

@@ -30,12 +30,12 @@ def nodes(make_node, cluster, controller):
     return [make_node(cluster, populate=lambda host: add_rails(host, 2)) for _ in range(4)]
 
 
-def withheld(nodes):
+def withheld(nodes, reason="Unreachable"):
     return {
         (n, name)
         for n, node in enumerate(nodes)
         for name, entry in node.withheld().items()
-        if entry.get("reason") == "Unreachable" and not entry.get("reportOnly")
+        if entry.get("reason") == reason and not entry.get("reportOnly")
     }
 
 
@@ -73,6 +73,59 @@ def test_a_black_hole_leaves_both_apis_within_the_limit_and_returns(wire, nodes,
     second.proxy.fault = lambda request: 503
     wire.set_mtu(second.host, "rail1", 4096)
     becomes(lambda: second.healthy_units(IB_RESOURCE), {RAIL0, RAIL1})
+
+
+def test_a_lossy_nic_is_withheld_and_returns_on_a_fabric_that_needs_a_grh(wire, nodes, plugin):
+    first = nodes[0]
+    for node in nodes[:2]:
+        wire.plug(node.host)
+        wire.require_grh(node.host, "rail0")
+    start_probing(wire, nodes)
+    first.container(claim := first.claim(RAIL0))
+
+    wire.set_loss(first.host, "rail0", 30)
+    becomes(lambda: withheld(nodes, "PacketLoss"), {(0, RAIL0)}, timeout=90)
+    becomes(lambda: first.ready(claim), [("False", "PacketLoss")])
+    assert "PacketLoss" in plugin("--unhealthy")
+    assert first.agent.metric("rdma_dra_device_healthy", device=RAIL0) == 0
+    assert first.agent.metric("rdma_dra_probe_unreachable", device=RAIL0) == 0
+    wire.set_loss(first.host, "rail0", 0)
+    becomes(lambda: RAIL0 in first.schedulable(), True, timeout=120)
+
+
+def test_a_mended_nic_returns_although_its_witnesses_are_gone(wire, make_node, cluster, controller):
+    nodes = [make_node(cluster, populate=lambda host: add_rails(host, 1)) for _ in range(6)]
+    start_probing(wire, nodes)
+    first = nodes[0]
+    wire.set_mtu(first.host, "rail0", 0)
+    becomes(lambda: withheld(nodes), {(0, RAIL0)})
+    spec = first.client.find(RDMA_NODES, first.name)["spec"]["probes"]
+    known = {*spec["verdicts"][RAIL0]["witnesses"], *spec["peers"][RAIL0]}
+    gone = [node for node in nodes if f"{node.name}/{RAIL0}" in known][:4]
+    for node in gone:
+        node.agent.kill()
+    wire.set_mtu(first.host, "rail0", 4096)
+    becomes(lambda: RAIL0 in first.schedulable(), True, timeout=90)
+
+
+def test_a_fabric_that_loses_packets_everywhere_blames_nobody_and_writes_little(wire, nodes):
+    start_probing(wire, nodes)
+    for node in nodes:
+        for name in ("rail0", "rail1"):
+            wire.set_loss(node.host, name, 25)
+
+    def blamed():
+        return [nic for node in nodes for nic in reported(node).values() if "verdict" in nic]
+
+    def writes():
+        return sum(len(node.proxy.writes("rdmanodes")) for node in nodes)
+
+    eventually(lambda: "lossy" in reported(nodes[0])[RAIL0]["paths"].values(), timeout=90)
+    stays(blamed, [], seconds=20)
+    before, seconds = writes(), 40
+    stays(blamed, [], seconds=seconds)
+    print(f"{writes() - before} writes")
+    assert writes() - before < len(nodes) * seconds / 5
 
 
 def test_report_mode_tells_and_withholds_nothing_and_each_panel_has_data(
