@@ -25,9 +25,7 @@ class Score:
     wrongly_blamed: list = field(default_factory=list)
     over_limit: list = field(default_factory=list)
     never_returned: list = field(default_factory=list)
-    stranded: int = (
-        0  # Good NICs that were blamed when no prober was left on their side of a split.
-    )
+    stranded: int = 0  # These reach nobody cleanly, so no test can tell them from their switch.
     delays: dict = field(default_factory=lambda: {reason: [] for reason in DEADLINES})
 
     def found(self, reason):
@@ -39,7 +37,7 @@ class Score:
             f"{self.runs.total()} runs of up to {self.largest} nodes, with {self.nics} NICs in all",
             ", ".join(f"{count} {kind}" for kind, count in sorted(self.runs.items())),
             f"good NICs blamed: {len(self.wrongly_blamed)} {self.wrongly_blamed[:9]}",
-            f"NICs blamed that a split had left with no other prober to reach: {self.stranded}",
+            f"NICs blamed that were the only prober behind a dead or lossy uplink: {self.stranded}",
             f"runs over the limit: {len(self.over_limit)}",
             f"mended NICs still withheld after {RETURN_SECONDS} s: {len(self.never_returned)}",
         ]
@@ -90,7 +88,7 @@ class Run:
         self.rail = [card for card in self.cards if card.device == "nic0"]
         self.bad = {}  # When each NIC went bad, and for which reasons it may then be blamed.
         self.sought = {}  # The reason for which each of those must be found.
-        self.mended = []
+        self.mended, self.behind = [], []
 
     def score(self, total):
         world = self.world
@@ -103,7 +101,7 @@ class Run:
         for card in self.cards:
             since, reasons = self.bad.get(card, (math.inf, ()))
             if any(at < since or reason not in reasons for reason, at in card.blamed.items()):
-                if self._company(card) or self.kind not in ("split", "spines"):
+                if self._company(card) or self.kind not in ("split", "spines", "uplink"):
                     total.wrongly_blamed.append((self.seed, card.name))
                 else:
                     total.stranded += 1
@@ -119,10 +117,14 @@ class Run:
     def _company(self, card):
         """Counts the good NICs, with a prober that runs, that the fabric connects it to."""
         return sum(
-            (each.leaf == card.leaf or each.side == card.side) and not each.host.upset
+            each.leaf == card.leaf or self._side(each) == self._side(card)
             for each in self.cards
             if each.device == card.device and each is not card and each not in self.bad
+            if not each.host.upset
         )
+
+    def _side(self, card):
+        return card.side, card in self.behind
 
     def _lesser_events(self):
         dice, world, hosts = self.dice, self.world, self.hosts
@@ -202,7 +204,8 @@ class Run:
 
     def _uplink(self):
         loss = self.dice.choice((0.1, 0.3, 0.5))
-        self.world.later(1, faults.spoil_uplink, self.world, self._leaf(), loss)
+        self.behind = self._leaf()
+        self.world.later(1, faults.spoil_uplink, self.world, self.behind, loss)
         return 45
 
     def _storm(self):

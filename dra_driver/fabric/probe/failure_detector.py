@@ -36,7 +36,7 @@ DEFAULT_PERCENT = 5
 _MAX_TESTS = 64
 # NICs with one cause report within these times of each other. Nobody is blamed before that, and a
 # NIC that reports later has another cause.
-_TOGETHER_SECONDS = {UNREACHABLE: 1.0, PACKET_LOSS: 12.0}
+_TOGETHER_SECONDS = {UNREACHABLE: 0.8, PACKET_LOSS: 12.0}
 _FIRST_RETRY_SECONDS = {UNREACHABLE: 1.0, PACKET_LOSS: 4.0}
 _LAST_RETRY_SECONDS, _LONGEST_PAUSE_SECONDS = 300.0, 30.0
 _SOON_SECONDS = 0.1
@@ -211,45 +211,46 @@ class FailureDetector:
     def _evaluate(self, test: Confirmation, now: float) -> None:
         name, suspicion = test.suspect, self._suspects.get(test.suspect)
         results, awaited = self._tests.results(test, self._members.statuses)
+        ongoing = suspicion if suspicion and suspicion.episode == test.episode else None
         if alibi := witnesses.alibi(name, results, test.reason):
             self._alibis[name] = alibi
-        elif suspicion and suspicion.episode == test.episode:
+        elif ongoing and now < test.deadline:
+            covered = self._cover_components(test, ongoing, now)
             proof = witnesses.proof(name, results, test.reason, test.rounds)
-            if proof and name not in awaited and now < test.deadline:
-                return self._conclude(test, suspicion, proof, now)
-            if awaited and now < test.deadline:
-                return None
+            if proof and covered and name not in awaited:
+                self._blame(test, proof)
+            elif proof or awaited:
+                return
         elif name in awaited and now < test.deadline and not suspicion:
-            return None  # An answer in this test may have ended the outage, and gives an alibi.
+            return  # An answer in this test may have ended the outage, and gives an alibi.
         self._tests.end(test)
-        if suspicion and suspicion.episode == test.episode:
+        if ongoing:
             self._retry(name, now)
-        return None
 
-    def _conclude(
-        self, test: Confirmation, suspicion: _Suspicion, proof: witnesses.Proof, now: float
-    ) -> None:
-        """Blames the suspect, unless its rail now has a part that it has not probed."""
-        name, together = test.suspect, suspicion.since + _TOGETHER_SECONDS[test.reason]
-        test.deadline = max(test.deadline, now + 1)
-        if now < together or not (view := self._view(name, suspicion, now)):
-            return
-        alone = (each[0] for each in reversed(view.components.all) if len(each) == 1)
-        late = {n for n in alone if n not in self._suspects or self._suspects[n].since > together}
-        untried = view.untried(test.tried, exempt=late)
-        if untried and self._tests.extend(test, untried, now):
-            return
-        self._tests.end(test)
-        if untried == []:
-            host = self._nics[name].address.partition(",")[0]
-            fault = ProbeFault(
-                test.episode, proof.witnesses, False, test.reason, host, proof.percent
-            )
-            withheld = name in self.faults and self.faults[name].withhold
-            self._set_fault(name, fault._replace(withhold=withheld))
-            del self._suspects[name]
-        else:
-            self._retry(name, now)
+    def _cover_components(self, test: Confirmation, suspicion: _Suspicion, now: float) -> bool:
+        """Adds the parts of the rail that have appeared. Returns whether none can be missing."""
+        together = suspicion.since + _TOGETHER_SECONDS[test.reason]
+        test.deadline = max(test.deadline, together + 1)
+        if not (view := self._view(test.suspect, suspicion, now)):
+            return False
+
+        def has_other_cause(name: str) -> bool:
+            alone, own = len(view.components.of[name]) == 1, self._suspects.get(name)
+            return alone and not (own and own.since <= together)
+
+        if untried := view.untried(test.tried, has_other_cause):
+            self._tests.extend(test, untried, now)
+        return untried == [] and now >= together
+
+    def _blame(self, test: Confirmation, proof: witnesses.Proof) -> None:
+        name = test.suspect
+        host = self._nics[name].address.partition(",")[0]
+        withheld = name in self.faults and self.faults[name].withhold
+        fault = ProbeFault(
+            test.episode, proof.witnesses, withheld, test.reason, host, proof.percent
+        )
+        self._set_fault(name, fault)
+        del self._suspects[name]
 
     def _set_fault(self, name: str, fault: ProbeFault | None) -> None:
         if fault:

@@ -244,7 +244,7 @@ class Pinger:
             self.loss_id = next(self._episodes)
 
     def _have_all_missed(self, probes: int) -> bool:
-        tried = [path.misses for path in self.paths.values() if not path.refused]
+        tried = [path.misses for path in self.paths.values() if path.count and not path.refused]
         return min(tried, default=0) >= probes
 
     def _has_clean_path(self) -> bool:

@@ -6,7 +6,7 @@ witnesses are other NICs, and the suspect also probes a member of every other co
 
 import itertools
 import statistics
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,7 +62,9 @@ class Suspect:
             return self._sample(mates, _SAMPLED)
         return self._sample(self.components.all[0], _SAMPLED)
 
-    def untried(self, tried: Collection[str], exempt: Collection[str] = ()) -> list[str] | None:
+    def untried(
+        self, tried: Collection[str], exempt: Callable[[str], bool] = lambda _: False
+    ) -> list[str] | None:
         """Returns members of the components that it has not probed, or None if they are too many.
 
         Where its leaf is known, the NICs beside it stand for all: no split can come between them.
@@ -74,7 +76,7 @@ class Suspect:
         covered = {id(self.components.of.get(name)) for name in (self.name, *tried)}
         others = (each for each in self.components.all if id(each) not in covered)
         # Two members, since one may have a frozen prober.
-        return [name for each in others for name in self._sample(each, 2) if name not in exempt]
+        return [name for each in others for name in self._sample(each, 2) if not exempt(name)]
 
     def _leaf_mates(self) -> list[str]:
         mates = self._beside()
@@ -100,12 +102,20 @@ class Suspect:
         """Yields the components that it should reach. Two separate fabrics can look alike."""
         nic, components, past = self.nics[self.name], self.components, self._past_peers()
         ties = [*past, *self._beside()]
-        if not self.name.endswith(POD):
-            reached = (peer for each in siblings for peer, s in each.paths.items() if s in WORKING)
-            ties += (components.on_node.get(node_of(peer), "") for peer in reached)
+        for sibling in () if self.name.endswith(POD) else siblings:
+            ties += self._on_nodes_reached_by(sibling)
         yield from filter(None, map(components.of.get, ties))
         if not past and not nic.network.startswith(peers.INFINIBAND):  # IB names often repeat.
             yield components.largest_in.get(nic.network, [])
+
+    def _on_nodes_reached_by(self, sibling: Nic) -> Iterator[str]:
+        """A sibling vouches for a route to another subnet only if its own path is routed too."""
+        for peer, state in sibling.paths.items():
+            twin = self.components.on_node.get(node_of(peer), "")
+            if state in WORKING and peer in self.nics and twin in self.nics:
+                routed = self.nics[peer].network != sibling.network
+                if routed or self.nics[twin].network == self.nics[self.name].network:
+                    yield twin
 
     def _sample(self, names: Sequence[str], count: int) -> list[str]:
         """The names are in a shuffled order, so those that follow each other are a fair sample."""

@@ -106,6 +106,15 @@ def test_a_nic_that_never_worked_is_found_unless_it_may_be_in_another_fabric(net
     assert world.withheld == ({dead} if found else set())
 
 
+def test_a_nic_that_is_alone_in_its_subnet_by_design_is_not_blamed():
+    world = world_of(8, rails=2, leaves_known=True)
+    alone = card(world, 2)
+    alone.host.nics["nic0"] = alone.host.nics["nic0"]._replace(paths={}, network="10.79.0.0/24")
+    faults.set_loss(alone, 1, 1)
+    world.run(10)
+    assert alone.host.nics["nic0"].outage_id and not blamed(world)
+
+
 def test_with_a_subnet_for_each_rack_every_rack_has_paths_to_others():
     world = world_of(32, network="racks")
     cards = world.named.values()
