@@ -1,6 +1,7 @@
 /* A stand-in for libibverbs, on a machine with no RDMA. It is compiled against the real header.
  *
- * Each queue pair is a Unix datagram socket in the directory $WIRE, named after its LID. The file
+ * Each queue pair is a named pipe in the directory $WIRE, named after its LID. A Unix datagram socket
+ * would hold only 10 datagrams, where a NIC holds one for each posted buffer. The file
  * $WIRE/LID.mtu, if there is one, holds the largest datagram that passes that LID's switch port.
  * $WIRE/LID.loss holds the percentage of the datagrams to that LID that are lost. With 1 in
  * $WIRE/LID.grh the port needs a global route header, and with an errno in $WIRE/LID.refuse it
@@ -8,13 +9,13 @@
  * $DEVICES lists the devices as "name=LID,name=LID". Only the lab runs the real library.
  */
 #include <errno.h>
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -25,18 +26,20 @@
 
 struct device { struct ibv_device base; int lid; };
 struct address { struct ibv_ah base; int lid, global; union ibv_gid gid; };
-struct datagram { uint32_t lid, from, to, key, global; char data[4096]; };
+/* A probe is all zeros after its header, so only its first bytes and its size travel. */
+struct datagram { uint32_t lid, from, to, key, global, size; char data[64]; };
+struct path { char text[256]; };
 struct context {
 	struct ibv_context base;
-	int lid, socket, sent, first, last;
+	int lid, pipe, sent, first, last;
 	uint32_t number, key;
 	struct { uint64_t id; struct ibv_sge room; } posted[DEPTH];
 };
 
-static struct sockaddr_un wire(int lid)
+static struct path wire(int lid)
 {
-	struct sockaddr_un address = {.sun_family = AF_UNIX};
-	snprintf(address.sun_path, sizeof address.sun_path, "%s/%d", getenv("WIRE"), lid);
+	struct path address;
+	snprintf(address.text, sizeof address.text, "%s/%d", getenv("WIRE"), lid);
 	return address;
 }
 
@@ -68,16 +71,23 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 	struct address *address = (void *)wr->wr.ud.ah;
 	int lid = address->lid;
 	d.global = address->global;
-	struct sockaddr_un to = wire(lid);
+	char data[4096];
 	size_t size = 0;
 	if (wr->opcode != IBV_WR_SEND || qp->state != IBV_QPS_RTS)
 		return EINVAL;
 	for (int n = 0; n < wr->num_sge; size += wr->sg_list[n++].length)
-		memcpy(d.data + size, (void *)wr->sg_list[n].addr, wr->sg_list[n].length);
+		memcpy(data + size, (void *)wr->sg_list[n].addr, wr->sg_list[n].length);
 	union ibv_gid gid = gid_of(lid);
 	int taken = d.global ? !memcmp(&gid, &address->gid, sizeof gid) : !setting(lid, "grh", 0);
-	if (taken && passes(c->lid, size) && passes(lid, size) && random() % 100 >= setting(lid, "loss", 0))
-		sendto(c->socket, &d, offsetof(struct datagram, data) + size, 0, (void *)&to, sizeof to);
+	if (taken && passes(c->lid, size) && passes(lid, size) && random() % 100 >= setting(lid, "loss", 0)) {
+		int to = open(wire(lid).text, O_WRONLY | O_NONBLOCK);
+		memcpy(d.data, data, sizeof d.data);
+		d.size = size;
+		if (to >= 0) {
+			(void)!write(to, &d, sizeof d);
+			close(to);
+		}
+	}
 	c->sent++;
 	return 0;
 }
@@ -94,20 +104,18 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *wc)
 {
 	struct context *c = (void *)cq->context;
 	struct datagram d;
-	ssize_t size;
 	int n = 0;
 	for (; !cq->channel && n < most && c->sent; c->sent--)
 		wc[n++] = (struct ibv_wc){.opcode = IBV_WC_SEND};
-	while (cq->channel && n < most && (size = recv(c->socket, &d, sizeof d, 0)) > 0) {
+	while (cq->channel && n < most && read(c->pipe, &d, sizeof d) > 0) {
 		if (d.to != c->number || d.key != c->key || c->first == c->last)
 			continue;
-		size -= offsetof(struct datagram, data);
-		memcpy((char *)c->posted[c->first % DEPTH].room.addr + ROUTING, d.data, size);
+		memcpy((char *)c->posted[c->first % DEPTH].room.addr + ROUTING, d.data, sizeof d.data);
 		/* Without a header, a NIC leaves that part of the buffer undefined. */
 		struct ibv_grh header = {.sgid = gid_of(d.global ? d.lid : 0xdead)};
 		memcpy((char *)c->posted[c->first % DEPTH].room.addr, &header, ROUTING);
 		wc[n++] = (struct ibv_wc){.wr_id = c->posted[c->first++ % DEPTH].id, .opcode = IBV_WC_RECV,
-					  .byte_len = ROUTING + size, .src_qp = d.from, .slid = d.lid,
+					  .byte_len = ROUTING + d.size, .src_qp = d.from, .slid = d.lid,
 					  .wc_flags = d.global ? IBV_WC_GRH : 0};
 	}
 	return n;
@@ -130,10 +138,9 @@ struct ibv_device **ibv_get_device_list(int *count)
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
 	struct context *c = NEW(struct context);
-	struct sockaddr_un own = wire(c->lid = ((struct device *)device)->lid);
-	c->socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0);
-	unlink(own.sun_path);
-	if (bind(c->socket, (void *)&own, sizeof own))
+	struct path own = wire(c->lid = ((struct device *)device)->lid);
+	unlink(own.text);
+	if (mkfifo(own.text, 0600) || (c->pipe = open(own.text, O_RDWR | O_NONBLOCK)) < 0)
 		return NULL;
 	srandom(c->lid);
 	c->base.async_fd = eventfd(0, 0);
@@ -147,10 +154,10 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 int ibv_close_device(struct ibv_context *context)
 {
 	struct context *c = (void *)context;
-	struct sockaddr_un own = wire(c->lid);
-	close(c->socket);
+	struct path own = wire(c->lid);
+	close(c->pipe);
 	close(context->async_fd);
-	return unlink(own.sun_path);
+	return unlink(own.text);
 }
 
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *found)
@@ -171,7 +178,7 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ib
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
 	struct ibv_comp_channel *channel = NEW(*channel);
-	channel->fd = ((struct context *)context)->socket;
+	channel->fd = ((struct context *)context)->pipe;
 	return channel;
 }
 

@@ -33,7 +33,7 @@ from dra_driver.fabric.probe.membership import Membership
 from dra_driver.fabric.probe.peers import Rail
 
 DEFAULT_PERCENT = 5
-_MAX_TESTS = 64
+_MAX_TESTS, _MOST_PEERS = 64, 10
 # NICs with one cause report within these times of each other. Nobody is blamed before that, and a
 # NIC that reports later has another cause.
 _TOGETHER_SECONDS = {UNREACHABLE: 0.8, PACKET_LOSS: 12.0}
@@ -81,7 +81,9 @@ class FailureDetector:
         self._suspects: dict[str, _Suspicion] = {}
         self._queue: list[tuple[float, str]] = []  # A heap. An entry unlike `due` is void.
         self._parked: dict[Rail, _Parked] = {}
-        self._alibis: dict[str, str] = {}  # An extra peer, for a good NIC that has lost its own.
+        # A good NIC that has lost its peers gets one that it reaches. A faulty NIC gets several, so
+        # that it can return even if its own peers have died unnoticed.
+        self._extra_peers: dict[str, tuple[str, ...]] = {}
         self._limit_stale = False
 
     @property
@@ -95,7 +97,8 @@ class FailureDetector:
     def recall(self, node: str, spec: ProbeSpec) -> None:
         """Takes over an earlier detector's findings. They end by the same rules as new ones."""
         for device, fault in spec.faults.items():
-            self._set_fault(nic_id(node, device), fault)
+            self._set_fault(name := nic_id(node, device), fault)
+            self._extra_peers[name] = tuple(spec.peers.get(device, ()))
 
     def observe(self, node: str, status: RdmaNodeStatus | None, *, present: bool = True) -> None:
         """A node is not `present` while its kubelet is silent, as when it is powered off."""
@@ -119,7 +122,8 @@ class FailureDetector:
             self._members.forget_components()
         if self._limit_stale:
             self._apply_limit()
-        relying = (name for name, peer in self._alibis.items() if peer in news) if news else ()
+        extras = self._extra_peers.items() if news else ()
+        relying = (name for name, others in extras if not news.keys().isdisjoint(others))
         disturbed = [*self._members.mesh.take_disturbed(), *relying]
         changed = self._changed.union(map(node_of, disturbed))
         self._changed.clear()
@@ -130,8 +134,9 @@ class FailureDetector:
         for device in self._members.statuses.get(node, RdmaNodeStatus()).endpoints:
             name = nic_id(node, device)
             chosen = self._members.mesh.peers(name)
-            if self._alibis.get(name) in self._nics:
-                chosen.add(self._alibis[name])
+            for extra in self._extra_peers.get(name, ()):
+                if extra in self._nics and len(chosen) < _MOST_PEERS:
+                    chosen.add(extra)
             if chosen:
                 targets[device] = {each: self._nics[each].address for each in sorted(chosen)}
             if name in self.faults:
@@ -142,10 +147,10 @@ class FailureDetector:
         nic, fault = self._nics.get(name, Nic()), self.faults.get(name)
         if fault and fault.outage_id not in nic.episodes:
             self._set_fault(name, fault := None)
-        if name in self._alibis:
+        if name in self._extra_peers and not fault:
             own = (nic.paths.get(peer) for peer in self._members.mesh.peers(name))
             if not nic.address or State.OK in own:
-                del self._alibis[name]
+                del self._extra_peers[name]
                 self._changed.add(node_of(name))
         reason, episode = (
             (UNREACHABLE, nic.outage_id) if nic.outage_id else (PACKET_LOSS, nic.loss_id)
@@ -213,7 +218,7 @@ class FailureDetector:
         results, awaited = self._tests.results(test, self._members.statuses)
         ongoing = suspicion if suspicion and suspicion.episode == test.episode else None
         if alibi := witnesses.alibi(name, results, test.reason):
-            self._alibis[name] = alibi
+            self._extra_peers[name] = (alibi,)
         elif ongoing and now < test.deadline:
             covered = self._cover_components(test, ongoing, now)
             proof = witnesses.proof(name, results, test.reason, test.rounds)
@@ -250,6 +255,7 @@ class FailureDetector:
             test.episode, proof.witnesses, withheld, test.reason, host, proof.percent
         )
         self._set_fault(name, fault)
+        self._extra_peers[name] = tuple(sorted(test.tried, key=peers.shuffle_key)[:_MOST_PEERS])
         del self._suspects[name]
 
     def _set_fault(self, name: str, fault: ProbeFault | None) -> None:

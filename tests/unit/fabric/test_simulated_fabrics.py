@@ -79,12 +79,14 @@ def test_every_free_nic_of_a_full_cluster_has_live_peers():
 
 
 @pytest.mark.parametrize("noticed_after", [1, 1000], ids=["powered off", "agents dead"])
-def test_a_mended_nic_returns_although_its_peers_are_gone(noticed_after):
-    world = world_of(12)
+@pytest.mark.parametrize("nodes", [6, 12])
+def test_a_mended_nic_returns_although_its_peers_are_gone(nodes, noticed_after):
+    world = world_of(nodes)
+    gone = peers_of(world, card(world, 5))
     faults.set_loss(dead := card(world, 5), 1, 1)
     world.run(6)
     assert world.withheld == {dead}
-    for peer in peers_of(world, dead):
+    for peer in gone:
         faults.power_off(world, peer.host, 0, noticed_after)
     world.run(8)
     faults.set_loss(dead, 0, 0)
