@@ -9,7 +9,9 @@ from dra_driver.host.discovery import Host
 from dra_driver.host.net.arp_flux import arp_flux
 from dra_driver.model import FRONTEND, DeviceState
 
-_PROVIDER_CURE = "give the agent the vendor's provider: see RdmaProberFailing in troubleshooting.md"
+_PROVIDER_CURE = (
+    "give the agent and your workloads' images {}: see RdmaProberFailing in troubleshooting.md"
+)
 
 
 def arp(host_root: Path, states: Sequence[DeviceState]) -> Iterator[Finding]:
@@ -47,9 +49,11 @@ def providers(host: Host, states: Sequence[DeviceState]) -> Iterator[Finding]:
         driver = device.attributes["kernelDriver"]
         if driver == "bnxt_en" and abi > 1:
             cause = f"Broadcom's own driver has ABI {abi}, which rdma-core's provider refuses"
+            library = "Broadcom's libbnxt_re, of the driver's own version"
         elif driver == "ionic":
             cause = "rdma-core has a provider for ionic only since version 61"
+            library = "AMD's libionic, or that rdma-core"
         else:
             continue
-        message = f"{cause}, so the stock image cannot probe it"
-        yield unknown(message, _PROVIDER_CURE).about(device.kernel_name)
+        message = f"{cause}, so the stock image cannot probe it, and ibv_devices omits it"
+        yield unknown(message, _PROVIDER_CURE.format(library)).about(device.kernel_name)
