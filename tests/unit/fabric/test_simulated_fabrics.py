@@ -79,12 +79,14 @@ def test_every_free_nic_of_a_full_cluster_has_live_peers():
 
 
 @pytest.mark.parametrize("noticed_after", [1, 1000], ids=["powered off", "agents dead"])
-def test_a_mended_nic_returns_although_its_peers_are_gone(noticed_after):
-    world = world_of(12)
+@pytest.mark.parametrize("nodes", [6, 12])
+def test_a_mended_nic_returns_although_its_peers_are_gone(nodes, noticed_after):
+    world = world_of(nodes)
+    gone = peers_of(world, card(world, 5))
     faults.set_loss(dead := card(world, 5), 1, 1)
     world.run(6)
     assert world.withheld == {dead}
-    for peer in peers_of(world, dead):
+    for peer in gone:
         faults.power_off(world, peer.host, 0, noticed_after)
     world.run(8)
     faults.set_loss(dead, 0, 0)
@@ -104,6 +106,15 @@ def test_a_nic_that_never_worked_is_found_unless_it_may_be_in_another_fabric(net
     world.run(8)
     assert set(dead.host.nics["nic0"].paths.values()) == {State.NEVER}
     assert world.withheld == ({dead} if found else set())
+
+
+def test_a_nic_that_is_alone_in_its_subnet_by_design_is_not_blamed():
+    world = world_of(8, rails=2, leaves_known=True)
+    alone = card(world, 2)
+    alone.host.nics["nic0"] = alone.host.nics["nic0"]._replace(paths={}, network="10.79.0.0/24")
+    faults.set_loss(alone, 1, 1)
+    world.run(10)
+    assert alone.host.nics["nic0"].outage_id and not blamed(world)
 
 
 def test_with_a_subnet_for_each_rack_every_rack_has_paths_to_others():
