@@ -5,7 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from dra_driver.fabric import inspections
 from dra_driver.fabric.api import KnownNeighbour, PathTests, ProbeSpec, RdmaNodeStatus
+from dra_driver.fabric.inspections import Inspection, InspectionRequest
 
 Json = Mapping[str, Any]
 
@@ -13,6 +15,7 @@ Json = Mapping[str, Any]
 VERSION = 1
 _STATUS, _SPEC = TypeAdapter(RdmaNodeStatus), TypeAdapter(ProbeSpec)
 _TESTS = TypeAdapter[PathTests](PathTests)
+_REQUEST, _INSPECTION = TypeAdapter(InspectionRequest), TypeAdapter(Inspection)
 
 read_tests, write_tests = _TESTS.validate_python, _TESTS.dump_python
 read_neighbour = TypeAdapter[KnownNeighbour](KnownNeighbour).validate_python
@@ -33,3 +36,31 @@ def write_spec(spec: ProbeSpec) -> Json:
 def read_spec(spec: Json) -> ProbeSpec:
     probes = spec.get("probes", {})
     return _SPEC.validate_python(probes if probes.get("version") == VERSION else {})
+
+
+def write_inspection_request(request: InspectionRequest) -> Json:
+    return dict(_REQUEST.dump_python(request, mode="json"))
+
+
+def read_inspection_requests(spec: Json) -> dict[str, InspectionRequest]:
+    """Returns the requests by name. One of another version has that version, and no pods."""
+    return {
+        name: _REQUEST.validate_python(each)
+        if each.get("version") == inspections.VERSION
+        else InspectionRequest(each.get("version", 0))
+        for name, each in spec.get("inspections", {}).items()
+    }
+
+
+def write_inspection(answer: Inspection) -> Json:
+    return dict(_INSPECTION.dump_python(answer, mode="json"))
+
+
+def read_inspection(status: Json, name: str) -> Inspection | None:
+    """Returns None until the node has answered the request of that name."""
+    if (answer := status.get("inspections", {}).get(name)) is None:
+        return None
+    if answer.get("version") != inspections.VERSION:
+        problem = "its agent is of another release; use the kubectl plugin of that release"
+        return Inspection(problem=problem)
+    return _INSPECTION.validate_python(answer)

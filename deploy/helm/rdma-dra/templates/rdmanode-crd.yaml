@@ -113,6 +113,24 @@ spec:
                         percent:
                           description: The share of the probes that was lost
                           type: integer
+              inspections:
+                description: The pods that `kubectl rdma diagnose` asks about now,
+                  by request
+                type: object
+                maxProperties: 8
+                additionalProperties:
+                  type: object
+                  properties:
+                    version:
+                      description: The format of this entry
+                      type: integer
+                    pods:
+                      description: Their UIDs
+                      type: array
+                      maxItems: 128
+                      items:
+                        type: string
+                        maxLength: 64
               checks:
                 description: Probes that `rdma-dra check` wants now, by check and
                   device
@@ -356,6 +374,103 @@ spec:
                       description: Another of the node's NICs may answer ARP for its
                         address
                       type: boolean
+                x-kubernetes-map-type: atomic
+              inspections:
+                description: The answers to spec.inspections, by request
+                type: object
+                maxProperties: 8
+                additionalProperties:
+                  type: object
+                  properties:
+                    version:
+                      description: The format of this entry
+                      type: integer
+                    problem:
+                      description: Why no pod was inspected
+                      type: string
+                      maxLength: 320
+                    pods:
+                      description: Each pod, by UID
+                      type: object
+                      maxProperties: 128
+                      additionalProperties:
+                        type: object
+                        properties:
+                          problem:
+                            type: string
+                            maxLength: 320
+                          nics:
+                            description: The devices that it holds, by name
+                            type: object
+                            maxProperties: 128
+                            additionalProperties:
+                              type: object
+                              properties:
+                                nic:
+                                  description: The physical function's key in status.nics
+                                  type: string
+                                  maxLength: 320
+                                rdmaDevice:
+                                  type: string
+                                  maxLength: 64
+                                driver:
+                                  type: string
+                                  maxLength: 64
+                                rail:
+                                  type: string
+                                  maxLength: 64
+                                network:
+                                  description: The pod's IP subnet, or its InfiniBand
+                                    subnet and partition
+                                  type: string
+                                  maxLength: 64
+                                onlyHolder:
+                                  type: boolean
+                                queuePairs:
+                                  description: The connected queue pairs of processes
+                                  type: array
+                                  maxItems: 1024
+                                  items:
+                                    type: object
+                                    properties:
+                                      number:
+                                        type: integer
+                                      peer:
+                                        description: The number of the other end
+                                        type: integer
+                                      state:
+                                        type: string
+                                        maxLength: 16
+                                      sent:
+                                        description: It sent between two dumps, about
+                                          1 s apart
+                                        type: boolean
+                                      received:
+                                        description: It received between them
+                                        type: boolean
+                                omitted:
+                                  description: How many more queue pairs there are
+                                  type: integer
+                                attributed:
+                                  description: The queue pairs are known to be this
+                                    pod's
+                                  type: boolean
+                                opened:
+                                  description: A process of the pod has the device
+                                    open
+                                  type: boolean
+                                memoryRegions:
+                                  description: A process has registered memory with
+                                    the device
+                                  type: boolean
+                                stopped:
+                                  description: A process of the pod that has the device
+                                    open is stopped
+                                  type: boolean
+                                problem:
+                                  description: What could not be read
+                                  type: string
+                                  maxLength: 320
                 x-kubernetes-map-type: atomic
               surveys:
                 description: The results of inquiries and checks, by name, device
