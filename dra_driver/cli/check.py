@@ -1,42 +1,29 @@
 """`rdma-dra check`. It asks the agents through their RdmaNodes, and needs no controller."""
 
 import argparse
-import contextlib
 import json
-import secrets
-import signal
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from http import HTTPStatus
+from collections.abc import Mapping, Sequence
 
 from dra_driver import phrases
-from dra_driver.cli import cluster, flags, rdma_nodes, targets, terminal
+from dra_driver.cli import cluster, flags, node_requests, rdma_nodes, targets, terminal
 from dra_driver.config.schema import did_you_mean
 from dra_driver.controller.cache.rdma_nodes import RdmaNode
-from dra_driver.fabric import documents, findings, path_faults
+from dra_driver.fabric import findings, path_faults
 from dra_driver.fabric.api import (
     CORDONED,
     POD,
     Nic,
     StatsByPeer,
     device_in,
-    nic_id,
     node_of,
     without_pod,
 )
 from dra_driver.fabric.probe import path_tests
 from dra_driver.fabric.probe.path_tests import Outcome, Plan
-from dra_driver.kube.client import RDMA_NODES, ApiError, Client
 from dra_driver.model import Error, UsageError
 
 _NEEDS = "this needs to get, list and patch rdmanodes.rdma.dra.internal"
-_POLL_SECONDS = 0.5
-_ABANDONED_SECONDS = 900  # A check that was killed leaves its tests in the spec.
 _SECONDS = flags.whole_number(1, 600, "seconds")
-_WORKERS = 8
-_MOST_CHECKS = 16  # The CRD allows this many on one node.
-_ATTEMPTS = 3
 _SILENT = "its node did not answer in time: check the agent there, or raise --timeout"
 _SPLIT = ". Some of these nodes cannot reach each other"
 _ALONE = "no other of these nodes has a NIC that can be probed on its rail"
@@ -58,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
             {name: items[name].status for name in _with_partners(items, nodes)}
         )
         plan = path_tests.plan(nics)
-        stats = _run_tests(client, plan, options.timeout)
+        stats = node_requests.ask(client, plan, {}, options.timeout).stats
     results = [each for each in path_tests.outcomes(stats) if set(map(node_of, each.ends)) & nodes]
     compute = {
         name: nic
@@ -104,82 +91,6 @@ def _with_partners(items: Mapping[str, RdmaNode], nodes: set[str]) -> set[str]:
     [node] = nodes
     usual = {node_of(peer) for peers in items[node].spec.peers.values() for peer in peers}
     return nodes | set(sorted(usual & items.keys() or items.keys() - nodes)[:4])
-
-
-def _run_tests(client: Client, plan: Plan, seconds: int) -> dict[str, StatsByPeer]:
-    """Returns the stats of each NIC that answered in time, and removes the tests from the spec."""
-    name = f"check-{int(time.time())}-{secrets.token_hex(4)}"
-    stats: dict[str, StatsByPeer] = {}
-
-    def patch(node: str, entries: Mapping[str, object]) -> None:
-        client.merge(RDMA_NODES, {"metadata": {"name": node}, "spec": {"checks": entries}})
-
-    def request(node: str) -> None:
-        for _ in range(_ATTEMPTS):  # Another check may take the last place first.
-            earlier = sorted(
-                client.get(RDMA_NODES, node).get("spec", {}).get("checks", {}),
-                key=_began,
-                reverse=True,
-            )
-            abandoned = (
-                each for each in earlier if time.time() - _began(each) > _ABANDONED_SECONDS
-            )
-            dropped = dict.fromkeys([*abandoned, *earlier[_MOST_CHECKS - 1 :]])
-            try:
-                return patch(node, {**dropped, **documents.write_tests({name: plan[node]})})
-            except ApiError as error:
-                if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
-                    raise
-        cure = "wait for other checks to end, and see that the chart is as new as this command"
-        raise Error(f"the RdmaNode {node} does not accept another check: {cure}")
-
-    def has_answered(node: str) -> bool:
-        status = documents.read_status(client.get(RDMA_NODES, node).get("status", {}))
-        answers = status.test_results.get(name, {})
-        stats.update({nic_id(node, device): each for device, each in answers.items()})
-        return answers.keys() >= plan[node].keys()
-
-    def withdraw(node: str) -> None:
-        with contextlib.suppress(ApiError):
-            patch(node, {name: None})
-
-    with _exiting_on_signals():
-        try:
-            with ThreadPoolExecutor(_WORKERS) as pool:
-                list(pool.map(request, plan))
-                waiting, deadline = list(plan), time.monotonic() + seconds
-                while waiting and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS)
-                    done = pool.map(has_answered, waiting)
-                    waiting = [node for node, over in zip(waiting, done, strict=True) if not over]
-        finally:
-            # The first pool has ended, so no request can arrive after its withdrawal.
-            with ThreadPoolExecutor(_WORKERS) as pool:
-                list(pool.map(withdraw, plan))
-    return stats
-
-
-@contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Lets `finally` clauses run when a job's time limit or a closed terminal ends the command."""
-
-    def leave(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_IGN)  # `timeout` sends its signal twice.
-        raise SystemExit(128 + number)
-
-    numbers = (signal.SIGTERM, signal.SIGHUP)
-    before = {n: signal.signal(n, leave) for n in numbers if signal.getsignal(n) is signal.SIG_DFL}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _began(name: str) -> float:
-    """Returns the Unix time in a check's name. Another tool's entry counts as a new one."""
-    began = name.removeprefix("check-").partition("-")[0]
-    return float(began) if began.isdecimal() else time.time()
 
 
 def _why(name: str, nic: Nic, plan: Plan, stats: Mapping[str, StatsByPeer]) -> str:

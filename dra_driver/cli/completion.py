@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterable
 
-from dra_driver.cli import cluster, flags
+from dra_driver.cli import cluster, flags, workloads
 from dra_driver.cli.main import CLUSTER_COMMANDS, PLUGIN, load, split_command
 from dra_driver.controller.reader import Reader
 from dra_driver.kube import credentials
@@ -66,7 +66,7 @@ def _names(kind: str, options: argparse.Namespace) -> Iterable[str]:
             return [name for nic in nics for name in (nic.name, nic.rdma_device, nic.netdev)]
         found: Iterable[Stored]
         if kind == "pod":
-            found = client.list(PODS, options.namespace or client.namespace)
-        else:
-            found = client.list(_NAMESPACES) if kind == "namespace" else client.list(NODES)
+            pods = list(client.list(PODS, options.namespace or client.namespace))
+            return [*(pod["metadata"]["name"] for pod in pods), *workloads.owners(pods)]
+        found = client.list(_NAMESPACES) if kind == "namespace" else client.list(NODES)
         return [item["metadata"]["name"] for item in found]

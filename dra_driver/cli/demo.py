@@ -1,6 +1,8 @@
 """`rdma-dra demo`."""
 
 import argparse
+import contextlib
+import io
 import shutil
 import signal
 import sys
@@ -9,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from dra_driver.cli import fabric, flags, terminal
+from dra_driver.cli import fabric, flags, main, terminal
 from dra_driver.demo import binaries, samples, story
 from dra_driver.host.discovery import SIMULATED_MARKER
 from dra_driver.kube import credentials
@@ -42,6 +44,7 @@ def run(options: argparse.Namespace) -> int:
     ):
         _tell(stage)
         _tell_of_fabric(stage)
+        _tell_of_diagnosis(stage)
         if options.keep:
             _keep(stage)
     return 0
@@ -86,6 +89,18 @@ def _tell_of_fabric(stage: story.Stage) -> None:
     _step("A job of 3 pods asks to stay in one block")
     for node in sorted(stage.run_job("job", 3)):
         _say(f"scheduler:  {node}, in block {blocks[node]}")
+
+
+def _tell_of_diagnosis(stage: story.Stage) -> None:
+    _step("A link dies under the job, whose pods stay Running. Its owner asks why it hangs")
+    placements = [stage.start_pod(f"job-{n}") for n in range(3)]
+    stage.fail_link_of(placements[1])
+    _say("$ kubectl rdma diagnose job/job")
+    command, parser = main.load(main.PLUGIN, "diagnose")
+    words = ["job/job", "-n", "default", "-o", "table", f"--kubeconfig={stage.plane.kubeconfig}"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        command.run(parser.parse(words))
+    print(textwrap.indent(output.getvalue(), "   "), end="", flush=True)
 
 
 def _show(placement: story.Placement) -> None:

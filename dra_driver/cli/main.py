@@ -20,6 +20,7 @@ from dra_driver.runtime import logs
 CLUSTER_COMMANDS = {
     "status": "Show the cluster's RDMA devices, their health and their holders",
     "explain": "Say why a pod waits, or what it holds and how that is doing",
+    "diagnose": "Say whether a hung job's trouble is the network's, and where",
     "fabric": "Show switches, rails and nodes, with what is miscabled or unreachable",
     "check": "Probe the NICs of some nodes against each other now",
     "cordon": "Take one NIC out of service, and leave its holders running",

@@ -54,6 +54,7 @@ class Placement(NamedTuple):
     device: str
     nodes: list[str]
     variables: dict[str, str]
+    node: str
 
 
 class Stage:
@@ -65,6 +66,7 @@ class Stage:
         self.plane = plane
         self.host = host
         self.failed: list[str] = []
+        self.others: dict[str, tuple[hosts.HostTree, StandInKubelet]] = {}
         self._kubelet = kubelet
         self._agent = agent
         self._client = Client(credentials.load(str(plane.kubeconfig)))
@@ -82,11 +84,11 @@ class Stage:
         self._client.create(CLAIM_TEMPLATES, template)
         self._until("the agent's ResourceSlice", lambda: self._kubelet.drivers and self.published())
 
-    def published(self) -> dict[str, dict[str, Value]]:
+    def published(self, node: str = NODE) -> dict[str, dict[str, Value]]:
         """Returns the attributes of each device in the node's slices."""
         return {
             device["name"]: fields.attributes(device)
-            for item in self._client.list(SLICES, fieldSelector=f"spec.nodeName={NODE}")
+            for item in self._client.list(SLICES, fieldSelector=f"spec.nodeName={node}")
             for device in item["spec"]["devices"] or ()
         }
 
@@ -98,16 +100,24 @@ class Stage:
             pod = self._client.get(PODS, name, "default")
             return pod if pod["spec"].get("nodeName") else None
 
-        pod = self._until(f"the scheduler to place {name}", scheduled)
-        self._kubelet.add_pod(fields.ref(pod))
+        return self._prepare(self._until(f"the scheduler to place {name}", scheduled))
+
+    def _machine(self, node: str) -> tuple[hosts.HostTree, StandInKubelet]:
+        return self.others.get(node, (self.host, self._kubelet))
+
+    def _prepare(self, pod: Pod) -> Placement:
+        node = pod["spec"]["nodeName"]
+        _, kubelet = self._machine(node)
+        self._until(f"the agent of {node} to register", lambda: kubelet.drivers)
+        kubelet.add_pod(fields.ref(pod))
         claim_name = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
         claim = fields.ref(self._client.get(CLAIMS, claim_name, "default"))
-        result = self._kubelet.prepare(claim).claims[claim.uid]
+        result = kubelet.prepare(claim).claims[claim.uid]
         if result.error:
             raise Error(f"the agent refused {claim}: {result.error}")
         (device,) = result.devices
-        nodes, variables = self._kubelet.container(device.cdi_device_ids)
-        return Placement(claim.name, device.device_name, nodes, variables)
+        nodes, variables = kubelet.container(device.cdi_device_ids)
+        return Placement(claim.name, device.device_name, nodes, variables, node)
 
     def fail_link(self, device: str) -> None:
         self.failed.append(str(self.published()[device]["rdmaDevice"]))
@@ -150,7 +160,7 @@ class Stage:
         }
         for n in range(size):
             pod = objects.pod("default", f"{name}-{n}", template=name, affinity=affinity)
-            pod["metadata"]["labels"] = {"job": name}
+            pod["metadata"]["labels"] = {"job": name, "batch.kubernetes.io/job-name": name}
             self._client.create(PODS, pod)
 
         def placed() -> list[str] | None:
@@ -159,6 +169,18 @@ class Stage:
             return nodes if all(nodes) else None
 
         return self._until(f"the scheduler to place {name}", placed)
+
+    def start_pod(self, name: str) -> Placement:
+        """Does for a pod that has a node what a kubelet would, short of running it."""
+        placement = self._prepare(self._client.get(PODS, name, "default"))
+        metadata = {"namespace": "default", "name": name}
+        self._client.merge(PODS, {"metadata": metadata, "status": {"phase": "Running"}}, "status")
+        return placement
+
+    def fail_link_of(self, placement: Placement) -> None:
+        rdma_device = self.published(placement.node)[placement.device]["rdmaDevice"]
+        self._machine(placement.node)[0].nics[str(rdma_device)].set_state("DOWN")
+        self.ready_condition(placement.claim, "False")
 
     def check(self) -> None:
         self.plane.check()
@@ -214,7 +236,7 @@ def stage(
         def grow() -> None:
             for number, name in enumerate(list(PLACES)[1:]):
                 objects.add_node(client, name)
-                add_agent(name, directory / str(number))
+                running.others[name] = add_agent(name, directory / str(number))[:2]
             run("controller", directory / "controller.log", {"leader-elect": "false"})
 
         running = Stage(plane, *add_agent(NODE, directory))

@@ -38,6 +38,8 @@ def test_it_tells_its_story_stays_up_and_leaves_no_process(tmp_path, ending):
         blocks = re.findall(r"scheduler: .* in block (\S+)", output)
         assert blocks == blocks[:1] * 3 != []
         assert "Ready=False, LinkDown" in output
+        blamed = r"The network is at fault: job-1 holds gpu-\S+ \(mlx5_\d\) on leaf-\w+ port \d"
+        assert re.search(rf"{blamed}, which has had LinkDown since 20\S+Z: link down", output)
         assert "/dev/infiniband/uverbs2 /dev/infiniband/rdma_cm" in output
 
         kubeconfig = Path(re.search(r"KUBECONFIG=(\S+)", output)[1])

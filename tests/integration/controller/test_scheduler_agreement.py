@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from dra_driver.agent.publish.slices import Features
-from dra_driver.controller import diagnosis
+from dra_driver.controller import pod_report
 from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.kube.client import CLAIMS, DEVICE_CLASSES, NODES, PODS, SLICES, TAINT_RULES
@@ -75,7 +75,7 @@ def compare(cluster, scenarios):
     for scenario in scenarios:
         build(cluster, scenario)
     drafts = [client.create(PODS, each.pod, dryRun="All") for each in scenarios]
-    reports = [diagnosis.diagnose(client, pod) for pod in drafts]
+    reports = [pod_report.describe(client, pod) for pod in drafts]
     for scenario in scenarios:
         client.create(PODS, scenario.pod)
     for scenario in scenarios:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from dra_driver.controller import diagnosis
+from dra_driver.controller import pod_report
 from dra_driver.demo import objects
 from dra_driver.kube import fields
 from dra_driver.kube.client import NODES, PODS
@@ -20,7 +20,7 @@ def test_a_pod_is_explained_before_and_after_the_scheduler_makes_its_claim(alpha
         return fields.ref(client.create(PODS, pod))
 
     def explain(pod):
-        return diagnosis.diagnose(client, client.get(PODS, pod.name, pod.namespace))
+        return pod_report.describe(client, client.get(PODS, pod.name, pod.namespace))
 
     def set_status(resource, metadata, **status):
         client.merge(resource, {"metadata": metadata, "status": status}, "status")

@@ -19,7 +19,7 @@ from dra_driver.model import device_of
 _SECONDS = 20.0
 
 
-def diagnose(client: Client, pod: Pod) -> Object:
+def describe(client: Client, pod: Pod) -> Object:
     node, status = pod["spec"].get("nodeName", ""), pod.get("status", {})
     view = Reader(client, node or None, every_driver=not node).view()
     wanted = pods.read_pod(pod)

@@ -1,0 +1,1 @@
+"""Whether a job's trouble is the network's, as `rdma-dra diagnose` says. It does no I/O."""
