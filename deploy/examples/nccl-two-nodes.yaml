@@ -16,6 +16,11 @@ spec:
         - name: nic
           exactly:
             deviceClassName: rdma-compute
+            # Each rank chooses alone, so without this two ranks could end up on different rails.
+            # A rank whose NIC on this rail has failed goes to another node.
+            selectors:
+              - cel:
+                  expression: device.attributes["rdma.dra.internal"].rail == 0
       constraints:
         - requests: [gpu, nic]
           matchAttribute: resource.kubernetes.io/pcieRoot
@@ -40,13 +45,21 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 0
-  # A pod whose NIC fails before it starts is evicted. This replaces it, and counts no failure.
+  # With a limit for each index, the wait before a restart does not double with each rank.
+  backoffLimitPerIndex: 0
+  # An evicted rank is replaced once it has ended, and counts as no failure.
+  podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
+    metadata:
+      annotations:
+        # When one rank's NIC has failed for this long, every rank is evicted.
+        rdma.dra.internal/evict-after: 10s
     spec:
+      terminationGracePeriodSeconds: 5
       subdomain: nccl
       restartPolicy: Never
       affinity:

@@ -21,13 +21,22 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  # A pod whose NIC fails before it starts is evicted. This replaces it, and counts no failure.
+  # With a limit for each index, the wait before a restart does not double with each rank.
+  backoffLimitPerIndex: 2
+  maxFailedIndexes: 0
+  # An evicted rank is replaced once it has ended, and counts as no failure.
+  podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
+    metadata:
+      annotations:
+        # When one rank's NIC has failed for this long, every rank is evicted.
+        rdma.dra.internal/evict-after: 10s
     spec:
+      terminationGracePeriodSeconds: 5
       restartPolicy: Never
       affinity:
         podAffinity:

@@ -137,3 +137,11 @@ spec:
             summary: No controller leads with a current copy of the cluster
             description: Pods still start, but get no Events about their NICs. The controller's /readyz gives the cause.
             runbook_url: docs/troubleshooting.md#rdmacontrollernotworking
+        - alert: RdmaEvictionsLimited
+          expr: sum(rdma_dra_controller_warnings{reason="RdmaEvictionLimited"}) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: NICs have failed on so many nodes that evictions have stopped
+            description: Jobs that asked for a restart are waiting. Run `kubectl rdma fabric` to find the common cause.
+            runbook_url: docs/controller.md#rdmaevictionslimited

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dra_driver.cli import flags
 from dra_driver.controller.leader import Options
+from dra_driver.controller.reconcilers.recovery import share
 from dra_driver.controller.replica import Replica
 from dra_driver.fabric.probe.failure_detector import DEFAULT_PERCENT
 from dra_driver.runtime.runner import Runner
@@ -21,6 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_switch(parser, "--leader-elect", on=True, help=text)
     text = "evict an owned pod that has not started, and cannot start with its claim's NIC"
     flags.add_switch(parser, "--evict-stuck-pods", on=True, help=text)
+    text = "evict a running pod whose NIC has failed for as long as its evict-after annotation says"
+    flags.add_switch(parser, "--evict-annotated-pods", on=True, help=text)
     text = "of the Lease; by default the pod's own, or the kubeconfig's"
     flags.add(parser, "--namespace", metavar="NAME", help=text)
     for name, default, text in (
@@ -35,6 +38,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     default = str(DEFAULT_PERCENT)
     flags.add(
         parser, "--max-withheld-percent", type=_PERCENT, default=default, metavar="N", help=text
+    )
+    text = "the share of the nodes whose running pods one wide fault may evict"
+    default = str(share.DEFAULT_PERCENT)
+    flags.add(
+        parser, "--max-evicted-percent", type=_PERCENT, default=default, metavar="N", help=text
     )
 
 

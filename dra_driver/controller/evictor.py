@@ -45,21 +45,25 @@ class Evictor:
         self._lock = threading.Lock()
         self._rested_at: dict[tuple[Limit, str], float] = {}  # When each burst is allowed again.
 
-    def evict(self, pod: Pod, reason: str, message: str) -> float:
+    def evict(self, pod: Pod, reason: str, message: str, *, follows: bool = False) -> float:
         """Returns 0 once the pod is on its way out, or else the seconds until the next attempt.
 
         It evicts only the version of the pod that the caller has judged, so read the pod again for
         each attempt. It raises ApiError for a refusal, such as that of a disruption budget.
+
+        A pod that `follows` another of its Job is part of that eviction. It is not rate limited,
+        since half a job is of no use, and its owner gets no further Event.
         """
         owner = fields.controller_of(pod)
         keys = [(CLUSTER, ""), (NODE, pod["spec"].get("nodeName", ""))]
         keys += [(OWNER, owner["uid"])] if owner else []
+        keys = [] if follows else keys
         with self._lock:
             now = self._clock.now()
             rested_at = {key: max(self._rested_at.get(key, now), now) for key in keys}
             wait = max(
-                at - now - (limit.burst - 1) * limit.interval
-                for (limit, _), at in rested_at.items()
+                (at - now - (key[0].burst - 1) * key[0].interval for key, at in rested_at.items()),
+                default=0,
             )
             if wait > 0:
                 return wait
@@ -73,7 +77,7 @@ class Evictor:
                 raise
             self._rested_at = {key: at for key, at in self._rested_at.items() if at > now}
             self._rested_at |= {key: at + key[0].interval for key, at in rested_at.items()}
-        self._report(pod, reason, message)
+        self._report(pod, reason, message, tell_owner=not follows)
         return 0
 
     def _send(self, pod: Pod) -> None:
@@ -87,14 +91,14 @@ class Evictor:
         path = PODS.path(ref.namespace, ref.name, "eviction")
         self._client.request("POST", PODS, path, body=body)
 
-    def _report(self, pod: Pod, reason: str, message: str) -> None:
+    def _report(self, pod: Pod, reason: str, message: str, *, tell_owner: bool) -> None:
         ref = fields.ref(pod)
         _EVICTIONS.labels(reason).inc()
         log.info("evicted pod %s for %s", ref, reason)
         event = DesiredEvent("Pod", ref, "evicted", EVICTED, f"evicted pod {ref.name}: {message}")
         self._events.write_once(event)
         # The pod is about to vanish, so the user will look at its owner.
-        if owner := fields.controller_of(pod):
+        if tell_owner and (owner := fields.controller_of(pod)):
             subject = Ref(uid=owner["uid"], namespace=ref.namespace, name=owner["name"])
             self._events.write_once(
                 event._replace(

@@ -20,6 +20,9 @@ from dra_driver.controller.reconcilers.fabric_map import FabricMap
 from dra_driver.controller.reconcilers.failed_devices import FailedDevices
 from dra_driver.controller.reconcilers.outages import Outages
 from dra_driver.controller.reconcilers.probe_specs import ProbeSpecs
+from dra_driver.controller.reconcilers.recovery.failed_pods import FailedPods
+from dra_driver.controller.reconcilers.recovery.owners import OwnerEvents
+from dra_driver.controller.reconcilers.recovery.share import Share
 from dra_driver.controller.reconcilers.rejected_pods import RejectedPods
 from dra_driver.controller.reconcilers.split_jobs import SplitJobs
 from dra_driver.controller.reconcilers.uninstall_guard import UninstallGuard
@@ -48,6 +51,8 @@ class Options:
     max_withheld_percent: int
     evict_stuck_pods: bool
     stuck_seconds: float
+    evict_annotated_pods: bool
+    max_evicted_percent: int
 
 
 class _Reconciler(Protocol):
@@ -83,11 +88,16 @@ class Leader:
             self._probes,
             self.events,
         ]
+        clock = Clock()
+        evictor = Evictor(client, self.events, clock)
         if options.evict_stuck_pods:
-            clock = Clock()
-            evictor = Evictor(client, self.events, clock)
             stuck = StuckPods(client, self.cache, evictor, options.stuck_seconds, clock)
             self._reconcilers.append(stuck)
+        owners = OwnerEvents(self.events)
+        share = Share(options.max_evicted_percent, self.cache.node_count, clock)
+        allowed = evictor if options.evict_annotated_pods else None
+        failed = FailedPods(client, self.cache, self.events, owners, allowed, share, clock)
+        self._reconcilers += [owners, failed]
         self._sweeper = Sweeper(client, self.cache, options.quarantine_seconds)
         self._guard = UninstallGuard(client, self.cache, options.namespace or client.namespace)
         self.queues: list[WorkQueue[Any]] = [each.queue for each in self._reconcilers]

@@ -63,6 +63,23 @@ def extended_resources(pod: Pod) -> frozenset[str]:
     return frozenset(intern(n) for each in limits for n in each if "/" in n and each[n] != "0")
 
 
+def started(pod: Pod) -> bool:
+    """A pod stays Pending while its init containers run, so the phase alone does not decide."""
+    status = pod.get("status", {})
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    return status.get("phase") == "Running" or any(
+        each.get("restartCount")
+        or each.get("lastState")
+        or each.get("state", {}).keys() - {"waiting"}
+        for each in containers
+    )
+
+
+def running(pod: Pod) -> bool:
+    """Returns whether it has started, and has neither ended nor been told to."""
+    return started(pod) and not finished(pod) and "deletionTimestamp" not in pod["metadata"]
+
+
 def finished(pod: Pod) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 

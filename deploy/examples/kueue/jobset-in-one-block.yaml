@@ -1,6 +1,9 @@
 # Kueue admits this JobSet only when one block has room for all of it. It needs Kueue with the
 # v1beta2 API, and JobSet. Kueue counts a node's room by its allocatable, so the pods ask by
 # extended resource.
+#
+# Kueue pins a restarted pod to its old node, which is then a NIC short. Set
+# waitForPodsReady.recoveryTimeout in Kueue's config, so that it places the JobSet anew.
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: Topology
 metadata:
@@ -48,22 +51,31 @@ metadata:
   labels:
     kueue.x-k8s.io/queue-name: training
 spec:
+  # An eviction fails its Job with the reason PodFailurePolicy. That restarts every Job of the set,
+  # and uses none of maxRestarts.
+  failurePolicy:
+    maxRestarts: 3
+    rules:
+      - name: evicted
+        action: RestartJobSetAndIgnoreMaxRestarts
+        onJobFailureReasons: [PodFailurePolicy]
   replicatedJobs:
     - name: workers
       template:
         spec:
           completions: 16
           parallelism: 16
-          # An evicted pod is replaced, and counts as no failure of the Job or the JobSet.
           podFailurePolicy:
             rules:
-              - action: Ignore
+              - action: FailJob
                 onPodConditions: [{type: DisruptionTarget, status: "True"}]
           template:
             metadata:
               annotations:
                 kueue.x-k8s.io/podset-required-topology: rdma.dra.internal/block
+                rdma.dra.internal/evict-after: 10s
             spec:
+              terminationGracePeriodSeconds: 5
               restartPolicy: Never
               containers:
                 - name: main

@@ -34,6 +34,9 @@ class _ByNode:
             if not self._keys[before]:
                 del self._keys[before]
 
+    def __len__(self) -> int:
+        return len(self._keys)
+
     def keys(self, node: str) -> list[Key]:
         return list(self._keys.get(node, ()))
 
@@ -83,6 +86,10 @@ class Cache:
             self._release = self._client.release()
             self._release_until = time.monotonic() + _LOOK_SECONDS
         return self._release
+
+    def node_count(self) -> int:
+        """Returns how many nodes publish slices of ours."""
+        return len(self._slices)
 
     def claims_on(self, node: str) -> list[Key]:
         return self._claims.keys(node)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dra_driver.controller.cache import placement
 from dra_driver.controller.cache.placement import Placement
-from dra_driver.kube import fields, objects
+from dra_driver.kube import evict_after, fields, objects
 from dra_driver.model import Ref
 
 UNSCHEDULED = "spec.nodeName=,status.phase=Pending"  # a field selector
@@ -29,6 +29,7 @@ class Pod(NamedTuple):
     placement: Placement = Placement()
     tried: bool = False  # The scheduler has failed to place it, for whatever cause.
     amounts: tuple[tuple[str, int], ...] = ()  # The least that it needs of each extended resource.
+    evict_after_problem: str = ""
 
 
 class Rejected(NamedTuple):
@@ -56,6 +57,7 @@ def read_pod(item: objects.Pod) -> Pod | None:
         placement=placement.of_pod(item),
         tried=any(each.get("reason") in _FAILURES for each in status.get("conditions", ())),
         amounts=_amounts(spec, resources),
+        evict_after_problem=evict_after.problem(item),
     )
 
 

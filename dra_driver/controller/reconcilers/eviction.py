@@ -158,7 +158,7 @@ def obstacle(
 def _failure(result: Result, nic: Nic) -> Obstacle | None:
     """A prepared claim keeps its NIC through a cordon, but its pod is of no use on a dead link."""
     failures = (each for each in nic.conditions if each.withholds and each.rule.affects_pods)
-    if (failure := next(failures, None)) and not _accepts(result, nic):
+    if (failure := next(failures, None)) and not accepts(result, nic):
         return Obstacle(failure.reason, f"{nic.label}: {failure.message}")
     return None
 
@@ -167,7 +167,7 @@ def _refusal(result: Result, nic: Nic | None, taken: Mapping[str, int]) -> Obsta
     """Says why the agent does not prepare the result."""
     if not nic:
         return Obstacle(Reason.GONE, f"{device_of(result.unit)} is no longer in the node's slices")
-    if (blocking := nic.conditions.blocking) and not _accepts(result, nic):
+    if (blocking := nic.conditions.blocking) and not accepts(result, nic):
         # A cordon's message names the operator, and this one goes to the tenant.
         why = cordons.REFUSAL if blocking.reason is Reason.CORDONED else blocking.message
         return Obstacle(blocking.reason, f"{nic.label}: {why}")
@@ -184,7 +184,7 @@ def _refusal(result: Result, nic: Nic | None, taken: Mapping[str, int]) -> Obsta
     return None
 
 
-def _accepts(result: Result, nic: Nic) -> bool:
+def accepts(result: Result, nic: Nic) -> bool:
     """Returns whether the claim has asked for the NIC even in its present state."""
     blocking = nic.conditions.blocking
     if result.admin or not blocking:
@@ -198,18 +198,9 @@ def _taken(here: Iterable[Claim]) -> Counter[str]:
 
 
 def _may_evict(pod: Pod) -> bool:
-    """A pod stays Pending while its init containers run, so the phase alone does not decide."""
-    status = pod.get("status", {})
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    started = any(
-        each.get("restartCount")
-        or each.get("lastState")
-        or each.get("state", {}).keys() - {"waiting"}
-        for each in containers
-    )
+    pending = pod.get("status", {}).get("phase") == "Pending" and not fields.started(pod)
     leaving = "deletionTimestamp" in pod["metadata"]
-    owned = bool(fields.controller_of(pod))
-    return owned and status.get("phase") == "Pending" and not started and not leaving
+    return bool(fields.controller_of(pod)) and pending and not leaving
 
 
 def _has_sandbox(pod: Pod) -> bool:

@@ -77,6 +77,8 @@ CASES = [
     (probes((PATH, 30, 0), (OTHER_PATH, 30, 0)), 25, None),
     ({f'probe_active{{{NIC},reason="its prober is stalled"}}': OFF}, 31, "RdmaProberFailing"),
     ({f'probe_active{{{NIC},reason="it is cordoned"}}': OFF}, 31, None),
+    ({'controller_warnings{reason="RdmaEvictionLimited"}': ON}, 2, "RdmaEvictionsLimited"),
+    ({'controller_warnings{reason="RdmaEvictionSkipped"}': ON}, 2, None),
     ({'controller_synced{instance="a"}': OFF}, 11, "RdmaControllerNotWorking"),
     ({'controller_synced{instance="a"}': OFF, 'controller_synced{instance="b"}': ON}, 11, None),
 ]

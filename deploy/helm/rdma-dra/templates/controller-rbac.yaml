@@ -25,8 +25,8 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  {{- if ne (toString .Values.controller.evictStuckPods) "false" }}
-  # To hand a pod that cannot start back to its owner.
+  {{- if or (ne (toString .Values.controller.evictStuckPods) "false") .Values.controller.evictAnnotatedPods }}
+  # For a pod that cannot start, and for one that has asked to be evicted when its NIC fails.
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]

@@ -1,5 +1,10 @@
 {{- if and .Values.controller.create (include "rdma-dra.servesClaims" .) }}
 {{- $name := printf "%s-controller" (include "rdma-dra.name" .) }}
+{{- /* Unless it is set, evictAnnotatedPods follows evictStuckPods, whose false removes the right to evict. */}}
+{{- $annotated := .Values.controller.evictAnnotatedPods }}
+{{- if not (kindIs "bool" $annotated) }}
+{{- $annotated = ne (toString .Values.controller.evictStuckPods) "false" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -47,6 +52,7 @@ spec:
             - {name: RDMA_DRA_CONFIG, value: {{ printf "/etc/rdma-dra/%s" (.Values.existingConfigMap.name | empty | ternary "config.yaml" .Values.existingConfigMap.key) | quote }}}
             - {name: RDMA_DRA_GRACE_SECONDS, value: "{{ .Values.controller.graceSeconds }}"}
             - {name: RDMA_DRA_EVICT_STUCK_PODS, value: "{{ ne (toString .Values.controller.evictStuckPods) "false" }}"}
+            - {name: RDMA_DRA_EVICT_ANNOTATED_PODS, value: "{{ $annotated }}"}
             - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "{{ .Values.probes.maxWithheldPercent }}"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
             - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
