@@ -45,7 +45,7 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         *paths.find(evidence, joined, failed),
         *_blind_spots(evidence.ranks),
         # Ranks that wait for another to start or to go on have had no reason to connect.
-        *(() if halted else _without_rdma(evidence.ranks)),
+        *(() if any(map(_holds_up, evidence.ranks)) else _without_rdma(evidence.ranks)),
         *halted,
     ]
     found.sort(key=lambda each: list(Verdict).index(each.verdict))
@@ -58,6 +58,10 @@ def diagnose(evidence: Evidence) -> Diagnosis:
 
 def _some(ranks: Sequence[Rank]) -> str:
     return phrases.name_some([each.pod for each in ranks], NAMED)
+
+
+def _holds_up(rank: Rank) -> bool:
+    return rank.stopped or rank.phase == "Pending" or bool(rank.ended and rank.phase != "Succeeded")
 
 
 def _halted(ranks: Sequence[Rank]) -> Iterator[Finding]:
@@ -76,7 +80,7 @@ def _halted(ranks: Sequence[Rank]) -> Iterator[Finding]:
 
 
 def _unseen(evidence: Evidence) -> Iterator[Finding]:
-    for rank in evidence.ranks:
+    for rank in (each for each in evidence.ranks if each.phase != "Pending"):
         if why := rank.unseen or next((each.problem for each in rank.uses if each.problem), ""):
             message = f"the queue pairs of {rank.pod} on {rank.node} were not read, as {why}"
             yield Finding(Verdict.UNKNOWN, message, (rank.pod,))
@@ -106,7 +110,7 @@ def _failed_connections(evidence: Evidence, joined: Connections) -> Iterator[Fin
 
 
 def _blind_spots(ranks: Sequence[Rank]) -> Iterator[Finding]:
-    for rank in ranks:
+    for rank in (each for each in ranks if each.phase != "Pending"):
         if words := _BLIND_SPOTS.get(connections.activity(rank)):
             yield Finding(Verdict.UNKNOWN, f"{rank.pod} {words}", (rank.pod,))
         elif not rank.unseen and len(rank.uses) < len(rank.devices):

@@ -100,6 +100,8 @@ def test_kubectl_completes_commands_flags_and_names(node, plugin):
     assert complete("cordon", node.name[:-1]) == [node.name]
     assert complete("cordon", "--wait", node.name, "rd") == ["rdma0", "rdma1"]
     assert complete("-n", node.namespace, "explain", "") == ["trainer"]
+    assert complete("dia") == ["diagnose"]
+    assert complete("-n", node.namespace, "diagnose", "") == ["trainer"]
 
 
 def test_watch_prints_each_change(node, plugin):
