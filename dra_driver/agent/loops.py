@@ -6,6 +6,7 @@ that trigger one sooner. A spawned function blocks in a watch, a socket or a chi
 
 from functools import partial
 
+from dra_driver.agent.fabric.inspection.inspector import Inspector
 from dra_driver.agent.monitor import conditions_socket
 from dra_driver.agent.parts import Parts
 from dra_driver.agent.publish import stale_resources
@@ -88,6 +89,7 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
         publisher = fabric.publisher
         start(Reconciler("fabric", fabric.reconcile, 2, [*both, *fabric.triggers], debounce=0.05))
         start(_with_api("rdma-node", publisher.reconcile, 5, publisher.triggers, debounce=0))
+        start(Reconciler("inspections", Inspector(fabric).reconcile, 60, [fabric.watches.changed]))
         if parts.options.switch_queries:
             start(Reconciler("switch-queries", fabric.queries.reconcile, 2))
         runner.spawn("prober", partial(fabric.prober.run, stop))

@@ -95,6 +95,8 @@ node:
   affinity: {}
   podAnnotations: {}
   extraArgs: []
+  # Lets `kubectl rdma diagnose` tell whose each queue pair is on a NIC that several pods use.
+  hostPID: false
   # For a vendor's verbs provider, as docs/troubleshooting.md shows under RdmaProberFailing.
   extraVolumes: []
   extraVolumeMounts: []

@@ -1,6 +1,7 @@
 """Writes the node's status into its RdmaNode, only when it differs from the stored one."""
 
 import logging
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from dra_driver.agent.watches import Watches
@@ -32,6 +33,7 @@ class Publisher:
         self.triggers = self._changed, watches.changed
         self._status: RdmaNodeStatus | None = None
         self._report: Object = {}
+        self._answers: Object = {}
         self._written: tuple[object, Object, float] = None, {}, 0
         self._paused_until = 0.0
         self._budget = WriteBudget()
@@ -41,6 +43,11 @@ class Publisher:
         if (status, report) != (self._status, self._report):
             self._report, self._status = report, status
             self._changed.send()
+
+    def answer(self, inspections: Mapping[str, Object]) -> None:
+        """Takes the answers to `spec.inspections`. Each is kept until its request goes."""
+        self._answers = dict(inspections)
+        self._changed.send()
 
     def reconcile(self) -> float | None:
         if (pause := self._paused_until - self._clock.now()) > 0:
@@ -72,7 +79,16 @@ class Publisher:
         old, new = read_status(stored), read_status(document)
         # An older CRD drops the report. Writing it again at each echo would never end.
         reported = stored.get("agent", written.get("agent") if stored else None)
-        if reported == document["agent"]:
+        answered, asked = stored.get("inspections", {}), item.get("spec", {}) if item else {}
+        answers = {
+            name: answer
+            for name, answer in (self._answers | answered).items()
+            if name in asked.get("inspections", {})
+        }
+        if answers:
+            document["inspections"] = answers
+        # A person is waiting for an answer, so it neither waits for the budget nor spends it.
+        if reported == document["agent"] and answers.keys() == answered.keys():
             if old == new:
                 return False
             if wait := self._budget.wait(old, new, now):

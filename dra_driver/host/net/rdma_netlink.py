@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from dra_driver.host.net import netlink
 from dra_driver.model import DeviceNode
@@ -14,11 +15,23 @@ _NETLINK_RDMA = 20
 _NLDEV = 5 << 10
 _GET, _SET, _GET_CHARDEV = 1, 2, 15
 _INDEX, _NAME, _NETNS_FD, _CHARDEV_TYPE, _CHARDEV_NAME, _CHARDEV = 1, 2, 68, 69, 70, 72
-_GET_QPS, _GET_CM_IDS = 10, 11
-_QPS, _QP_TYPE, _KERNEL_OWNER, _CM_IDS = 19, 26, 29, 30
+_GET_QPS, _GET_CM_IDS, _GET_MRS = 10, 11, 13
+_QPS, _QP_TYPE, _KERNEL_OWNER, _CM_IDS, _MRS = 19, 26, 29, 30, 40
+_QPN, _PEER_QPN, _RECEIVE_PSN, _SEND_PSN, _STATE, _PID = 21, 22, 23, 24, 27, 28
 _CONNECTED_TYPES = (2, 3, 9, 10)  # RC, UC, and both ends of XRC
 
 Attributes = Mapping[int, bytes]
+
+
+class QueuePairEntry(NamedTuple):
+    """QueuePairEntry is a connected queue pair. What the kernel leaves out is 0."""
+
+    number: int
+    peer: int
+    state: int
+    send_sequence: int
+    receive_sequence: int
+    pid: int  # In the caller's PID namespace. The kernel leaves out a process outside it.
 
 
 def exclusive(host_root: Path) -> bool | None:
@@ -61,6 +74,22 @@ def user(name: str) -> str:
             owner = each.get(_KERNEL_OWNER)
             return f"the kernel's {netlink.text(owner)}" if owner else "a running process"
     return ""
+
+
+def queue_pairs(name: str) -> list[QueuePairEntry]:
+    """Returns the connected queue pairs of processes. Those made through DEVX are not listed."""
+    fields = _QPN, _PEER_QPN, _STATE, _SEND_PSN, _RECEIVE_PSN, _PID
+    return [
+        QueuePairEntry(*(netlink.number(each.get(field, b"")) for field in fields))
+        for each in _resources(_GET_QPS, _QPS, _index(name))
+        if netlink.number(each.get(_QP_TYPE, b"")) in _CONNECTED_TYPES and _KERNEL_OWNER not in each
+    ]
+
+
+def region_owners(name: str) -> set[int]:
+    """Returns the IDs of the processes with a memory region, with 0 for any that is hidden."""
+    regions = _resources(_GET_MRS, _MRS, _index(name))
+    return {netlink.number(each.get(_PID, b"")) for each in regions if _KERNEL_OWNER not in each}
 
 
 def move(name: str, namespace: int) -> None:

@@ -22,6 +22,9 @@ spec:
     spec:
       {{- /* No hostNetwork: two agents could not share a port during a rolling update. */}}
       serviceAccountName: {{ include "rdma-dra.name" . }}-node
+      {{- if .Values.node.hostPID }}
+      hostPID: true
+      {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -1,0 +1,1 @@
+"""The node's side of `kubectl rdma diagnose`: what some pods do with their NICs, on request."""
