@@ -168,7 +168,7 @@ def _may_hold_nic(pod: Pod) -> bool:
 def _endings(pod: Pod) -> list[Mapping[str, object]]:
     status: Mapping[str, object] = pod.get("status", {})
     containers = status.get("containerStatuses")
-    found = []
+    found: list[Mapping[str, object]] = []
     for each in containers if isinstance(containers, list) else ():
         state = each.get("state", {})
         last = each.get("lastState", {}) if "waiting" in state else state

@@ -74,7 +74,8 @@ def ask(
 
     def has_answered(node: str) -> bool:
         status = client.get(RDMA_NODES, node).get("status", {})
-        results = documents.read_status(status).test_results.get(name, {})
+        # The NICs are most of a status, and a large job would parse them again at each poll.
+        results = documents.read_status({**status, "nics": {}}).test_results.get(name, {})
         answers.stats.update({nic_id(node, device): each for device, each in results.items()})
         if inspection := documents.read_inspection(status, name):
             answers.inspections[node] = inspection
