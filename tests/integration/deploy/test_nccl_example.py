@@ -30,11 +30,15 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def controller(cluster, tmp_path):
-    controller = Controller(cluster, tmp_path / "controller")
+    controller = Controller(cluster, tmp_path / "controller", "--leader-elect=false")
     yield controller
     controller.close()
     print(controller.tail(60))
     assert "Traceback" not in controller.output()
+
+
+def gpu_server(host):
+    host.nics.update(hosts.gpu_server(host.root).nics)
 
 
 def publish_gpus(node):
@@ -49,7 +53,7 @@ def publish_gpus(node):
 
 
 def test_the_job_restarts_as_a_whole_on_one_rail_when_a_nic_fails(cluster, make_node, controller):
-    made = [make_node(cluster, populate=lambda host: hosts.gpu_server(host.root)) for _ in "abc"]
+    made = [make_node(cluster, populate=gpu_server) for _ in "abc"]
     nodes, first, client = {node.name: node for node in made}, made[0], cluster.client
     client.create(DEVICE_CLASSES, objects.device_class(GPU_DRIVER, GPU_DRIVER))
     for node in made:
