@@ -7,7 +7,7 @@ is one by itself. Such a NIC may only have lost the component that its peers are
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from dra_driver.fabric.api import PACKET_LOSS, WORKING, Nic, State, node_of
+from dra_driver.fabric.api import PACKET_LOSS, POD, WORKING, Nic, State, node_of
 from dra_driver.fabric.probe import peers
 
 _CLEAN = WORKING - {State.LOSSY}
@@ -43,5 +43,5 @@ class Components:
             own.append(name)
             self.on_leaf[peers.leaf_of(nics[name])].append(name)
         self.all = sorted(members.values(), key=len, reverse=True)
-        self.on_node = {node_of(name): name for name in names}
+        self.on_node = {node_of(name): name for name in names if not name.endswith(POD)}
         self.largest_in = {nics[n].network: each for each in reversed(self.all) for n in each}

@@ -157,7 +157,7 @@ class FailureDetector:
         )
         settled = fault and fault.reason in (reason, UNREACHABLE)
         absent = node_of(name) in self._members.absent
-        if settled or absent or not (episode and nic.address and peers.rail_of(name, nic)):
+        if settled or absent or not (episode and nic.address and peers.rail_of(nic)):
             self._suspects.pop(name, None)
         elif name not in self._suspects or self._suspects[name].episode != episode:
             self._suspects[name] = _Suspicion(reason, episode, now)
@@ -175,7 +175,7 @@ class FailureDetector:
             self._schedule(name, now + min(pause, _LAST_RETRY_SECONDS))
 
     def _park(self, name: str, now: float) -> None:
-        rail = peers.rail_of(name, self._nics[name])
+        rail = peers.rail_of(self._nics[name])
         assert rail
         parked = self._parked.setdefault(rail, _Parked(set(), 0, now, _SOON_SECONDS))
         if not parked.names:
@@ -194,7 +194,7 @@ class FailureDetector:
                 del self._parked[rail]
 
     def _view(self, name: str, suspicion: _Suspicion, now: float) -> witnesses.Suspect | None:
-        rail = peers.rail_of(name, self._nics[name])
+        rail = peers.rail_of(self._nics[name])
         components = rail and self._members.components(rail, suspicion.reason, now)
         seed = peers.shuffle_key(f"{name} {suspicion.episode} {suspicion.attempts}")
         return witnesses.Suspect(name, self._nics, components, seed) if components else None

@@ -69,7 +69,7 @@ class Membership:
         live = bool(nic.address) and not dead
         if moved or live != self.mesh.is_live(name):
             self.mesh.put(name, nic, live)
-            self._touch(name, nic)
+            self._touch(nic)
 
     def components(self, rail: Rail, reason: str, now: float) -> Components | None:
         """Returns None if they are out of date, and it is too soon to find them again."""
@@ -93,15 +93,15 @@ class Membership:
         if old.address != new.address:
             self._silent.discard(name)
             self._disputed.pop(name, None)
-        self._touch(name, old)
-        self._touch(name, new)
+        self._touch(old)
+        self._touch(new)
         self.refresh(name, moved=_place(old) != _place(new))
         broken = [p for each in (old, new) for p, state in each.paths.items() if state in BROKEN]
         if broken or name in self._silent or name in self._disputed:
             self._recheck.update(broken, [name])
 
-    def _touch(self, name: str, nic: Nic) -> None:
-        if rail := peers.rail_of(name, nic):
+    def _touch(self, nic: Nic) -> None:
+        if rail := peers.rail_of(nic):
             self.versions[rail] += 1
 
     def _is_disputed(self, name: str) -> bool:

@@ -3,7 +3,8 @@
 The NICs of a rail form two rings. The near one keeps each subnet's and each leaf's NICs together.
 The far one is shuffled, so that it crosses spines and routers. Both follow a hash of the node's
 name, so a new node disturbs only its neighbours. A NIC probes its neighbours in both rings, and
-beyond a neighbour that cannot answer, the next NIC that can.
+beyond a neighbour that cannot answer, the next NIC that can. A pod's own address takes a place
+of its own in the rings.
 """
 
 import bisect
@@ -16,7 +17,7 @@ from dra_driver.fabric.api import POD, Nic, node_of
 
 INFINIBAND = "ib:"  # The prefix of an InfiniBand network's name. Other names are IP subnets.
 
-Rail = tuple[str, str, bool]  # A family, a rail, and whether these are pods' own addresses.
+Rail = tuple[str, str]  # A family and a rail.
 _Entry = tuple[str, str, int, str]  # A sort key, which ends in the NIC's ID.
 
 
@@ -25,9 +26,9 @@ def family(network: str) -> str:
     return network if network.startswith(INFINIBAND) else "IPv6" if ":" in network else "IPv4"
 
 
-def rail_of(name: str, nic: Nic) -> Rail | None:
+def rail_of(nic: Nic) -> Rail | None:
     """Returns the set of NICs among which this one gets its peers."""
-    return (family(nic.network), nic.rail, name.endswith(POD)) if nic.network and nic.rail else None
+    return (family(nic.network), nic.rail) if nic.network and nic.rail else None
 
 
 def leaf_of(nic: Nic) -> str:
@@ -54,9 +55,13 @@ class _Ring:
             del entries[bisect.bisect_left(entries, entry)]
 
     def neighbours(self, entry: _Entry) -> Iterator[str]:
+        """Steps over another address of the entry's own node."""
+        node = node_of(entry[-1])
         for entries in filter(None, (self.everyone, self.live)):
-            yield entries[bisect.bisect_left(entries, entry) - 1][-1]
-            yield entries[bisect.bisect_right(entries, entry) % len(entries)][-1]
+            before, after = bisect.bisect_left(entries, entry), bisect.bisect_right(entries, entry)
+            for index, step in ((before - 1, -1), (after, 1)):
+                name = entries[index % len(entries)][-1]
+                yield entries[(index + step) % len(entries)][-1] if node_of(name) == node else name
 
     def outwards(self, entry: _Entry, step: int) -> Iterator[str]:
         everyone = self.everyone
@@ -88,9 +93,10 @@ class Mesh:
             for ring, entry in zip(self._rings[old.rail], old.entries, strict=True):
                 ring.remove(entry, old.live)
             self._disturbed.append(old)
-        if rail := rail_of(name, nic):
-            near = nic.network, leaf_of(nic), shuffle_key(f"near {node_of(name)}"), name
-            far = "", "", shuffle_key(f"far {node_of(name)}"), name
+        if rail := rail_of(nic):
+            owner = node_of(name) + POD * name.endswith(POD)
+            near = nic.network, leaf_of(nic), shuffle_key(f"near {owner}"), name
+            far = "", "", shuffle_key(f"far {owner}"), name
             place = self._places[name] = _Place(rail, (near, far), live)
             for ring, entry in zip(self._rings[rail], place.entries, strict=True):
                 ring.add(entry, live)
@@ -119,11 +125,14 @@ class Mesh:
         for side, step in ((0, 1), (0, -1), (1, 1), (1, -1)):
             passed: set[tuple[Rail, str]] = set()
             for place in disturbed:
+                live = 0  # The second live NIC may have stepped over the first.
                 for name in self._rings[place.rail][side].outwards(place.entries[side], step):
                     found.add(name)
-                    if self.is_live(name) or (place.rail, name) in passed:
+                    live += self.is_live(name)
+                    if live == 2 or (not live and (place.rail, name) in passed):
                         break
-                    passed.add((place.rail, name))
+                    if not live:
+                        passed.add((place.rail, name))
         return found
 
 

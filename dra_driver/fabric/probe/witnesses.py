@@ -90,7 +90,7 @@ class Suspect:
             for name in (
                 self.components.on_leaf.get(peers.leaf_of(nic), ()) if nic.neighbour else ()
             )
-            if name != self.name and name in self.nics
+            if self._is_elsewhere(name)
             if routed or self.nics[name].network == nic.network
         ]
 
@@ -117,10 +117,14 @@ class Suspect:
                 if routed or self.nics[twin].network == self.nics[self.name].network:
                     yield twin
 
+    def _is_elsewhere(self, name: str) -> bool:
+        """A pod's address on the same NIC would answer without the cable."""
+        return name in self.nics and node_of(name) != node_of(self.name)
+
     def _sample(self, names: Sequence[str], count: int) -> list[str]:
         """The names are in a shuffled order, so those that follow each other are a fair sample."""
         chosen = (names[(self.seed + n) % len(names)] for n in range(min(count, len(names))))
-        return [name for name in chosen if name != self.name and name in self.nics]
+        return list(filter(self._is_elsewhere, chosen))
 
 
 def alibi(suspect: str, results: Results, reason: str) -> str:

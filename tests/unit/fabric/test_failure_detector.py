@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from dra_driver.fabric.api import REPORT, Nic, PathStats, State, all_nics, node_of
+from dra_driver.fabric.api import POD, REPORT, Nic, PathStats, State, all_nics, node_of
 from dra_driver.fabric.probe import peers
 from dra_driver.fabric.probe.failure_detector import FailureDetector
 from tests.support import fabrics
@@ -142,15 +142,17 @@ def test_each_nic_has_a_few_peers_of_its_rail_and_a_new_node_disturbs_few():
     assert len({node_of(name) for name in fewer if fewer[name] != mesh[name]}) <= 4
 
 
-def test_a_changed_mesh_names_every_nic_whose_peers_have_changed():
+@pytest.mark.parametrize("count", [6, 100])
+def test_a_changed_mesh_names_every_nic_whose_peers_have_changed(count):
     nics, dice, mesh = (
-        all_nics(fabrics.rails(10, 10, 1, probed=True)),
+        all_nics(fabrics.rails(1, count, 1, probed=True)),
         random.Random(1),
         peers.Mesh(),
     )
+    nics |= {name + POD: nic for name, nic in list(nics.items())[:5]}
     before = {name: set() for name in nics}
     for _ in range(300):
-        for name in dice.sample(sorted(nics), dice.randint(1, 5)):
+        for name in dice.sample(sorted(nics), dice.randint(1, 1 + count // 20)):
             mesh.put(name, nics[name] if dice.random() < 0.9 else Nic(), dice.random() < 0.3)
         after = {name: mesh.peers(name) for name in nics}
         assert {n for n in nics if before[n] != after[n]} <= set(mesh.take_disturbed())
@@ -160,3 +162,13 @@ def test_a_changed_mesh_names_every_nic_whose_peers_have_changed():
 def test_a_nic_whose_group_tolerates_the_fault_takes_no_place_in_the_limit(cluster):
     fabrics.change(cluster.statuses, SUSPECT, tolerates=("Unreachable",))
     assert not cluster.answer(only_the_suspect_fails)[SUSPECT].withhold
+
+
+def test_a_lone_pods_address_has_peers_and_is_never_tested_against_its_own_nic(cluster):
+    status = cluster.statuses["n0"]
+    own = status.nics["nic0"]._replace(address="99,2,1,4096", outage_id="", paths={})
+    cluster.statuses["n0"] = status._replace(pod_nics={f"nic0{POD}": own})
+    cluster.step()
+    spec = cluster.detector.spec("n0")
+    assert spec.peers[f"nic0{POD}"].keys() == spec.peers["nic0"].keys() == {"n1/nic0", "n2/nic0"}
+    assert SUSPECT in cluster.answer(lambda path: SUSPECT not in path or SUSPECT + POD in path)
