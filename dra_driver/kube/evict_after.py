@@ -12,7 +12,7 @@ _QUOTED = 40
 def seconds(pod: Pod) -> float | None:
     """Returns None if the pod has no such annotation, or one that is not a duration."""
     try:
-        return parse_duration(_text(pod) or "").total_seconds()
+        return float(parse_duration(_text(pod) or "").total_seconds())
     except ValueError:
         return None
 
