@@ -34,7 +34,7 @@ class Held(NamedTuple):
     @property
     def endpoints(self) -> tuple[str, str]:
         """Returns the IDs under which it may be probed."""
-        return self.nic, nic_id(self.node, self.device + POD)
+        return self.nic, nic_id(self.node, self.function + POD)
 
     @property
     def label(self) -> str:

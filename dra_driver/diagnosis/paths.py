@@ -26,7 +26,7 @@ def plan(evidence: Evidence) -> path_tests.Plan:
     known = [each for each in rails if each]
     if known and not set.intersection(*known) - {""}:
         nics = {name: nic._replace(rail="any") for name, nic in nics.items()}
-    return path_tests.plan(nics)
+    return path_tests.plan(nics, brief=True)  # The regular probes add four more paths to each.
 
 
 def find(evidence: Evidence, joined: Connections, failed: Collection[str]) -> Iterator[Finding]:

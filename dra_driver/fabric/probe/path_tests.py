@@ -11,7 +11,7 @@ from dra_driver.fabric.probe import peers
 
 ROUNDS = 10
 _TOLERATED_LOSSES = 1  # of the 20 probes that one end sends
-_FULL_MESH = 9
+_FULL_MESH, _LARGE = 9, 32
 
 Plan = dict[str, dict[str, PathTest]]  # by node, and then by device
 
@@ -27,10 +27,11 @@ class Outcome(NamedTuple):
     problem: str = ""
 
 
-def plan(nics: Mapping[str, Nic]) -> Plan:
+def plan(nics: Mapping[str, Nic], *, brief: bool = False) -> Plan:
     """Pairs NICs by rail, as a collective does: all with all, or each with 8 if there are more.
 
-    Pods' own addresses are paired only with each other.
+    A `brief` plan gives each NIC of a large rail only its two neighbours. Pods' own addresses are
+    paired only with each other.
     """
     rails = defaultdict(list)
     for name, nic in sorted(nics.items()):
@@ -41,7 +42,7 @@ def plan(nics: Mapping[str, Nic]) -> Plan:
         size = len(ring)
         few = (1, 2, max(3, size // 4), (size - 1) // 2)
         strides = range(1, size) if size <= _FULL_MESH else few
-        _join(mesh, ring, strides)
+        _join(mesh, ring, [1] if brief and size > _LARGE else strides)
     found: Plan = defaultdict(dict)
     for name, others in mesh.items():
         addresses = {other: nics[other].address for other in sorted(others)}
