@@ -570,7 +570,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]
-  # To hand a pod that cannot start back to its owner.
+  # For a pod that cannot start, and for one that has asked to be evicted when its NIC fails.
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
@@ -939,6 +939,7 @@ spec:
             - {name: RDMA_DRA_CONFIG, value: "/etc/rdma-dra/config.yaml"}
             - {name: RDMA_DRA_GRACE_SECONDS, value: "30"}
             - {name: RDMA_DRA_EVICT_STUCK_PODS, value: "true"}
+            - {name: RDMA_DRA_EVICT_ANNOTATED_PODS, value: "true"}
             - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "5"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}
