@@ -115,6 +115,9 @@ controller:
   # Evicts an owned pod that has not started and cannot start on its node, because its claim's NIC
   # has been dead, gone, cordoned or held for 60 s. Its owner then makes another.
   evictStuckPods: true
+  # Evicts a running pod that has the annotation rdma.dra.internal/evict-after when its NIC fails.
+  # Unless it is set, it follows evictStuckPods. With both off, the controller has no right to evict.
+  # evictAnnotatedPods: true
   # From docs/performance.md, for 1,000 nodes.
   resources:
     requests: {cpu: 10m, memory: 128Mi}

@@ -110,6 +110,23 @@ def test_the_controller_evicts_and_may_evict_unless_it_is_told_not_to(value, on)
     assert any("pods/eviction" in rule["resources"] for rule in rules) == on
 
 
+@pytest.mark.parametrize(
+    ("values", "on", "may"),
+    [
+        ({}, "true", True),
+        ({"evictStuckPods": False}, "false", False),
+        ({"evictStuckPods": False, "evictAnnotatedPods": True}, "true", True),
+        ({"evictAnnotatedPods": False}, "false", True),
+    ],
+)
+def test_evicting_annotated_pods_follows_stuck_pods_unless_it_is_set(values, on, may):
+    documents = chart.render({"controller": values})
+    (container,) = one(documents, "Deployment")["spec"]["template"]["spec"]["containers"]
+    assert {"name": "RDMA_DRA_EVICT_ANNOTATED_PODS", "value": on} in container["env"]
+    rules = [rule for each in documents for rule in each.get("rules", ())]
+    assert any("pods/eviction" in rule["resources"] for rule in rules) == may
+
+
 def test_the_pod_monitor_is_optional_and_selects_the_agents():
     assert all(document["kind"] != "PodMonitor" for document in chart.render())
     documents = chart.render({"metrics": {"podMonitor": {"create": True}}})
