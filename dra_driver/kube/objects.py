@@ -221,6 +221,7 @@ class RdmaNodeSpec(TypedDict, total=False):
     cordons: dict[str, Cordon]
     probes: dict[str, Any]  # fabric/documents.py reads this, the checks and the status.
     checks: dict[str, Any]
+    inspections: dict[str, Any]
 
 
 class RdmaNode(Stored, total=False):

@@ -3,16 +3,23 @@
 import re
 import secrets
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+from tests.e2e import fabric
 from tests.e2e.lab import lifecycle, report, topology
 from tests.e2e.lab.cluster import Lab
 
 _TIMEOUT = 900
-_ORDER = ("test_exclusive.py", "test_fabric.py", "test_release.py", "test_reload.py")
+_ORDER = (
+    "test_exclusive.py",
+    "test_diagnose.py",
+    "test_fabric.py",
+    "test_release.py",
+    "test_reload.py",
+)
 _BOOTED = pytest.StashKey[list[Lab]]()
 
 
@@ -37,11 +44,28 @@ def exclusive_cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[L
         yield lab
 
 
+@pytest.fixture(scope="session")
+def _fabric(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[tuple[Lab, ExitStack]]:
+    with ExitStack() as stack:
+        lab = stack.enter_context(_use(topology.FABRIC, pytestconfig))
+        stack.enter_context(fabric.switches(lab))
+        yield lab, stack
+
+
 @pytest.fixture(scope="module")
-def fabric_cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[Lab]:
-    """A separate cluster of three nodes."""
-    with _use(topology.FABRIC, pytestconfig) as lab:
-        yield lab
+def fabric_cluster(_fabric: tuple[Lab, ExitStack], request: pytest.FixtureRequest) -> Iterator[Lab]:
+    """A separate cluster of three nodes. It ends with the last module that uses it."""
+    lab, stack = _fabric
+    yield lab
+    users = [item for item in request.session.items if "fabric_cluster" in item.fixturenames]
+    if users[-1].path == request.path:
+        stack.close()
+
+
+@pytest.fixture(scope="class")
+def fabric_class_lab(fabric_cluster: Lab, request: pytest.FixtureRequest) -> Iterator[Lab]:
+    """`fabric_cluster`, with one namespace for all the tests of a class."""
+    yield from _with_namespace(fabric_cluster, request.node.name)
 
 
 @pytest.fixture

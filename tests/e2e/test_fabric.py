@@ -2,55 +2,31 @@
 
 import json
 import re
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import pytest
 
-from dra_driver.demo.process import Process
 from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL
-from dra_driver.model import device_of
 from tests.e2e import driver, traffic
 from tests.e2e.driver import plugin, pod, with_claim
+from tests.e2e.fabric import (
+    BESIDE,
+    RAILS,
+    black_hole,
+    nics,
+    said,
+    wait_sound,
+    wait_withheld,
+    withheld,
+)
 from tests.e2e.lab.cluster import CommandError
 from tests.e2e.test_health import events
-from tests.support import packages
 from tests.support.chart import NAMESPACE
 
-RAILS = ("rdma0", "rdma1")
 AGENT, PROBER = "rdma-dra [n]ode", "[p]robe_child"
 CALM_SECONDS = 30  # Several times what it takes to withhold a black hole.
-# Runs a command where a netdev is, on the host or in a pod.
-BESIDE = """
-for each in /proc/1/ns/net /run/netns/*; do
-  if nsenter -n$each ip link show {0} >/dev/null 2>&1; then exec nsenter -n$each {1}; fi
-done
-exit 1
-"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def switches(fabric_cluster):
-    packages.need("lldpd")
-    lab = fabric_cluster
-    with ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        directory.chmod(0o755)  # lldpd reads its config as a user of its own.
-        for rail in RAILS:
-            files, taps = directory / rail, ",".join(f"{rail}-{n.number}" for n in lab.nodes)
-            config = files.with_suffix(".conf")
-            config.write_text(
-                f"configure system hostname leaf-{rail}\nconfigure lldp tx-interval 5\n"
-                "configure lldp tx-hold 100\n"
-            )
-            flags = ["-d", "-I", taps, "-C", taps, "-O", config, "-u", files]
-            stack.enter_context(
-                Process(lab.command("lldpd", *flags), lab.directory / f"lldpd-{rail}.log")
-            )
-        yield
 
 
 @pytest.fixture
@@ -83,48 +59,9 @@ def shared_lab(fabric_lab):
     return fabric_lab
 
 
-def nics(lab):
-    items = lab.get("rdmanodes")["items"]
-    return {
-        f"{item['metadata']['name']}/{name}": nic
-        for item in items
-        for name, nic in (item["status"]["nics"] | item["status"].get("podNics", {})).items()
-    }
-
-
-def wait_sound(lab):
-    def sound():
-        found = nics(lab)
-        for name, nic in found.items():
-            reached = {peer.partition("/")[0] for peer in nic["paths"]}
-            assert len(reached) == 2 and set(nic["paths"].values()) == {"ok"}, (name, found)
-            assert "verdict" not in nic, (name, found)
-        assert len(found) >= 6 and not withheld(lab), found
-        return True
-
-    lab.wait_for(sound, "every NIC to reach both other nodes")
-
-
-def withheld(lab):
-    return {
-        f"{item['spec']['nodeName']}/{device_of(device['name'])}": device["taints"][0]["value"]
-        for item in lab.get("resourceslices")["items"]
-        for device in item["spec"]["devices"] or ()
-        if device.get("taints")
-    }
-
-
 def faults(lab):
     found = json.loads(plugin(lab, "fabric", "-o", "json"))["findings"]
     return {(each["kind"], each["subject"]) for each in found}
-
-
-def said(run, *arguments):
-    """Returns what a command prints, even if it exits with a fault."""
-    try:
-        return run(*arguments)
-    except CommandError as error:
-        return error.output
 
 
 def hold(lab, **pods):
@@ -138,15 +75,6 @@ def hold(lab, **pods):
 
     lab.wait_for(probed, "the pods' addresses to be probed")
     wait_sound(lab)
-
-
-@contextmanager
-def black_hole(lab, node, rail):
-    lab.run("ip", "link", "set", f"{rail}-{node.number}", "nomaster")
-    try:
-        yield "Unreachable"
-    finally:
-        lab.run("ip", "link", "set", f"{rail}-{node.number}", "master", rail)
 
 
 @contextmanager
@@ -167,12 +95,6 @@ def filtered(node, rail, match):
         yield
     finally:
         node.run(f"tc qdisc del dev {rail} ingress")
-
-
-def wait_withheld(lab, node, rail, reason):
-    started, expected = time.monotonic(), {f"{node.name}/{rail}": reason}
-    lab.wait_for(lambda: withheld(lab) == expected, f"only {expected} to be withheld")
-    print(f"{expected} after {time.monotonic() - started:.1f} s")
 
 
 def assert_all_agree(lab, node, rail, reason, holder=None):

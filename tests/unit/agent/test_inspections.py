@@ -25,7 +25,7 @@ from tests.unit.agent.test_fabric_loop import ADDRESS, NIC, Loop
 
 RC, UD, RTS, ERR = 2, 4, 3, 6
 SCHEMA = json.loads((Path(__file__).parents[3] / "api/rdma-node.schema.json").read_text())
-PROBER = 7
+NETLINK_RDMA, PROBER = 20, 7
 
 
 class StandInKernel:
@@ -39,6 +39,8 @@ class StandInKernel:
         self.queue_pairs.append((number, kind, state, step, owner))
 
     def ask(self, family, kind, flags, body):
+        if family != NETLINK_RDMA:
+            return []
         command = kind & 0x3FF
         if command == 1:
             return [netlink.pack({1: netlink.u32(n), 2: b"rail%d\0" % n}) for n in range(2)]
@@ -77,6 +79,7 @@ class Node(Loop):
         rig.patch(netlink, "ask", self.kernel.ask)
         rig.patch(netns, "has_host", lambda _: True)
         rig.patch(processes, "cgroups_of", self.visible.get)
+        rig.patch(readings, "_TIMEOUT_SECONDS", 200)
         rig.api.apply = self._apply
 
     def start(self, *groups):
@@ -201,8 +204,8 @@ def test_what_cannot_be_seen_is_a_problem_and_not_an_idle_nic(node):
     assert nic.problem == "its queue pairs cannot be read: Input/output error"
 
 
-def test_a_stuck_driver_gets_one_read_and_the_request_its_answer(node, monkeypatch):
-    monkeypatch.setattr(readings, "_TIMEOUT_SECONDS", 0.2)
+def test_a_stuck_driver_gets_one_read_and_the_request_its_answer(node):
+    node.rig.patch(readings, "_TIMEOUT_SECONDS", 0.2)
     entered, release = [], threading.Event()
     node.kernel.before_dump = lambda: (entered.append(1), release.wait())
     try:
