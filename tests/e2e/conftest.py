@@ -2,8 +2,9 @@
 
 import re
 import secrets
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,9 +63,14 @@ def exclusive_lab(exclusive_cluster: Lab, request: pytest.FixtureRequest) -> Ite
     yield from _with_namespace(exclusive_cluster, request.node.name)
 
 
+@pytest.fixture(scope="module")
+def new_namespace(cluster: Lab) -> Callable[[str], AbstractContextManager[Lab]]:
+    """Gives a fixture what `lab` gives a test, for pods that serve several tests."""
+    return partial(contextmanager(_with_namespace), cluster)
+
+
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # A lab of a module's own comes and goes before the shared one boots, to have the CPU to itself.
-    # test_reload must precede the test of `limits`, after which a reload crashes the kernel.
     items.sort(key=lambda item: _ORDER.index(item.path.name) if item.path.name in _ORDER else 99)
     # Set-up is not timed: it includes a cold build, and waiting for another user of the lab.
     for item in items:

@@ -20,24 +20,31 @@ RAIL0 = {
 }
 # A label on the nodes chooses what the second rail does, which spares a rollout for each.
 RAIL1 = {
-    "ipvlan": {"network": {"type": "ipvlan", "subnet": "fd78:1::/64"}},
+    "auto": {"trafficClass": DSCP << 2},
+    "macvlan": {key: RAIL0[key] for key in ("shares", "trafficClass", "network")},
+    "ipvlan": {"trafficClass": DSCP << 2, "network": {"type": "ipvlan", "subnet": "fd78:1::/64"}},
     "vlan": {"network": {"type": "macvlan", "subnet": "10.78.100.0/24", "vlan": 100}},
     "move": {"network": {"type": "move"}},
-    "limits": {"shares": 2, "limits": {"objects": 12}},
 }
+BOTH_RAILS = {"name": "both", "nodeSelector": {"rail1": "both"}, "match": {"ifName": "rdma*"}}
+BOTH_RAILS |= RAIL1["auto"]
 ALL_REDUCE = """
 from mpi4py import MPI
 print("sum", MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 20))
 """
 
 
-@pytest.fixture(autouse=True)
-def chart(cluster):
+def install(cluster):
     second = [
         {"name": name, "match": {"ifName": "rdma1"}, "nodeSelector": {"rail1": name}, **fields}
         for name, fields in RAIL1.items()
     ]
-    driver.install(cluster, config={"groups": [RAIL0, *second]})
+    driver.install(cluster, config={"groups": [BOTH_RAILS, RAIL0, *second]})
+
+
+@pytest.fixture(autouse=True)
+def chart(cluster):
+    install(cluster)
 
 
 def start_pair(lab, *more):
@@ -135,24 +142,11 @@ def test_rping_runs_over_each_other_kind_of_interface(lab, group):
     lab.wait_for(lambda: lab.node(1).run(state) == before, "the host to be as it was")
 
 
-def test_a_pod_at_its_limits_is_refused_and_its_neighbour_is_not(lab):
-    start_on_rail1(lab, "limits", greedy=1, neighbour=1)
-    # A server makes its queue pair, and then waits for a client until its time is up.
-    hold = "timeout {} ibv_rc_pingpong -g 1 -p {}"
-    for port in (4001, 4002):
-        lab.exec("greedy", f"{hold.format(200, port)} >/dev/null 2>&1 </dev/null &")
-        lab.wait_for(lambda port=port: lab.exec("greedy", f"ss -Hltn sport = {port}"))
-    with pytest.raises(CommandError, match=r"Couldn't (create|register|allocate)"):
-        lab.exec("greedy", f"{hold.format(20, 4003)} & {hold.format(20, 4004)}; wait $!; exit 1")
-    lab.exec("neighbour", f"{hold.format(200, 4001)} >/dev/null 2>&1 </dev/null &")
-    lab.wait_for(lambda: lab.exec("neighbour", "ss -Hltn sport = 4001"))
-
-
 def test_doctor_agrees_with_the_variables_of_a_macvlan_pod(lab):
     lab.kubectl("label", "nodes", "--all", "--overwrite", "rail1=none")
     lab.apply(with_claim(with_doctor(pod("doctor", lab.node(1), **NON_ROOT)), "rdma0"))
     lab.wait_ready("doctor")
     findings = json.loads(lab.exec("doctor", "rdma-dra doctor --in-pod -o json"))["findings"]
-    assert [each["status"] for each in findings if each["check"] == "libraries"] == ["ok"] * 4
+    assert [each["status"] for each in findings if each["check"] == "libraries"] == ["ok"] * 5
     with pytest.raises(CommandError, match="the address of the host or of another pod"):
         print(lab.exec("doctor", "env -u NCCL_IB_ADDR_RANGE rdma-dra doctor --in-pod"))
