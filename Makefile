@@ -20,7 +20,7 @@ e2e: $(DEV)  ## needs root
 	$(BIN)/pytest --verbose --durations=10 -m "not full" tests/privileged tests/e2e $(ARGS)
 
 e2e-full: $(DEV)  ## the lab tests that are too slow for CI
-	$(BIN)/pytest --verbose --durations=10 -rP --show-capture=stdout -m full tests/e2e $(ARGS)
+	$(BIN)/pytest --verbose --durations=10 -rP --show-capture=stdout -m full tests/privileged tests/e2e $(ARGS)
 
 soak: $(DEV)
 	RDMA_DRA_SOAK_KILLS=200 RDMA_DRA_SOAK_FAULTS=10000 RDMA_DRA_SOAK_SCENARIOS=2500 \

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from dra_driver.fabric.api import POD
 from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL
 from tests.e2e import driver, traffic
 from tests.e2e.driver import plugin, pod, with_claim
@@ -104,7 +105,8 @@ def assert_all_agree(lab, node, rail, reason, holder=None):
         doctor = pool.submit(said, system.exec, agent, ["rdma-dra", "doctor", "-o", "json"])
         status = said(plugin, lab, "--unhealthy", "--node", node.name)
         assert re.search(f"{rail}.*{reason}", status), status
-        lab.wait_for(lambda: (reason, f"{node.name}/{rail}") in faults(lab), "it in `fabric`")
+        subjects = {(reason, f"{node.name}/{rail}{suffix}") for suffix in ("", POD)}
+        lab.wait_for(lambda: subjects & faults(lab), "it in `fabric`")
         path = f"/api/v1/namespaces/{NAMESPACE}/pods/{agent}:8080/proxy/metrics"
         metrics = lab.kubectl("get", "--raw", path)
         for line in (
@@ -209,6 +211,7 @@ def test_a_dead_agent_or_a_frozen_prober_withholds_nothing(lab, signal, victim):
     assert nics(lab)["node1/rdma0"]["neighbour"] == before["node1/rdma0"]["neighbour"]
 
 
+@pytest.mark.full
 def test_a_holders_address_is_probed_and_outweighs_the_hosts(shared_lab):
     lab, (one, two, three) = shared_lab, shared_lab.nodes
     hold(lab, holder=(two, "rdma0"), other=(three, "rdma1"))
@@ -270,6 +273,7 @@ def test_a_slow_port_that_its_holder_fills_is_not_withheld(shared_lab):
     wait_sound(lab)
 
 
+@pytest.mark.full
 def test_a_black_hole_is_withheld_a_small_mtu_is_named_and_both_pass(shared_lab):
     lab, node = shared_lab, shared_lab.node(2)
     hold(lab, holder=(node, "rdma0"))

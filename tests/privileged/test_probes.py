@@ -93,6 +93,7 @@ def test_a_lossy_nic_is_withheld_and_returns_on_a_fabric_that_needs_a_grh(wire, 
     becomes(lambda: RAIL0 in first.schedulable(), True, timeout=120)
 
 
+@pytest.mark.full
 def test_a_mended_nic_returns_although_its_witnesses_are_gone(wire, make_node, cluster, controller):
     nodes = [make_node(cluster, populate=lambda host: add_rails(host, 1)) for _ in range(6)]
     start_probing(wire, nodes)
@@ -108,6 +109,7 @@ def test_a_mended_nic_returns_although_its_witnesses_are_gone(wire, make_node, c
     becomes(lambda: RAIL0 in first.schedulable(), True, timeout=90)
 
 
+@pytest.mark.full
 def test_a_fabric_that_loses_packets_everywhere_blames_nobody_and_writes_little(wire, nodes):
     start_probing(wire, nodes)
     for node in nodes:
