@@ -29,6 +29,7 @@ def test_grave_events_go_first_and_past_the_namespaces_limit(monkeypatch):
     nodes = [Ref(uid=f"n{number}", name=f"n{number}") for number in range(400)]
     events.set("minor", [DesiredEvent("Node", node, "a", "Minor", "text") for node in nodes])
     events.set("grave", [DesiredEvent("Node", n, "b", "Grave", "text", grave=True) for n in nodes])
-    threading.Thread(target=events.run, args=[stop], daemon=True).start()
+    (writer := threading.Thread(target=events.run, args=[stop], daemon=True)).start()
     becomes(lambda: written[:400], ["Grave"] * 400)
     stop.set()
+    writer.join()
