@@ -33,9 +33,10 @@ def install(lab, chart=CHART, tag=images.DRIVER_TAG, **values):
     node = {
         "podAnnotations": {"rollout": secrets.token_hex(4)},
         "updateStrategy": {"rollingUpdate": {"maxSurge": "100%"}},
+        **values.get("node", {}),
     }
     file = lab.directory / "values.json"
-    file.write_text(json.dumps({"image": image, "node": node, **values}))
+    file.write_text(json.dumps({"image": image, **values, "node": node}))
     system.helm("upgrade", "--install", "rdma-dra", chart, f"--values={file}")
     wait_rolled_out(lab)
     _installed[lab.pid] = tag, values
@@ -132,6 +133,19 @@ def with_doctor(manifest):
 
 def verbs_devices(lab, name):
     return [line.split()[0] for line in lab.exec(name, "ibv_devices").splitlines()[2:]]
+
+
+def open_queue_pair(lab, name):
+    """Leaves a server in the pod, with one queue pair that waits for its peer."""
+    lab.exec(name, "ibv_rc_pingpong -g 1 >/dev/null 2>&1 &")
+    lab.wait_for(lambda: lab.exec(name, "ss -Hltn sport = 18515"), "the server to listen")
+
+
+def inspected(lab, name):
+    """Returns what `diagnose` has learned of the pod's use of its one NIC."""
+    [rank] = json.loads(plugin(lab, "diagnose", name, "-n", lab.namespace, "-o", "json"))["ranks"]
+    [device] = rank["devices"]
+    return device["use"]
 
 
 def wait_unschedulable(lab, name, why="cannot allocate all claims"):

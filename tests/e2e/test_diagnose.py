@@ -32,7 +32,7 @@ sleep infinity & wait
 """
 # Each side waits for the other, as in a collective. The retries last for minutes, so that a fault
 # hangs the job as it hangs NCCL, and the traffic goes on once the fault has passed.
-PING_PONG = "ib_send_lat --events -F -x $gid -u 22 -s 64 -D 3600"
+PING_PONG = "ib_send_lat --events -F -x $gid -u 22 -s 64 -n 100000"
 OVER_RDMA = RANK.format(serve=PING_PONG, call=f"{PING_PONG} $peer")
 OVER_TCP = RANK.format(
     serve="sleep infinity | busybox nc -l -p 5000",
@@ -75,9 +75,9 @@ def ranks(lab):
 
 def is_moving(lab, pod):
     """Asks iproute2, and not the driver, whether the pod's connection has received anything."""
-    show = "rdma -json resource show qp link rxe0/1 type RC"
-    lines = lab.exec(pod, f"{show}; sleep 1; {show}").splitlines()
-    before, after = ({qp["lqpn"]: qp["rq-psn"] for qp in json.loads(line)} for line in lines)
+    show = "rdma -j resource show qp link rxe0/1 type RC"
+    dumps = lab.exec(pod, f"{show}; sleep 1; echo ---; {show}").split("---")
+    before, after = ({qp["lqpn"]: qp["rq-psn"] for qp in json.loads(dump)} for dump in dumps)
     return any(before.get(number, now) != now for number, now in after.items())
 
 
@@ -216,3 +216,23 @@ def test_an_annotated_job_leaves_a_black_hole_and_moves_traffic_again(fabric_lab
         status, sentence, _ = diagnose(lab)
         assert status == 0 and "traffic is moving on 2 of 2 ranks" in sentence
     wait_sound(lab)
+
+
+@pytest.mark.full
+def test_on_a_shared_nic_only_host_pid_tells_whose_each_queue_pair_is(fabric_lab):
+    lab, names = fabric_lab, ("one", "other")
+    config = {"groups": [{"name": "roce", "shares": 2, "network": {"type": "none"}}]}
+    driver.install(lab, config=config)
+    lab.apply([o for n in names for o in driver.with_claim(driver.pod(n, lab.node(1)), RAIL)])
+    lab.wait_ready(*names)
+    for name in names:
+        driver.open_queue_pair(lab, name)
+    both = driver.inspected(lab, "one")
+    assert both["opened"] and not both["attributed"] and len(both["queuePairs"]) == 2, both
+
+    driver.install(lab, config=config, node={"hostPID": True})
+    uses = [driver.inspected(lab, name) for name in names]
+    assert [(use["attributed"], len(use["queuePairs"])) for use in uses] == [(True, 1)] * 2, uses
+    assert sorted((use["queuePairs"][0] for use in uses), key=str) == sorted(
+        both["queuePairs"], key=str
+    )

@@ -73,6 +73,11 @@ def test_a_device_moves_into_its_pod_stays_published_and_comes_back(exclusive_la
     )
     assert "gone" not in driver.agent_log(lab, node).lower()
 
+    driver.open_queue_pair(lab, "claimed")
+    use = driver.inspected(lab, "claimed")
+    assert [each["state"] for each in use["queuePairs"]] == ["INIT"], use
+    assert use["opened"] and use["attributed"] and use["network"] == "10.78.0.0/24", use
+
     # One pod ends while no agent runs, so the kernel returns its device.
     daemonset = ("patch", "daemonset/rdma-dra-node", "--type=merge", "--patch")
     away = {"spec": {"template": {"spec": {"nodeSelector": {"nowhere": "true"}}}}}
