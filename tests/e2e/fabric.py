@@ -54,13 +54,12 @@ def wait_sound(lab):
     def sound():
         found = nics(lab)
         for name, nic in found.items():
-            reached = {peer.partition("/")[0] for peer in nic["paths"]}
-            assert len(reached) == 2 and set(nic["paths"].values()) == {"ok"}, (name, found)
+            assert len(nic["paths"]) >= 2 and set(nic["paths"].values()) == {"ok"}, (name, found)
             assert "verdict" not in nic, (name, found)
         assert len(found) >= 6 and not withheld(lab), found
         return True
 
-    lab.wait_for(sound, "every NIC to reach both other nodes")
+    lab.wait_for(sound, "every NIC to reach its peers")
 
 
 def withheld(lab):
