@@ -80,6 +80,7 @@ class Node(Loop):
         rig.patch(netns, "has_host", lambda _: True)
         rig.patch(processes, "cgroups_of", self.visible.get)
         rig.patch(readings, "_TIMEOUT_SECONDS", 200)
+        rig.patch(readings, "_SCAN_SECONDS", 200)
         rig.api.apply = self._apply
 
     def start(self, *groups):
@@ -154,7 +155,7 @@ def test_an_only_holder_gets_its_connections_without_the_kernel_s_or_the_prober_
 
 def test_a_pod_that_does_no_rdma_is_not_given_the_prober_s_memory_region(node):
     node.run(100, "u-1", opens="")
-    node.kernel.regions = [PROBER, b"ib_core\0"]
+    node.kernel.regions = [PROBER, None, b"ib_core\0"]
     nic = node.nic()
     assert (nic.opened, nic.memory_regions, nic.attributed, nic.problem) == (False, False, True, "")
 

@@ -68,10 +68,10 @@ def _use(
     sole_user = alone and len(own) == len(users)
 
     def is_own(pid: int) -> bool | None:
-        """The agent always sees its prober's ID, and sees the others only with hostPID."""
+        """A pod's ID shows only with hostPID, and none shows once its thread has ended."""
         if (cgroups := reading.after.cgroups.get(pid)) is not None:
             return processes.is_in_pod(cgroups, uid)
-        if known and users and not own:
+        if known and not own:
             return False
         return True if sole_user else None
 

@@ -19,7 +19,8 @@ from dra_driver.runtime.workers import Workers
 T = TypeVar("T")
 
 _GAP_SECONDS = 1.0
-_TIMEOUT_SECONDS = 2.0  # For each of three steps, so that the command is answered in time.
+# Two dumps and the scan of /proc fit in the 20 s that the command waits. A busy node scans slowly.
+_TIMEOUT_SECONDS, _SCAN_SECONDS = 3.0, 10.0
 _THREADS = 32
 _PROCESSES = "/proc"  # No device has this name.
 
@@ -59,13 +60,14 @@ class Reader:
 
     def read(self, holdings: Mapping[str, Holding]) -> Readings:
         jobs = {name: partial(dump, self._root, each) for name, each in holdings.items()}
-        first, problems = self._run(jobs)
+        first, problems = self._run(jobs, _TIMEOUT_SECONDS)
         due = self._clock.now() + _GAP_SECONDS
-        scanned, unscanned = self._run({_PROCESSES: partial(processes.scan, self._root)})
+        scan = {_PROCESSES: partial(processes.scan, self._root)}
+        scanned, unscanned = self._run(scan, _SCAN_SECONDS)
         again = {name: jobs[name] for name, each in first.items() if each.queue_pairs}
         if again:
             self._clock.wait(threading.Event(), max(0, due - self._clock.now()))
-        second, later = self._run(again)
+        second, later = self._run(again, _TIMEOUT_SECONDS)
         devices = {}
         for name in holdings:
             before, why = first.get(name, Dump()), (problems | later).get(name)
@@ -77,18 +79,20 @@ class Reader:
         problem = f"the node's processes cannot be read: {why}" if why else ""
         return Readings(devices, scanned.get(_PROCESSES, []), problem)
 
-    def _run(self, jobs: Mapping[str, Callable[[], T]]) -> tuple[dict[str, T], dict[str, str]]:
+    def _run(
+        self, jobs: Mapping[str, Callable[[], T]], seconds: float
+    ) -> tuple[dict[str, T], dict[str, str]]:
         """Returns the results, and why each of the other jobs has none."""
         self._running = {key: each for key, each in self._running.items() if not each.done()}
         started = {
             k: self._workers.submit(job) for k, job in jobs.items() if k not in self._running
         }
         self._running |= started
-        done = wait(started.values(), _TIMEOUT_SECONDS).done
+        done = wait(started.values(), seconds).done
         results, problems = {}, {}
         for key in jobs:
             if key not in started or started[key] not in done:
-                problems[key] = f"the kernel did not answer in {_TIMEOUT_SECONDS:g} s"
+                problems[key] = f"the kernel did not answer in {seconds:g} s"
                 continue
             try:
                 results[key] = started[key].result()
