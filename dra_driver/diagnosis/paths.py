@@ -35,7 +35,7 @@ def find(evidence: Evidence, joined: Connections, failed: Collection[str]) -> It
 
     def finding(verdict: Verdict, message: str, names: Collection[str]) -> Finding:
         pods = tuple(sorted({pod for name in names for pod in holders[name]}))
-        message = f"for {phrases.name_some(pods, NAMED)}, {message}"
+        message = f"{message} (this affects {phrases.name_some(pods, NAMED)})"
         return Finding(verdict, message, pods, tuple(sorted(set(map(without_pod, names)))))
 
     yield from _separated(evidence)

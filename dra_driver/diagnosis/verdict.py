@@ -37,6 +37,8 @@ def diagnose(evidence: Evidence) -> Diagnosis:
     of_devices = list(devices.find(evidence))
     failed = {name for each in of_devices if each.verdict is Verdict.NETWORK for name in each.nics}
     halted = list(_halted(evidence.ranks))
+    # Ranks that wait for another, or have lost a NIC, have had no reason or no way to connect.
+    excused = failed or any(map(_holds_up, evidence.ranks))
     found = [
         *(Finding(Verdict.UNKNOWN, gap) for gap in evidence.gaps),
         *of_devices,
@@ -44,8 +46,7 @@ def diagnose(evidence: Evidence) -> Diagnosis:
         *_failed_connections(evidence, joined),
         *paths.find(evidence, joined, failed),
         *_blind_spots(evidence.ranks),
-        # Ranks that wait for another to start or to go on have had no reason to connect.
-        *(() if any(map(_holds_up, evidence.ranks)) else _without_rdma(evidence.ranks)),
+        *(() if excused else _without_rdma(evidence.ranks)),
         *halted,
     ]
     found.sort(key=lambda each: list(Verdict).index(each.verdict))

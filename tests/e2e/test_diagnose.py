@@ -34,8 +34,9 @@ sleep infinity & wait
 # hangs the job as it hangs NCCL, and the traffic goes on once the fault has passed.
 PING_PONG = "ib_send_lat --events -F -x $gid -u 22 -s 64 -n 100000"
 OVER_RDMA = RANK.format(serve=PING_PONG, call=f"{PING_PONG} $peer")
+# NCCL opens the NIC before it falls back, and rank 0 does so too.
 OVER_TCP = RANK.format(
-    serve="sleep infinity | busybox nc -l -p 5000",
+    serve="exec 3<>$(ls /dev/infiniband/uverbs*); sleep infinity | busybox nc -l -p 5000",
     call="while echo gradients; do sleep 1; done | busybox nc -w 3 $peer 5000",
 )
 

@@ -18,6 +18,7 @@ _INDEX, _NAME, _NETNS_FD, _CHARDEV_TYPE, _CHARDEV_NAME, _CHARDEV = 1, 2, 68, 69,
 _GET_QPS, _GET_CM_IDS, _GET_MRS = 10, 11, 13
 _QPS, _QP_TYPE, _KERNEL_OWNER, _CM_IDS, _MRS = 19, 26, 29, 30, 40
 _QPN, _PEER_QPN, _RECEIVE_PSN, _SEND_PSN, _STATE, _PID = 21, 22, 23, 24, 27, 28
+_MR_LENGTH = 45
 _CONNECTED_TYPES = (2, 3, 9, 10)  # RC, UC, and both ends of XRC
 
 Attributes = Mapping[int, bytes]
@@ -86,10 +87,13 @@ def queue_pairs(name: str) -> list[QueuePairEntry]:
     ]
 
 
-def region_owners(name: str) -> set[int]:
-    """Returns the IDs of the processes with a memory region, with 0 for any that is hidden."""
-    regions = _resources(_GET_MRS, _MRS, _index(name))
-    return {netlink.number(each.get(_PID, b"")) for each in regions if _KERNEL_OWNER not in each}
+def memory_regions(name: str) -> list[tuple[int, int]]:
+    """Returns the process ID and the length of each region. An ID that is hidden is 0."""
+    return [
+        (netlink.number(each.get(_PID, b"")), netlink.number(each.get(_MR_LENGTH, b"")))
+        for each in _resources(_GET_MRS, _MRS, _index(name))
+        if _KERNEL_OWNER not in each
+    ]
 
 
 def move(name: str, namespace: int) -> None:

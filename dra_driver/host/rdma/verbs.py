@@ -16,6 +16,7 @@ from dra_driver.host.rdma import structures as c
 ROUTING_BYTES = 40  # The space for the routing header, before each received datagram.
 RECEIVE_DEPTH, _SEND_DEPTH = 64, 128
 _SLOT_BYTES = ROUTING_BYTES + MAX_BYTES
+REGION_BYTES = RECEIVE_DEPTH * _SLOT_BYTES + _SEND_DEPTH * HEADER_BYTES + MAX_BYTES
 _BATCH = 16
 _FATAL = (c.IBV_EVENT_CQ_ERR, c.IBV_EVENT_QP_FATAL, c.IBV_EVENT_DEVICE_FATAL)
 _NO_PROVIDER = (
@@ -203,7 +204,7 @@ class QueuePair:
 
     def _make_queues(self) -> None:
         context, headers = self._context, _SEND_DEPTH * HEADER_BYTES
-        size = RECEIVE_DEPTH * _SLOT_BYTES + headers + MAX_BYTES
+        size = REGION_BYTES
         self._memory = ctypes.create_string_buffer(size)
         self._headers = self._slot(RECEIVE_DEPTH)
         self._domain = self._own("alloc_pd", "dealloc_pd", context)

@@ -19,6 +19,7 @@ from dra_driver.fabric.inspections import MAX_QUEUE_PAIRS, InspectionRequest, Qp
 from dra_driver.fabric.probe.pinger import ProbeResult
 from dra_driver.host import processes
 from dra_driver.host.net import netlink, netns
+from dra_driver.host.rdma.verbs import REGION_BYTES
 from dra_driver.model import Network, Ref
 from tests.support.hosts import ETHERNET, add_rails
 from tests.unit.agent.test_fabric_loop import ADDRESS, NIC, Loop
@@ -33,7 +34,7 @@ class StandInKernel:
 
     def __init__(self):
         self.queue_pairs, self.regions, self.dumps = [], [], 0
-        self.before_dump = lambda: None
+        self.before_dump, self.region_bytes = lambda: None, 4096
 
     def add(self, number, kind=RC, state=RTS, step=0, owner=None):
         self.queue_pairs.append((number, kind, state, step, owner))
@@ -45,7 +46,7 @@ class StandInKernel:
         if command == 1:
             return [netlink.pack({1: netlink.u32(n), 2: b"rail%d\0" % n}) for n in range(2)]
         if command == 13:
-            return [self._table(40, {}, owner) for owner in self.regions]
+            return [self._table(40, {45: self.region_bytes}, owner) for owner in self.regions]
         self.before_dump()
         self.dumps += 1
         return [
@@ -151,6 +152,13 @@ def test_an_only_holder_gets_its_connections_without_the_kernel_s_or_the_prober_
     assert (nic.network, nic.problem, nic.stopped) == ("10.0.1.0/24", "", False)
     assert (nic.only_holder, nic.attributed, nic.opened, nic.memory_regions) == (True,) * 4
     assert not any(secret in json.dumps(node.item) for secret in ("12345", "7654321"))
+
+
+def test_a_pod_that_has_only_opened_its_nic_is_not_given_the_prober_s_memory_region(node):
+    node.run(100, "u-1")
+    node.kernel.regions, node.kernel.region_bytes = [None], REGION_BYTES
+    nic = node.nic()
+    assert nic.opened and not nic.memory_regions
 
 
 def test_a_pod_that_does_no_rdma_is_not_given_the_prober_s_memory_region(node):

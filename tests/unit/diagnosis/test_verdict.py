@@ -108,7 +108,7 @@ def test_a_black_hole_is_put_down_to_one_end_only_with_proof():
 def test_a_larger_job_finds_the_common_end_itself():
     job = Job(6)
     job.result = lambda ends: LOST if "n3/nic0" in ends else GOOD
-    job.says(Verdict.NETWORK, "for r3, n3/nic0 (mlx5_0) reaches none of its peers")
+    job.says(Verdict.NETWORK, "n3/nic0 (mlx5_0) reaches none of its peers", "affects r3")
 
 
 def test_lost_probes_blame_nothing_while_the_jobs_packets_arrive():

@@ -13,6 +13,7 @@ from dra_driver.host import processes
 from dra_driver.host.net import netns, rdma_netlink
 from dra_driver.host.net.rdma_netlink import QueuePairEntry
 from dra_driver.host.processes import Process
+from dra_driver.host.rdma.verbs import REGION_BYTES
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.workers import Workers
 
@@ -112,7 +113,9 @@ def dump(root: Path, holding: Holding) -> Dump:
     with netns.entered(path) if path else netns.host(root):
         node = rdma_netlink.uverbs(device.kernel_name) if path else device.uverbs
         queue_pairs = tuple(rdma_netlink.queue_pairs(device.kernel_name))
-        owners = frozenset(rdma_netlink.region_owners(device.kernel_name))
+        regions = rdma_netlink.memory_regions(device.kernel_name)
+    # The prober's region has no process ID, since the thread that registered it has ended.
+    owners = frozenset(pid for pid, length in regions if pid or length != REGION_BYTES)
     pids = owners | {each.pid for each in queue_pairs}
     cgroups = {pid: processes.cgroups_of(pid) for pid in pids if pid}
     return Dump(Path(node.path).name if node else "", queue_pairs, owners, cgroups)
