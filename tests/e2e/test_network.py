@@ -83,7 +83,7 @@ def test_pods_of_both_apis_are_ready_for_nccl_and_leave_nothing_behind(lab):
     )
     lab.wait_ready("claims", "legacy", "ipvlan", "plain")
 
-    assert environment(lab, "claims") == ["1000", "unlimited", "=rxe0:1,rxe1:1"]
+    assert environment(lab, "claims") == ["1000", "unlimited", "=rxe0:1:0,rxe1:1:1"]
     assert environment(lab, "legacy") == ["1000", "unlimited", "=rxe0:1"]
     _, limit, hcas = environment(lab, "plain")
     assert limit.isdecimal() and hcas == "unset"
