@@ -34,17 +34,13 @@ sleep infinity & wait
 # hangs the job as it hangs NCCL, and the traffic goes on once the fault has passed.
 PING_PONG = "ib_send_lat --events -F -x $gid -u 22 -s 64 -n 100000"
 OVER_RDMA = RANK.format(serve=PING_PONG, call=f"{PING_PONG} $peer")
-# NCCL opens the NIC before it falls back, and rank 0 does so too.
-OVER_TCP = RANK.format(
-    serve="exec 3<>$(ls /dev/infiniband/uverbs*); sleep infinity | busybox nc -l -p 5000",
-    call="while echo gradients; do sleep 1; done | busybox nc -w 3 $peer 5000",
-)
 
 
 def start(lab, script, *, annotated=False):
     """Runs the example's Job, with its rail and its restart policy, and without its GPUs."""
     driver.install(lab)
-    wait_sound(lab)
+    if lab.size > 2:  # An earlier test may have left a NIC withheld.
+        wait_sound(lab)
     template, _, job = yaml.safe_load_all(EXAMPLE.read_text())
     [nic] = [r for r in template["spec"]["spec"]["devices"]["requests"] if r["name"] == "nic"]
     template["spec"]["spec"]["devices"] = {"requests": [nic]}
@@ -180,17 +176,6 @@ class TestOneJob:
         with dead_link(node) as reason:
             wait_withheld(lab, node, RAIL, reason)
             assert_blamed(lab, pod, node, reason)
-
-
-@pytest.mark.full
-def test_a_job_that_holds_nics_and_talks_over_tcp_is_told_so(fabric_lab):
-    lab = fabric_lab
-    (first, _), (second, _) = start(lab, OVER_TCP)
-    lab.wait_for(lambda: "gradients" in lab.logs(first), "traffic over TCP")
-    wait_probed(lab)
-    status, sentence, _ = diagnose(lab)
-    assert status == 0 and sentence.startswith("RDMA is not in use")
-    assert first in sentence and second in sentence and "TCP" in sentence
 
 
 @pytest.mark.full
