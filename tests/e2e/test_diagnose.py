@@ -125,11 +125,12 @@ def dead_link(node):
         node.run(BESIDE.format(RAIL, f"ip link set {RAIL} up"))
 
 
-class TestOneJob:
-    @pytest.fixture(scope="class")
-    def started(self, fabric_class_lab):
-        return start(fabric_class_lab, OVER_RDMA)
+@pytest.fixture(scope="class")
+def started(fabric_class_lab):
+    return start(fabric_class_lab, OVER_RDMA)
 
+
+class TestOneJob:
     @pytest.fixture
     def lab(self, fabric_class_lab, started):
         wait_moving(fabric_class_lab, started[0][0])

@@ -1,7 +1,8 @@
 """Limits how often a node writes its RdmaNode, so that a sick fabric cannot flood the API server.
 
 It is a token bucket. News that can withhold a NIC, or bring one back, may empty it. The states of
-single paths may use only the first few tokens, so they never delay that news.
+single paths may use only the first few tokens, so they never delay that news. No write waits for
+more than one interval, however many went before it.
 """
 
 import math
@@ -16,7 +17,7 @@ class WriteBudget:
     """WriteBudget allows a burst of writes, and then one in 6 s."""
 
     def __init__(self) -> None:
-        self._full_at = -math.inf
+        self._full_at = self._written_at = -math.inf
 
     def wait(self, stored: RdmaNodeStatus, new: RdmaNodeStatus, now: float) -> float:
         """Returns the seconds until `new` may be written. A test's result never waits."""
@@ -24,11 +25,13 @@ class WriteBudget:
             if results.keys() - stored.test_results.get(name, {}).keys():
                 return 0
         burst = _MINOR_BURST if _major(stored) == _major(new) else _BURST
-        return max(0, self._full_at - now - (burst - 1) * _INTERVAL_SECONDS)
+        due = self._full_at - (burst - 1) * _INTERVAL_SECONDS
+        return max(0, min(due, self._written_at + _INTERVAL_SECONDS) - now)
 
     def spend(self, now: float) -> None:
         most = now + _BURST * _INTERVAL_SECONDS
         self._full_at = min(max(self._full_at, now) + _INTERVAL_SECONDS, most)
+        self._written_at = now
 
 
 def _major(status: RdmaNodeStatus) -> object:
