@@ -141,8 +141,9 @@ def test_without_the_variables_nccl_takes_the_hosts_address_as_the_doctor_predic
     with consumers.capture(pair.lab, pair.lab.node(1)) as packets:
         outputs = consumers.run(pair.lab, "nccl", *ENDS, prefix=without)
     assert_doctor_predicts(pair, outputs, packets, without)
-    hosts = [node.address("rdma0") for node in pair.lab.nodes]
-    assert packets == {("rdma0", *hosts, 0), ("rdma0", *hosts[::-1], 0)}
+    # The second node has had its address changed, so its host's may no longer be the first GID.
+    assert pair.lab.node(1).address("rdma0") in {source for _, source, *_ in packets}
+    assert {dscp for *_, dscp in packets} == {0}
 
 
 @pytest.mark.full
