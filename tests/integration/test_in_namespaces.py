@@ -10,14 +10,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 # In a PID namespace, all that the tests started ends with them.
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child"]
 
 
 def _run(*options: str) -> int:
-    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options]
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *options]
     return subprocess.call(
-        [*_UNSHARE, "--mount-proc", *pytest, str(Path(__file__).with_name("namespaced"))],
+        [*_UNSHARE, "--mount-proc", *command, str(Path(__file__).with_name("namespaced"))],
         env={
             **os.environ,
             "TESTS_NAMESPACED": "1",
@@ -26,6 +28,7 @@ def _run(*options: str) -> int:
     )
 
 
+@pytest.mark.timeout(1200)  # Each test of that folder has its own limit.
 def test_networking_on_real_netdevs(tmp_path_factory):
     assert _run("-q", f"--basetemp={tmp_path_factory.mktemp('ns')}") == 0, (
         "see the captured output. These tests need iproute2, and unprivileged user namespaces "
