@@ -11,6 +11,7 @@ from dra_driver.controller.cache.rdma_nodes import faults
 from dra_driver.fabric import overview, picture
 from dra_driver.fabric.api import POD, Neighbour, nic_id
 from dra_driver.fabric.overview import Cable, Node, Overview
+from dra_driver.fabric.probe import packets
 from dra_driver.fabric.topology import blocks
 from dra_driver.kube.client import NODES, Client, Object
 
@@ -142,7 +143,7 @@ def _nic(cable: Cable) -> Object:
 
     pod = None
     if cable.pod:
-        host = cable.pod.address.partition(",")[0]  # The rest has the prober's secret key.
+        host = packets.host_of(cable.pod.address)
         pod = {"address": host, "unprobed": cable.pod_unprobed, "paths": cable.pod.paths}
     return {
         "name": cable.device,

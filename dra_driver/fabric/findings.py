@@ -177,7 +177,7 @@ def _duplicates(nics: Mapping[str, Nic], layout: Layout) -> Iterator[tuple[str, 
     """Yields each IP address that several NICs of one fabric report, with those NICs."""
     users = defaultdict(list)
     for name, nic in nics.items():
-        if (host := nic.address.partition(",")[0]) and not host.isdecimal():
+        if (host := packets.host_of(nic.address)) and not host.isdecimal():
             users[layout.labels[node_of(name)].fabric, host].append(name)
     for (_, host), names in users.items():
         if len(names) > 1 and packets.address(nics[names[0]].address):

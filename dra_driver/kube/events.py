@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Mapping
 
 from dra_driver.kube.client import EVENTS, ApiError, Client, Object
+from dra_driver.model import Ref
 from dra_driver.runtime.logs import one_line
 from dra_driver.runtime.signals import Signal
 
@@ -94,3 +95,13 @@ class Recorder:
             if events:
                 self._waiting[key] = events
         return _PAUSE_SECONDS
+
+
+def pod_subject(pod: Ref) -> dict[str, str]:
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "namespace": pod.namespace,
+        "name": pod.name,
+        "uid": pod.uid,
+    }

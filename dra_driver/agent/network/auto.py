@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from dra_driver.agent.network.attachments import Attachments
 from dra_driver.config import cautions, host_subnet
-from dra_driver.kube.events import Recorder
+from dra_driver.kube.events import Recorder, pod_subject
 from dra_driver.model import HOST_SUBNET, Error, Grant, GrantedDevice, Network, Sandbox
 from dra_driver.runtime import exhaustion
 
@@ -155,10 +155,8 @@ class AutoNetwork:
         )
         log.warning("pod %s: %s", pod, message)
         if self.recorder:
-            subject = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
-            subject["namespace"] = pod.namespace
             topic = f"{NO_INTERFACE}/{granted.unit}"
-            self.recorder.record(subject, NO_INTERFACE, message, topic=topic)
+            self.recorder.record(pod_subject(pod), NO_INTERFACE, message, topic=topic)
 
 
 def _instead_of(failed: Network, granted: GrantedDevice, error: Error) -> Network | _Declined:

@@ -11,7 +11,7 @@ from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.nri_status import NriStatus
-from dra_driver.kube.events import Recorder
+from dra_driver.kube.events import Recorder, pod_subject
 from dra_driver.model import FRONTEND, DeviceState, Reason, Ref, Scope
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class NodeEvents:
             f"NCCL or UCX, and only the runtime's memlock limit, as {problem}"
         )
         for pod in pods - self._without_nri:
-            self.recorder.record(_pod_subject(pod), NO_NRI, message)
+            self.recorder.record(pod_subject(pod), NO_NRI, message)
         self._without_nri = pods
 
     def _announce_mixed_roles(self) -> None:
@@ -136,15 +136,5 @@ class NodeEvents:
                 "which would slow or hang a collective: ask for the class rdma-compute, or give "
                 "the resource's group `match: {role: compute}`"
             )
-            self.recorder.record(_pod_subject(pod), MIXED_ROLES, message)
+            self.recorder.record(pod_subject(pod), MIXED_ROLES, message)
         self._mixed = mixed
-
-
-def _pod_subject(pod: Ref) -> dict[str, str]:
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "namespace": pod.namespace,
-        "name": pod.name,
-        "uid": pod.uid,
-    }

@@ -27,7 +27,7 @@ from dra_driver.fabric.api import (
     nic_id,
     node_of,
 )
-from dra_driver.fabric.probe import peers, witnesses
+from dra_driver.fabric.probe import packets, peers, witnesses
 from dra_driver.fabric.probe.confirmations import Confirmation, Confirmations
 from dra_driver.fabric.probe.membership import Membership
 from dra_driver.fabric.probe.peers import Rail
@@ -249,7 +249,7 @@ class FailureDetector:
 
     def _blame(self, test: Confirmation, proof: witnesses.Proof) -> None:
         name = test.suspect
-        host = self._nics[name].address.partition(",")[0]
+        host = packets.host_of(self._nics[name].address)
         withheld = name in self.faults and self.faults[name].withhold
         fault = ProbeFault(
             test.episode, proof.witnesses, withheld, test.reason, host, proof.percent

@@ -50,6 +50,11 @@ def address(text: str) -> Address | None:
     return Address(host, queue, key, int(found[4]), gid, grh) if valid else None
 
 
+def host_of(text: str) -> str:
+    """Returns the IP address or LID in a prober's address. The rest has its secret key."""
+    return text.partition(",")[0]
+
+
 def udp_port(flow_label: int) -> int:
     """Returns the source port that a RoCE NIC derives from a label of under 14 bits."""
     return 0xC000 | flow_label

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from dra_driver.fabric.api import HAS_WORKED, PACKET_LOSS, WORKING, ProbeFault, State
+from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.pinger import ProbeResult
 
 LAPSE_SECONDS = 60.0  # Longer than a restart of the agent or of its prober.
@@ -54,15 +55,13 @@ class ReachabilityState:
         return found
 
     def _follow_hosts(self, address: str, peers: Mapping[str, str]) -> None:
-        own = _host(address) or self._own_host
+        own = packets.host_of(address) or self._own_host
         if self._own_host not in ("", own):
             self.forget_paths()
-        hosts = {peer: _host(text) or self._hosts.get(peer, "") for peer, text in peers.items()}
+        hosts = {
+            peer: packets.host_of(text) or self._hosts.get(peer, "") for peer, text in peers.items()
+        }
         self._worked -= {
             n for n, host in hosts.items() if self._hosts.get(n) not in (None, "", host)
         }
         self._own_host, self._hosts = own, hosts
-
-
-def _host(address: str) -> str:
-    return address.partition(",")[0]

@@ -15,7 +15,7 @@ from dra_driver.host import gids, ports, sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.libraries import LIBRARIES, NCCL, Nic
 from dra_driver.host.net import ip_netdevs, netns, netns_sysfs
-from dra_driver.kube.events import Recorder
+from dra_driver.kube.events import Recorder, pod_subject
 from dra_driver.model import Device, Error, GrantedDevice, Ref, Sandbox
 from dra_driver.rpc import nri_pb2
 
@@ -101,10 +101,8 @@ class Tuning:
         )
         log.warning("pod %s: %s", pod, message)
         if self._recorder:
-            subject = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
-            subject["namespace"] = pod.namespace
             topic = f"{AMBIGUOUS_GID}/{container}"
-            self._recorder.record(subject, AMBIGUOUS_GID, message, topic=topic)
+            self._recorder.record(pod_subject(pod), AMBIGUOUS_GID, message, topic=topic)
 
     def _latest(self, holder: Holder) -> GrantedDevice:
         """The interface may have been attached since the holder was looked up."""
