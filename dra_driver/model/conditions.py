@@ -76,10 +76,19 @@ class Reason(StrEnum):
     ERROR_RATE = "ErrorRate", Rule("with link errors", _TAINT, _DEVICE, tolerable=True)
     DEGRADED = "Degraded", Rule("degraded", _TAINT, _LINK, tolerable=True)
     SLOW_LINK = "SlowLink", Rule("too slow", _TAINT, _LINK, tolerable=True)
+    LOW_BANDWIDTH = "LowBandwidth", Rule("with low bandwidth", _TAINT, _DEVICE, tolerable=True)
     RECOVERING = "Recovering", Rule("recovering", _TAINT, _DEVICE)
     MTU_MISMATCH = (
         "MtuMismatch",
         Rule("with a small MTU", Effect.REPORT, _DEVICE, affects_pods=False, tolerable=True),
+    )
+    QOS_MISMATCH = (
+        "QosMismatch",
+        Rule("with unfit QoS settings", Effect.REPORT, _DEVICE, affects_pods=False, tolerable=True),
+    )
+    LINK_ERRORS = (
+        "LinkErrors",
+        Rule("with a worsening link", Effect.REPORT, _DEVICE, affects_pods=False, tolerable=True),
     )
     UNAVAILABLE = "Unavailable", _UNKNOWN  # A reader's name for a reason from a later release.
     LEDGER_UNWRITABLE = (
