@@ -44,7 +44,15 @@ def _with_config(path: Path) -> str:
 def definition() -> Iterator[tuple[Path, str]]:
     schema = json.loads((ROOT / "api/rdma-node.schema.json").read_text())
     status = schema["properties"]["status"]["properties"]
-    status["podNics"] = copy.deepcopy(status["nics"]) | status["podNics"]  # A CRD has no $ref.
+    probes = schema["properties"]["spec"]["properties"]["probes"]["properties"]
+    nic = status["nics"]["additionalProperties"]["properties"]
+    # A CRD has no $ref, so a part that is used twice is copied.
+    for parent, key, model in (
+        (probes, "bandwidthFaults", probes["verdicts"]),
+        (nic["bandwidth"]["properties"], "fault", probes["verdicts"]["additionalProperties"]),
+        (status, "podNics", status["nics"]),
+    ):
+        parent[key] = copy.deepcopy(model) | parent[key]
     head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
     document = head | objects.rdma_node_definition()
     document["spec"]["versions"][0]["schema"] = {"openAPIV3Schema": schema}

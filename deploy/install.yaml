@@ -136,6 +136,67 @@ spec:
                             type: integer
                             minimum: 1
                             maximum: 40
+                  bandwidthTests:
+                    description: This node's side of each bandwidth test, by test
+                    type: object
+                    maxProperties: 16
+                    additionalProperties:
+                      type: object
+                      properties:
+                        device:
+                          type: string
+                          maxLength: 64
+                        address:
+                          type: string
+                          maxLength: 80
+                        peer:
+                          type: string
+                          maxLength: 320
+                        peerAddress:
+                          type: string
+                          maxLength: 80
+                        secret:
+                          description: Both ends prove with it that they were asked
+                          type: string
+                          maxLength: 16
+                        first:
+                          description: This end sends first
+                          type: boolean
+                  bandwidthFaults:
+                    description: The NICs that are slow against three partners, by
+                      device, with the fields of verdicts
+                    type: object
+                    maxProperties: 256
+                    additionalProperties:
+                      type: object
+                      properties:
+                        episode:
+                          type: string
+                          maxLength: 32
+                        witnesses:
+                          type: array
+                          maxItems: 4
+                          items:
+                            type: string
+                            maxLength: 320
+                        withhold:
+                          type: boolean
+                        reason:
+                          description: Unreachable, which is the default, PacketLoss
+                            or LowBandwidth
+                          type: string
+                          maxLength: 64
+                        host:
+                          description: The IP address or LID that was probed
+                          type: string
+                          maxLength: 64
+                        percent:
+                          description: The share of the probes that was lost, or of
+                            the expected rate that was reached
+                          type: integer
+                        expected:
+                          description: The bits a second that NICs like it move
+                          type: integer
                   verdicts:
                     description: The faults that witnesses have confirmed, by device
                     type: object
@@ -155,7 +216,8 @@ spec:
                         withhold:
                           type: boolean
                         reason:
-                          description: Unreachable, which is the default, or PacketLoss
+                          description: Unreachable, which is the default, PacketLoss
+                            or LowBandwidth
                           type: string
                           maxLength: 64
                         host:
@@ -163,7 +225,11 @@ spec:
                           type: string
                           maxLength: 64
                         percent:
-                          description: The share of the probes that was lost
+                          description: The share of the probes that was lost, or of
+                            the expected rate that was reached
+                          type: integer
+                        expected:
+                          description: The bits a second that NICs like it move
                           type: integer
               inspections:
                 description: The pods that `kubectl rdma diagnose` asks about now,
@@ -183,6 +249,33 @@ spec:
                       items:
                         type: string
                         maxLength: 64
+              bandwidthChecks:
+                description: The bandwidth tests that `kubectl rdma check` wants now,
+                  by test
+                type: object
+                maxProperties: 16
+                additionalProperties:
+                  type: object
+                  properties:
+                    device:
+                      type: string
+                      maxLength: 64
+                    address:
+                      type: string
+                      maxLength: 80
+                    peer:
+                      type: string
+                      maxLength: 320
+                    peerAddress:
+                      type: string
+                      maxLength: 80
+                    secret:
+                      description: Both ends prove with it that they were asked
+                      type: string
+                      maxLength: 16
+                    first:
+                      description: This end sends first
+                      type: boolean
               checks:
                 description: Probes that `rdma-dra check` wants now, by check and
                   device
@@ -331,6 +424,85 @@ spec:
                       items:
                         type: string
                         maxLength: 64
+                    bandwidth:
+                      description: Its latest bandwidth tests
+                      type: object
+                      properties:
+                        model:
+                          description: Only NICs with the same text are compared
+                          type: string
+                          maxLength: 64
+                        boot:
+                          type: string
+                          maxLength: 64
+                        changed:
+                          description: The Unix time of the last boot or link change
+                          type: integer
+                        busy:
+                          description: Why it cannot be tested now
+                          type: string
+                          maxLength: 320
+                        results:
+                          description: The newest comes first. Rates are in bits a
+                            second
+                          type: array
+                          maxItems: 8
+                          items:
+                            type: object
+                            properties:
+                              test:
+                                type: string
+                                maxLength: 64
+                              peer:
+                                type: string
+                                maxLength: 320
+                              at:
+                                description: A Unix time
+                                type: integer
+                              sent:
+                                type: integer
+                              received:
+                                type: integer
+                              starved:
+                                description: A host was short of CPU, so the rates
+                                  may be too low
+                                type: boolean
+                              problem:
+                                description: Why nothing was measured
+                                type: string
+                                maxLength: 320
+                        fault:
+                          type: object
+                          properties:
+                            episode:
+                              type: string
+                              maxLength: 32
+                            witnesses:
+                              type: array
+                              maxItems: 4
+                              items:
+                                type: string
+                                maxLength: 320
+                            withhold:
+                              type: boolean
+                            reason:
+                              description: Unreachable, which is the default, PacketLoss
+                                or LowBandwidth
+                              type: string
+                              maxLength: 64
+                            host:
+                              description: The IP address or LID that was probed
+                              type: string
+                              maxLength: 64
+                            percent:
+                              description: The share of the probes that was lost,
+                                or of the expected rate that was reached
+                              type: integer
+                            expected:
+                              description: The bits a second that NICs like it move
+                              type: integer
+                          description: The entry of spec.probes.bandwidthFaults that
+                            the node has accepted
                     arpFlux:
                       description: Another of the node's NICs may answer ARP for its
                         address
@@ -422,6 +594,85 @@ spec:
                       items:
                         type: string
                         maxLength: 64
+                    bandwidth:
+                      description: Its latest bandwidth tests
+                      type: object
+                      properties:
+                        model:
+                          description: Only NICs with the same text are compared
+                          type: string
+                          maxLength: 64
+                        boot:
+                          type: string
+                          maxLength: 64
+                        changed:
+                          description: The Unix time of the last boot or link change
+                          type: integer
+                        busy:
+                          description: Why it cannot be tested now
+                          type: string
+                          maxLength: 320
+                        results:
+                          description: The newest comes first. Rates are in bits a
+                            second
+                          type: array
+                          maxItems: 8
+                          items:
+                            type: object
+                            properties:
+                              test:
+                                type: string
+                                maxLength: 64
+                              peer:
+                                type: string
+                                maxLength: 320
+                              at:
+                                description: A Unix time
+                                type: integer
+                              sent:
+                                type: integer
+                              received:
+                                type: integer
+                              starved:
+                                description: A host was short of CPU, so the rates
+                                  may be too low
+                                type: boolean
+                              problem:
+                                description: Why nothing was measured
+                                type: string
+                                maxLength: 320
+                        fault:
+                          type: object
+                          properties:
+                            episode:
+                              type: string
+                              maxLength: 32
+                            witnesses:
+                              type: array
+                              maxItems: 4
+                              items:
+                                type: string
+                                maxLength: 320
+                            withhold:
+                              type: boolean
+                            reason:
+                              description: Unreachable, which is the default, PacketLoss
+                                or LowBandwidth
+                              type: string
+                              maxLength: 64
+                            host:
+                              description: The IP address or LID that was probed
+                              type: string
+                              maxLength: 64
+                            percent:
+                              description: The share of the probes that was lost,
+                                or of the expected rate that was reached
+                              type: integer
+                            expected:
+                              description: The bits a second that NICs like it move
+                              type: integer
+                          description: The entry of spec.probes.bandwidthFaults that
+                            the node has accepted
                     arpFlux:
                       description: Another of the node's NICs may answer ARP for its
                         address
@@ -941,6 +1192,7 @@ spec:
             - {name: RDMA_DRA_EVICT_STUCK_PODS, value: "true"}
             - {name: RDMA_DRA_EVICT_ANNOTATED_PODS, value: "true"}
             - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "5"}
+            - {name: RDMA_DRA_BANDWIDTH_INTERVAL_HOURS, value: "24"}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":8080"}
             - {name: RDMA_DRA_LOG_LEVEL, value: info}
             - {name: RDMA_DRA_LOG_FORMAT, value: text}

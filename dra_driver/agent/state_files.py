@@ -66,6 +66,7 @@ class FabricCache:
     faults: Annotated[Mapping[str, ProbeFault], Field(alias="verdicts")] = field(
         default_factory=dict
     )
+    bandwidth_faults: Mapping[str, ProbeFault] = field(default_factory=dict)
     off: str = ""  # For doctor: why nothing is probed.
     unprobed: Mapping[str, str] = field(default_factory=dict)  # Why each NIC is not, or "".
     arp_flux: tuple[str, ...] = ()  # The faulty NICs for which another may have answered ARP.
@@ -75,9 +76,12 @@ class FabricCache:
         entry = self.neighbours.get(without_pod(name))
         return entry.neighbour if entry else None
 
-    def why_faulty(self, name: str) -> str:
-        fault, neighbour = self.faults[name], self.neighbour(name)
-        message = findings.why_faulty(fault, neighbour, arp_flux=name in self.arp_flux)
+    @property
+    def all_faults(self) -> list[tuple[str, ProbeFault]]:
+        return [*self.faults.items(), *self.bandwidth_faults.items()]
+
+    def why_faulty(self, name: str, fault: ProbeFault) -> str:
+        message = findings.why_faulty(fault, self.neighbour(name), arp_flux=name in self.arp_flux)
         return message if name == without_pod(name) else f"at its pod's address, {message}"
 
 
@@ -135,7 +139,9 @@ class StateFiles:
     def fabric_cache(self, boot: str) -> FabricCache:
         """A fault that probes found does not outlast the boot in which it was made."""
         cache = self.fabric.value or FabricCache()
-        return cache if cache.boot == boot else dataclasses.replace(cache, faults={}, small_mtus={})
+        if cache.boot == boot:
+            return cache
+        return dataclasses.replace(cache, faults={}, bandwidth_faults={}, small_mtus={})
 
     def with_labels(self, config: Config) -> Config:
         saved = self.labels.value

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from dra_driver import phrases
-from dra_driver.cli import cluster, flags, node_requests, rdma_nodes, targets, terminal
+from dra_driver.cli import bandwidth, cluster, flags, node_requests, rdma_nodes, targets, terminal
 from dra_driver.config.schema import did_you_mean
 from dra_driver.controller.cache.rdma_nodes import RdmaNode
 from dra_driver.fabric import findings, path_faults
@@ -33,7 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     cluster.configure(parser)
     text = "by default all; one alone is checked against its usual peers"
     parser.add_argument("nodes", nargs="*", type=targets.node_name, metavar="NODE", help=text)
-    text = "how long to wait for the nodes"
+    text = "measure the idle NICs' bandwidth, each with a like NIC on its leaf"
+    parser.add_argument("--bandwidth", action="store_true", help=text)
+    text = "how long to wait for the nodes, or for each bandwidth test"
     flags.add(parser, "--timeout", type=_SECONDS, default="30", metavar="SECONDS", help=text)
 
 
@@ -41,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
     with cluster.connect(options, _NEEDS) as client:
         items = rdma_nodes.fetch(client)
         nodes = _choose(items, options.nodes)
+        if options.bandwidth:
+            return bandwidth.run(client, items, nodes, options.timeout, options.output)
         nics = findings.endpoints(
             {name: items[name].status for name in _with_partners(items, nodes)}
         )

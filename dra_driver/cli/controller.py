@@ -7,7 +7,8 @@ from dra_driver.cli import flags
 from dra_driver.controller.leader import Options
 from dra_driver.controller.reconcilers.recovery import share
 from dra_driver.controller.replica import Replica
-from dra_driver.fabric.probe.failure_detector import DEFAULT_PERCENT
+from dra_driver.fabric.bandwidth.scheduler import DEFAULT_HOURS
+from dra_driver.fabric.probe.limit import DEFAULT_PERCENT
 from dra_driver.runtime.runner import Runner
 
 _SECONDS, _PERCENT = flags.whole_number(1, 86400, "seconds"), flags.whole_number(0, 100)
@@ -38,6 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     default = str(DEFAULT_PERCENT)
     flags.add(
         parser, "--max-withheld-percent", type=_PERCENT, default=default, metavar="N", help=text
+    )
+    text = "how often to test each idle NIC's bandwidth; 0 leaves only `check --bandwidth`"
+    hours, default = flags.whole_number(0, 8760, "hours"), str(DEFAULT_HOURS)
+    flags.add(
+        parser, "--bandwidth-interval-hours", type=hours, default=default, metavar="N", help=text
     )
     text = "the share of the nodes whose running pods one wide fault may evict"
     default = str(share.DEFAULT_PERCENT)

@@ -10,6 +10,7 @@ from dra_driver.cli.terminal import Cell
 from dra_driver.controller.cache.rdma_nodes import faults
 from dra_driver.fabric import overview, picture
 from dra_driver.fabric.api import POD, Neighbour, nic_id
+from dra_driver.fabric.bandwidth import rates
 from dra_driver.fabric.overview import Cable, Node, Overview
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.topology import blocks
@@ -72,8 +73,10 @@ def _by_leaf(found: Overview) -> str:
             )
             probed = f"{sum(not cable.unprobed for cable in cables)}/{len(cables)}"
             where = [labels.fabric, labels.block, rail, leaf]
-            rows.append([*where, phrases.name_some(names, _NAMED), probed, _faults(cables)])
-    return terminal.table(("FABRIC", "BLOCK", "RAIL", "LEAF", "NODES", "PROBED", "FAULTS"), rows)
+            named = phrases.name_some(names, _NAMED)
+            rows.append([*where, named, probed, _slowest(cables), _faults(cables)])
+    header = ("FABRIC", "BLOCK", "RAIL", "LEAF", "NODES", "PROBED", "SLOWEST", "FAULTS")
+    return terminal.table(header, rows)
 
 
 def _by_nic(found: Overview) -> str:
@@ -84,9 +87,25 @@ def _by_nic(found: Overview) -> str:
             paths = len(nic.paths) + len(cable.pod.paths if cable.pod else ())
             peers = "no" if cable.unprobed else phrases.count(paths, "peer")
             names = [node.name, cable.device, nic.rdma_device, node.labels.block, nic.rail]
-            rows.append([*names, end.switch, end.port, peers, _faults([cable])])
-    header = ("NODE", "DEVICE", "RDMA", "BLOCK", "RAIL", "LEAF", "PORT", "PROBED", "FAULTS")
+            rows.append([*names, end.switch, end.port, peers, _slowest([cable]), _faults([cable])])
+    header = (
+        "NODE",
+        "DEVICE",
+        "RDMA",
+        "BLOCK",
+        "RAIL",
+        "LEAF",
+        "PORT",
+        "PROBED",
+        "BANDWIDTH",
+        "FAULTS",
+    )
     return terminal.table(header, rows)
+
+
+def _slowest(cables: list[Cable]) -> str:
+    found = [each.slower for cable in cables if (each := rates.best(cable.nic.bandwidth))]
+    return rates.text(min(found)) if found else ""
 
 
 def _faults(cables: list[Cable]) -> Cell:
@@ -141,7 +160,9 @@ def _nic(cable: Cable) -> Object:
             return None
         return {"switch": neighbour.switch, "id": neighbour.id, "port": neighbour.port}
 
-    pod = None
+    pod = bandwidth = None
+    if found := rates.best(cable.nic.bandwidth):
+        bandwidth = {**found._asdict(), "at": rates.measured(cable.nic.bandwidth)[0].at}
     if cable.pod:
         host = packets.host_of(cable.pod.address)
         pod = {"address": host, "unprobed": cable.pod_unprobed, "paths": cable.pod.paths}
@@ -154,6 +175,7 @@ def _nic(cable: Cable) -> Object:
         "linkDown": cable.nic.down,
         "unprobed": cable.unprobed,
         "paths": cable.nic.paths,
+        "bandwidth": bandwidth,
         "faults": cable.faults,
         "pod": pod,
     }

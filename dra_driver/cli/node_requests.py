@@ -18,7 +18,7 @@ from dra_driver.model import Error
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 _ABANDONED_SECONDS = 900  # A command that was killed leaves its requests in the spec.
 _WORKERS = 8
 _ATTEMPTS = 3
@@ -33,6 +33,10 @@ class Answers(NamedTuple):
     inspections: dict[str, Inspection]  # by node
 
 
+def new_name() -> str:
+    return f"check-{int(time.time())}-{secrets.token_hex(4)}"
+
+
 def on_each(action: Callable[[str], T], names: Iterable[str]) -> dict[str, T]:
     """Makes one request for each name, several at a time."""
     names = list(names)
@@ -44,7 +48,7 @@ def ask(
     client: Client, plan: Plan, pods: Mapping[str, InspectionRequest], seconds: float
 ) -> Answers:
     """Sends each node its tests and its inspection in one patch."""
-    name = f"check-{int(time.time())}-{secrets.token_hex(4)}"
+    name = new_name()
     answers = Answers({}, {})
     removals: dict[str, Object] = {}
 
@@ -61,13 +65,13 @@ def ask(
         stored: Mapping[str, Any] = {}
         for _ in range(_ATTEMPTS + 1):  # Another command may take the last place first.
             try:
-                stored = patch(node, {f: _surplus(stored, f, _ROOM[f] - 1) | own[f] for f in own})
+                stored = patch(node, {f: surplus(stored, f, _ROOM[f] - 1) | own[f] for f in own})
             except ApiError as error:
                 if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
                     raise
                 stored = client.get(RDMA_NODES, node).get("spec", {})
             else:
-                removals[node] = {f: _surplus(stored, f, _ROOM[f]) | {name: None} for f in own}
+                removals[node] = {f: surplus(stored, f, _ROOM[f]) | {name: None} for f in own}
                 return
         cure = "wait for other checks to end, and see that the chart is as new as this command"
         raise Error(f"the RdmaNode {node} does not accept another check: {cure}")
@@ -85,12 +89,12 @@ def ask(
         with contextlib.suppress(ApiError):
             patch(node, removals[node])
 
-    with _exiting_on_signals():
+    with exiting_on_signals():
         try:
             waiting = list(on_each(request, {**plan, **pods}))
             deadline = time.monotonic() + seconds
             while waiting and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
                 waiting = [n for n, done in on_each(has_answered, waiting).items() if not done]
         finally:
             # The requests' threads have ended, so no request can arrive after its withdrawal.
@@ -98,7 +102,7 @@ def ask(
     return answers
 
 
-def _surplus(spec: Mapping[str, Any], field: str, room: int) -> Object:
+def surplus(spec: Mapping[str, Any], field: str, room: int) -> Object:
     """Returns the patch that drops abandoned entries, and the oldest of those beyond `room`."""
     names = sorted(spec.get(field, {}), key=_began, reverse=True)
     abandoned = (each for each in names if time.time() - _began(each) > _ABANDONED_SECONDS)
@@ -106,7 +110,7 @@ def _surplus(spec: Mapping[str, Any], field: str, room: int) -> Object:
 
 
 @contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
+def exiting_on_signals() -> Iterator[None]:
     """Lets `finally` clauses run when a job's time limit or a closed terminal ends the command."""
 
     def leave(number: int, _: object) -> None:

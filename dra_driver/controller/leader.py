@@ -49,6 +49,7 @@ class Options:
     pending_seconds: float
     quarantine_seconds: float
     max_withheld_percent: int
+    bandwidth_interval_hours: int
     evict_stuck_pods: bool
     stuck_seconds: float
     evict_annotated_pods: bool
@@ -76,7 +77,9 @@ class Leader:
         self._synced = False
         invalid_configs.report(self.cache, self.events)
         self.fabric = FabricMap(client, self.cache, self.events, options.pending_seconds)
-        self._probes = ProbeSpecs(client, self.cache, options.max_withheld_percent)
+        self._probes = ProbeSpecs(
+            client, self.cache, options.max_withheld_percent, options.bandwidth_interval_hours
+        )
         config = AgentConfig(options.config)
         self._reconcilers: list[_Reconciler] = [
             Outages(client, self.cache, options.grace_seconds),

@@ -69,7 +69,7 @@ def _hide_fabric(aliases: Aliases, cache: FabricCache) -> None:
     """The findings are JSON, so each name is hidden as JSON spells it."""
     for entry in cache.neighbours.values():
         aliases.hide(json.dumps(str(entry.neighbour))[1:-1], "switchport")
-    for found in cache.faults.values():
+    for _, found in cache.all_faults:
         for witness in found.witnesses:
             aliases.hide(json.dumps(witness)[1:-1], "peer")
 

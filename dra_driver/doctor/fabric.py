@@ -29,11 +29,11 @@ def probes(host: Host, files: StateFiles) -> Iterator[Finding]:
     if cache.off:
         yield findings.from_message(Status.UNKNOWN, f"nothing is probed, as {cache.off}")
         return
-    faulty = set(map(without_pod, cache.faults))
+    faulty = {without_pod(name) for name, _ in cache.all_faults}
     for name, why in cache.unprobed.items():
         device, source = without_pod(name), " from its pod's address" * name.endswith(POD)
-        if name in cache.faults:
-            yield findings.from_message(Status.PROBLEM, cache.why_faulty(name)).about(device)
+        if messages := [cache.why_faulty(n, fault) for n, fault in cache.all_faults if n == name]:
+            yield from (findings.from_message(Status.PROBLEM, m).about(device) for m in messages)
         elif why:
             message = f"not probed{source}, as {why}"
             yield findings.from_message(Status.UNKNOWN, message).about(device)

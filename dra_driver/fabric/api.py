@@ -15,7 +15,8 @@ from dra_driver.runtime.logs import printable
 
 OFF, REPORT, ENFORCE = "off", "report", "enforce"
 POD = "@pod"
-UNREACHABLE, PACKET_LOSS = "Unreachable", "PacketLoss"
+UNREACHABLE, PACKET_LOSS, LOW_BANDWIDTH = "Unreachable", "PacketLoss", "LowBandwidth"
+PROBE_REASONS = frozenset({UNREACHABLE, PACKET_LOSS, LOW_BANDWIDTH})
 CORDONED = "it is cordoned"  # A cordon is deliberate, so `check` does not fail on it.
 
 # Switches leave the factory with these names, so many can have the same one.
@@ -103,6 +104,44 @@ def _known_states(paths: object) -> object:
 KnownNeighbour = Annotated[Neighbour | None, Convert(lambda end: end if end and end.id else None)]
 
 
+@json_object(outage_id="episode")
+class ProbeFault(NamedTuple):
+    """ProbeFault is what witnesses have confirmed of one NIC, during one outage or loss."""
+
+    outage_id: Text = ""
+    witnesses: tuple[Text, ...] = ()
+    withhold: bool = False
+    reason: ShortText = UNREACHABLE
+    host: ShortText = ""  # The IP address or the LID that was probed.
+    percent: int = 0  # The share of the probes that was lost, or of `expected` that was reached.
+    expected: int = 0  # With LOW_BANDWIDTH, the bits a second that NICs like this one move.
+
+
+@json_object(omit_empty=True)
+class BandwidthResult(NamedTuple):
+    """BandwidthResult is one NIC's side of a bandwidth test. Rates are in bits a second."""
+
+    test: ShortText = ""
+    peer: Text = ""
+    at: int = 0  # A Unix time.
+    sent: int = 0
+    received: int = 0
+    starved: bool = False  # One of the two hosts was short of CPU, so the rates may be too low.
+    problem: Text = ""  # Why nothing was measured.
+
+
+@json_object(omit_empty=True)
+class Bandwidth(NamedTuple):
+    """Bandwidth is a NIC's latest bandwidth tests, and whether it can have another now."""
+
+    model: ShortText = ""  # Only NICs with the same text are compared. It includes the link's rate.
+    boot: ShortText = ""
+    changed: int = 0  # The Unix time of the last boot or link change.
+    busy: Text = ""  # Why it cannot be tested now.
+    results: tuple[BandwidthResult, ...] = ()  # The newest comes first.
+    fault: ProbeFault | None = None  # The controller's finding, while the node accepts it.
+
+
 @json_object(
     omit_empty=True,
     rdma_device="rdmaDevice",
@@ -129,6 +168,11 @@ class Nic(NamedTuple):
     lost_flows: Mapping[Text, tuple[int, ...]] = {}  # The flow labels that a PARTIAL path loses.
     tolerates: tuple[ShortText, ...] = ()  # Its group accepts these of the probes' reasons.
     arp_flux: bool = False  # Another of the node's NICs may answer ARP for this one's address.
+    bandwidth: Bandwidth | None = None
+
+    @property
+    def bandwidth_fault(self) -> ProbeFault | None:
+        return self.bandwidth.fault if self.bandwidth else None
 
     @property
     def episodes(self) -> set[str]:
@@ -177,28 +221,35 @@ class PathTest(NamedTuple):
     rounds: int = 1
 
 
-@json_object(outage_id="episode")
-class ProbeFault(NamedTuple):
-    """ProbeFault is what witnesses have confirmed of one NIC, during one outage or loss."""
-
-    outage_id: Text = ""
-    witnesses: tuple[Text, ...] = ()
-    withhold: bool = False
-    reason: ShortText = UNREACHABLE
-    host: ShortText = ""  # The IP address or the LID that was probed.
-    percent: int = 0  # With PACKET_LOSS, the share of the probes that did not come back.
-
-
 PathTests = Mapping[str, Mapping[str, PathTest]]  # by test name, and then by device
 
 
-@json_object(confirmation_tests="inquiries", faults="verdicts")
+@json_object(peer_address="peerAddress")
+class BandwidthTest(NamedTuple):
+    """BandwidthTest asks one NIC for its side of a test. The peer gets the mirror image."""
+
+    device: Text = ""
+    address: str = ""  # Only the prober at this address may run it.
+    peer: Text = ""
+    peer_address: str = ""
+    secret: str = ""  # Both ends prove with it that they were asked.
+    first: bool = False  # This end sends first.
+
+
+@json_object(
+    confirmation_tests="inquiries",
+    faults="verdicts",
+    bandwidth_tests="bandwidthTests",
+    bandwidth_faults="bandwidthFaults",
+)
 class ProbeSpec(NamedTuple):
     """ProbeSpec is the controller's part of an RdmaNode's spec."""
 
     peers: Mapping[Text, Mapping[Text, Text]] = {}  # For each device, the address of each peer.
     confirmation_tests: Mapping[str, Mapping[str, PathTest]] = {}
     faults: Mapping[str, ProbeFault] = {}
+    bandwidth_tests: Mapping[str, BandwidthTest] = {}  # by test name
+    bandwidth_faults: Mapping[str, ProbeFault] = {}
 
 
 def all_nics(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:

@@ -6,7 +6,13 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from dra_driver.fabric import inspections
-from dra_driver.fabric.api import KnownNeighbour, PathTests, ProbeSpec, RdmaNodeStatus
+from dra_driver.fabric.api import (
+    BandwidthTest,
+    KnownNeighbour,
+    PathTests,
+    ProbeSpec,
+    RdmaNodeStatus,
+)
 from dra_driver.fabric.inspections import Inspection, InspectionRequest
 
 Json = Mapping[str, Any]
@@ -15,9 +21,12 @@ Json = Mapping[str, Any]
 VERSION = 1
 _STATUS, _SPEC = TypeAdapter(RdmaNodeStatus), TypeAdapter(ProbeSpec)
 _TESTS = TypeAdapter[PathTests](PathTests)
+_BANDWIDTH_TESTS = TypeAdapter(dict[str, BandwidthTest])
 _REQUEST, _INSPECTION = TypeAdapter(InspectionRequest), TypeAdapter(Inspection)
 
 read_tests, write_tests = _TESTS.validate_python, _TESTS.dump_python
+read_bandwidth_tests = _BANDWIDTH_TESTS.validate_python
+write_bandwidth_tests = _BANDWIDTH_TESTS.dump_python
 read_neighbour = TypeAdapter[KnownNeighbour](KnownNeighbour).validate_python
 
 

@@ -10,6 +10,7 @@ from dra_driver.fabric import path_faults, suspects
 from dra_driver.fabric.api import (
     BROKEN,
     ENFORCE,
+    LOW_BANDWIDTH,
     PACKET_LOSS,
     Neighbour,
     Nic,
@@ -22,6 +23,7 @@ from dra_driver.fabric.api import (
     node_of,
     without_pod,
 )
+from dra_driver.fabric.bandwidth import rates
 from dra_driver.fabric.path_faults import NAMED, far_end, label, switch_of
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.suspects import Pair, Paths, Place, Suspect
@@ -37,6 +39,7 @@ class Kind(StrEnum):
     SWITCH_FAILED = "SwitchFailed"
     UNREACHABLE = "Unreachable"
     PACKET_LOSS = "PacketLoss"
+    LOW_BANDWIDTH = "LowBandwidth"
     PROBE_LIMIT = "ProbeLimit"
     DUPLICATE_ADDRESS = "DuplicateAddress"
     MISCABLED = "Miscabled"
@@ -44,7 +47,14 @@ class Kind(StrEnum):
     PATH_FAILED = "PathFailed"
 
 
-GRAVE = frozenset({Kind.SWITCH_FAILED, Kind.UNREACHABLE, Kind.PACKET_LOSS, Kind.PROBE_LIMIT})
+GRAVE = frozenset(
+    {Kind.SWITCH_FAILED, Kind.UNREACHABLE, Kind.PACKET_LOSS, Kind.LOW_BANDWIDTH, Kind.PROBE_LIMIT}
+)
+_VERBS = {
+    Kind.UNREACHABLE: "is unreachable",
+    Kind.PACKET_LOSS: "loses packets",
+    Kind.LOW_BANDWIDTH: "is slow",
+}
 _RANKS = {kind: rank for rank, kind in enumerate(Kind)}
 _KINDS = {
     State.LOST: Kind.PATH_FAILED,
@@ -74,7 +84,9 @@ def find(
         if without_pod(name) not in explained:
             explained.add(name)
             found.append(_confirmed(name, nics[name], fault))
-    found += _over_limit(statuses, faults)
+    slow = {name: nic.bandwidth_fault for name, nic in nics.items() if nic.bandwidth_fault}
+    found += (_confirmed(name, nics[name], fault) for name, fault in slow.items())
+    found += _over_limit(statuses, slow | faults)
     for host, names in _duplicates(nics, layout):
         explained.update(names)
         users = phrases.name_some([label(name, nics[name]) for name in names], NAMED)
@@ -103,6 +115,12 @@ def why_faulty(fault: ProbeFault, neighbour: Neighbour | None, *, arp_flux: bool
     target = "this NIC"
     if fault.host:
         target += f" at LID {fault.host}" if fault.host.isdecimal() else f" at {fault.host}"
+    if fault.reason == LOW_BANDWIDTH:
+        return (
+            f"it moves {fault.percent}% of the {rates.text(fault.expected)} that "
+            f"{', '.join(fault.witnesses)} move between each other: check its PCIe link, its "
+            f"cable, and any rate limit on {port}. Then run `kubectl rdma check --bandwidth`"
+        )
     if fault.reason == PACKET_LOSS:
         cause = f"{witnesses} reach each other but lose {fault.percent}% of probes to {target}"
         cure = f"check its cable and optics, and the error counters of {port}"
@@ -124,12 +142,9 @@ def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
 
 
 def _confirmed(name: str, nic: Nic, fault: ProbeFault) -> Finding:
-    lossy = fault.reason == PACKET_LOSS
-    kind, what = (
-        (Kind.PACKET_LOSS, "loses packets") if lossy else (Kind.UNREACHABLE, "is unreachable")
-    )
+    kind = Kind(fault.reason) if fault.reason in _VERBS else Kind.UNREACHABLE
     why = why_faulty(fault, nic.neighbour, arp_flux=nic.arp_flux)
-    return Finding(kind, name, (without_pod(name),), f"{label(name, nic)} {what}, as {why}")
+    return Finding(kind, name, (without_pod(name),), f"{label(name, nic)} {_VERBS[kind]}, as {why}")
 
 
 def _agreed_paths(

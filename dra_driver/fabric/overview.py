@@ -25,7 +25,7 @@ _NO_PROBER = "it has no prober"
 _NO_PEER = "it has no peer: probes need the controller, and another node on its rail and network"
 _IDLE = "none of its peers is probed now"
 _UNANSWERED = "no peer answers it, and nothing shows which end is at fault: run `check` on its node"
-_NOT_FROM_PROBES = frozenset({Kind.MISCABLED, Kind.DUPLICATE_ADDRESS})
+_NOT_FROM_PROBES = frozenset({Kind.LOW_BANDWIDTH, Kind.MISCABLED, Kind.DUPLICATE_ADDRESS})
 
 
 class Cable(NamedTuple):

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from dra_driver.fabric.api import Neighbour
+from dra_driver.fabric.bandwidth import rates
 from dra_driver.fabric.findings import Kind
 from dra_driver.fabric.overview import Cable, Node, Overview, natural
 from dra_driver.fabric.topology.blocks import Labels
@@ -33,6 +34,7 @@ def dot(overview: Overview) -> str:
             if end := cable.nic.neighbour:
                 note = " ".join([f"rail {cable.nic.rail}", *cable.faults]) if cable.faults else ""
                 style = f'color="{_colour(cable)}", label={_quoted(note)}'
+                style += f", tooltip={_quoted(_tooltip(cable))}"
                 lines.append(f"  {_quoted(node.name)} -- {_quoted(f'switch {end.id}')} [{style}];")
     return "\n".join([*lines, "}"])
 
@@ -78,6 +80,12 @@ def _block(labels: Labels, nodes: Sequence[Node]) -> tuple[str, int]:
         for cable, port in zip(node.rails, ports, strict=True):
             if end := cable.nic.neighbour:
                 lines.append((bool(cable.faults), _line(port, tops[end.id], cable)))
+                if Kind.LOW_BANDWIDTH in cable.faults and (
+                    found := rates.best(cable.nic.bandwidth)
+                ):
+                    boxes.append(
+                        _text(port, _NODE_Y - _GAP, rates.text(found.slower), _RED, "middle")
+                    )
         ink = _RED if any(cable.faults for cable in node.cables) else _INK
         boxes.append(_box(x, _NODE_Y, node_box, node.name, ink, 2))
     title = _text(_GAP, _LINE + 4, _title(labels), _INK, "start")
@@ -100,7 +108,13 @@ def _line(bottom: float, top: float, cable: Cable) -> str:
     ends = f'x1="{bottom:.0f}" y1="{_NODE_Y}" x2="{top:.0f}" y2="{_LEAF_Y + _BOX_HEIGHT}"'
     dashes = ' stroke-dasharray="7 4"' * (Kind.MISCABLED in cable.faults)
     weight = 3 if cable.faults else 1.3
-    return f'<line {ends} stroke="{_colour(cable)}" stroke-width="{weight}"{dashes}/>'
+    title = f"<title>{html.escape(_tooltip(cable))}</title>"
+    return f'<line {ends} stroke="{_colour(cable)}" stroke-width="{weight}"{dashes}>{title}</line>'
+
+
+def _tooltip(cable: Cable) -> str:
+    found = rates.best(cable.nic.bandwidth)
+    return f"{cable.device}: {rates.text(found.slower)}" if found else cable.device
 
 
 def _box(x: float, y: int, width: float, name: str, ink: str, corner: int) -> str:

@@ -16,6 +16,7 @@ from tests.e2e.lab.cluster import Lab
 _TIMEOUT = 900
 _ORDER = (
     "test_exclusive.py",
+    "test_bandwidth.py",
     "test_diagnose.py",
     "test_fabric.py",
     "test_release.py",
@@ -43,6 +44,13 @@ def exclusive_cluster(lab_turn: None, pytestconfig: pytest.Config) -> Iterator[L
     """A separate cluster of one node, with a newer kernel in exclusive RDMA netns mode."""
     with _use(topology.EXCLUSIVE, pytestconfig) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def own_lab(lab_turn: None, request: pytest.FixtureRequest) -> Iterator[Lab]:
+    """A separate cluster of the module's VARIANT, with one namespace for all its tests."""
+    with _use(request.module.VARIANT, request.config) as lab:
+        yield from _with_namespace(lab, request.module.VARIANT.name)
 
 
 @pytest.fixture(scope="session")

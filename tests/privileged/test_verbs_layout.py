@@ -10,6 +10,7 @@ from tests.support import packages
 NESTED = {
     "ibv_context": dict.fromkeys(("poll_cq", "req_notify_cq", "post_send", "post_recv"), "ops."),
     "ibv_send_wr": dict.fromkeys(("ah", "remote_qpn", "remote_qkey"), "wr.ud."),
+    "ibv_send_wr_rdma": dict.fromkeys(("remote_addr", "rkey"), "wr.rdma."),
     "ibv_qp_init_attr": dict.fromkeys(
         ("max_send_wr", "max_recv_wr", "max_send_sge", "max_recv_sge", "max_inline_data"), "cap."
     ),
@@ -25,11 +26,12 @@ def claims():
         if name.startswith("IBV_"):
             yield f"{name} == {value}"
         elif name.startswith("ibv_"):
+            nested, name = NESTED.get(name, {}), name.removesuffix("_rdma")
             if name not in MADE_BY_THE_LIBRARY:
                 relation = "<=" if name == "ibv_port_attr" else "=="
                 yield f"sizeof(struct {name}) {relation} {ctypes.sizeof(value)}"
             for field in (field for field, _ in value._fields_ if not field.startswith("_")):
-                ours, path = getattr(value, field), NESTED.get(name, {}).get(field, "") + field
+                ours, path = getattr(value, field), nested.get(field, "") + field
                 yield f"offsetof(struct {name}, {path}) == {ours.offset}"
                 yield f"sizeof(((struct {name} *)0)->{path}) == {ours.size}"
 

@@ -21,11 +21,19 @@ class Plugin:
         return self.kubectl("rdma", *arguments, exits=exits)
 
     def kubectl(self, *arguments, exits=0):
+        result = self._run(*arguments, exits=exits)
+        return result.stderr if exits else result.stdout
+
+    def report(self, *arguments, exits=0):
+        """Returns the output of a command that exits with 1 when it finds a fault."""
+        return self._run("rdma", *arguments, exits=exits).stdout
+
+    def _run(self, *arguments, exits):
         command = [binaries.find("kubectl"), *arguments]
         result = subprocess.run(command, env=self._env, capture_output=True, text=True)
         print("$ kubectl", *arguments, f"\n{result.stdout}{result.stderr}")
         assert result.returncode == exits
-        return result.stderr if exits else result.stdout
+        return result
 
     def json(self, *arguments):
         return json.loads(self(*arguments, "-o", "json"))

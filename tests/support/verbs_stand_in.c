@@ -6,6 +6,8 @@
  * $WIRE/LID.loss holds the percentage of the datagrams to that LID that are lost. With 1 in
  * $WIRE/LID.grh the port needs a global route header, and with an errno in $WIRE/LID.refuse it
  * makes no address handles. A port's GID is fe80::LID.
+ * Connected queue pairs move no data. Their writes end when a link of $WIRE/LID.gbps (by default
+ * 400) would have carried them, and $WIRE/LID.connected exists while a port has such a pair.
  * $DEVICES lists the devices as "name=LID,name=LID". Only the lab runs the real library.
  */
 #include <errno.h>
@@ -16,10 +18,12 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #undef ibv_query_port
 #undef ibv_reg_mr
+#undef ibv_reg_mr_iova
 #define ROUTING 40
 #define DEPTH 1024
 #define NEW(type) calloc(1, sizeof(type))
@@ -28,6 +32,13 @@ struct device { struct ibv_device base; int lid; };
 struct address { struct ibv_ah base; int lid, global; union ibv_gid gid; };
 /* A probe is all zeros after its header, so only its first bytes and its size travel. */
 struct datagram { uint32_t lid, from, to, key, global, size; char data[64]; };
+struct connection { struct ibv_qp base; int gbps, depth, posted; };
+struct queue {
+	struct ibv_cq base;
+	int connected, first, last;
+	double busy_until;
+	struct { uint64_t id; double at; struct connection *pair; int writes; } ends[DEPTH];
+};
 struct path { char text[256]; };
 struct context {
 	struct ibv_context base;
@@ -64,8 +75,52 @@ static union ibv_gid gid_of(int lid)
 	return (union ibv_gid){.raw = {0xfe, 0x80, [14] = lid >> 8, lid & 0xff}};
 }
 
+static struct path connected(struct ibv_qp *qp)
+{
+	struct path name = wire(((struct context *)qp->context)->lid);
+	strcat(name.text, ".connected");
+	return name;
+}
+
+static double now(void)
+{
+	struct timespec time;
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static int post_writes(struct connection *pair, struct ibv_send_wr *wr)
+{
+	struct queue *q = (void *)pair->base.send_cq;
+	double at = now();
+	if (q->busy_until < at)
+		q->busy_until = at;
+	for (int writes = 1; wr; wr = wr->next, writes++) {
+		if (wr->opcode != IBV_WR_RDMA_WRITE || pair->base.state != IBV_QPS_RTS)
+			return EINVAL;
+		if (++pair->posted > pair->depth)
+			return ENOMEM;
+		q->busy_until += wr->sg_list->length * 8e-9 / (double)pair->gbps;
+		if (wr->send_flags & IBV_SEND_SIGNALED)
+			q->ends[q->last++ % DEPTH] = (typeof(q->ends[0])){wr->wr_id, q->busy_until, pair, writes};
+	}
+	return 0;
+}
+
+static int poll_writes(struct queue *q, int most, struct ibv_wc *wc)
+{
+	int n = 0;
+	for (double at = now(); n < most && q->first < q->last && q->ends[q->first % DEPTH].at <= at; q->first++) {
+		q->ends[q->first % DEPTH].pair->posted -= q->ends[q->first % DEPTH].writes;
+		wc[n++] = (struct ibv_wc){.wr_id = q->ends[q->first % DEPTH].id};
+	}
+	return n;
+}
+
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
+	if (qp->qp_type == IBV_QPT_RC)
+		return post_writes((void *)qp, wr);
 	struct context *c = (void *)qp->context;
 	struct datagram d = {c->lid, c->number, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey};
 	struct address *address = (void *)wr->wr.ud.ah;
@@ -105,6 +160,8 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *wc)
 	struct context *c = (void *)cq->context;
 	struct datagram d;
 	int n = 0;
+	if (((struct queue *)cq)->connected)
+		return poll_writes((void *)cq, most, wc);
 	for (; !cq->channel && n < most && c->sent; c->sent--)
 		wc[n++] = (struct ibv_wc){.opcode = IBV_WC_SEND};
 	while (cq->channel && n < most && read(c->pipe, &d, sizeof d) > 0) {
@@ -185,7 +242,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *own,
 			     struct ibv_comp_channel *channel, int vector)
 {
-	struct ibv_cq *cq = NEW(*cq);
+	struct ibv_cq *cq = NEW(struct queue);
 	cq->context = context;
 	cq->channel = channel;
 	return cq;
@@ -193,8 +250,15 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *own,
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 {
-	struct ibv_qp *qp = NEW(*qp);
+	struct ibv_qp *qp = NEW(struct connection);
 	qp->context = wanted->recv_cq->context;
+	qp->send_cq = wanted->send_cq;
+	if ((qp->qp_type = wanted->qp_type) == IBV_QPT_RC) {
+		((struct queue *)qp->send_cq)->connected = 1;
+		((struct connection *)qp)->depth = wanted->cap.max_send_wr;
+		close(creat(connected(qp).text, 0600));
+		return qp;
+	}
 	qp->qp_num = ((struct context *)qp->context)->number = 2 + getpid() % 60000;
 	return wanted->qp_type == IBV_QPT_UD ? qp : NULL;
 }
@@ -205,6 +269,11 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *wanted, int mask)
 		((struct context *)qp->context)->key = wanted->qkey;
 	if (wanted->qp_state != qp->state + 1 || (mask & IBV_QP_PORT && wanted->port_num != 1))
 		return EINVAL;
+	if (mask & IBV_QP_AV) {
+		int own = setting(((struct context *)qp->context)->lid, "gbps", 400);
+		int peer = setting(wanted->ah_attr.dlid, "gbps", 400);
+		((struct connection *)qp)->gbps = own < peer ? own : peer;
+	}
 	qp->state = wanted->qp_state;
 	return 0;
 }
@@ -230,6 +299,7 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
 const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *at, size_t size, int access) { return NEW(struct ibv_mr); }
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *at, size_t size, uint64_t iova, unsigned access) { return NEW(struct ibv_mr); }
 int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **own) { return 0; }
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) { return -1; }
 void ibv_ack_async_event(struct ibv_async_event *event) {}
@@ -242,4 +312,11 @@ FREES(ibv_dereg_mr, ibv_mr)
 FREES(ibv_destroy_ah, ibv_ah)
 FREES(ibv_destroy_comp_channel, ibv_comp_channel)
 FREES(ibv_destroy_cq, ibv_cq)
-FREES(ibv_destroy_qp, ibv_qp)
+
+int ibv_destroy_qp(struct ibv_qp *qp)
+{
+	if (qp->qp_type == IBV_QPT_RC)
+		unlink(connected(qp).text);
+	free(qp);
+	return 0;
+}

@@ -51,6 +51,13 @@ class Wire:
         """The NIC loses this share of what is sent to it, and so of each round trip."""
         self._set(host, name, "loss", percent)
 
+    def set_rate(self, host, name, gbps):
+        self._set(host, name, "gbps", gbps)
+
+    def is_connected(self, host, name):
+        """Returns whether the NIC has the queue pairs of a bandwidth test."""
+        return (self.directory / f"{self.lid(host, name)}.connected").exists()
+
     def require_grh(self, host, name):
         """Makes the port one that sends and takes only packets with a global route header."""
         self._set(host, name, "grh", 1)

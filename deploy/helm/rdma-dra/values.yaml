@@ -26,11 +26,14 @@ nri:
 
 # RDMA datagrams between the nodes' NICs, which docs/fabric.md describes.
 probes:
-  # enforce withholds a NIC that is unreachable or loses packets. report only tells of it, in
-  # metrics, Events and `fabric`. "off" sends no probes.
+  # enforce withholds a NIC that is unreachable, loses packets or is slow. report only tells of it,
+  # in metrics, Events and `fabric`. "off" sends no probes.
   mode: enforce
   # Probes withhold at most this share of the cluster's compute NICs, and at least one.
   maxWithheldPercent: 5
+  # How often to test each idle NIC's bandwidth, besides after a boot or a link change. With 0,
+  # only `kubectl rdma check --bandwidth` tests it.
+  bandwidthIntervalHours: 24
   # Asks each InfiniBand port's switch who it is. Set false on a fabric that an M_Key protects.
   switchQueries: true
 

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from dra_driver.agent.fabric.reconciler import FabricReconciler
 from dra_driver.fabric.api import OFF, UNREACHABLE, device_in, node_of, without_pod
+from dra_driver.fabric.bandwidth import rates
 
 _PREFIX = "rdma_dra_probe"
 _PATH = ("device", "peer_node", "peer_device")
@@ -41,7 +42,16 @@ class FabricCollector(Collector):
                 why = cache.unprobed[name]
                 active.add_metric([name, why.partition(": ")[0]], not why)
                 unreachable.add_metric([name], name in cut_off)
-        yield from (ends, active, unreachable, *self._paths())
+        yield from (ends, active, unreachable, self._bandwidth(), *self._paths())
+
+    def _bandwidth(self) -> Metric:
+        name, text = "rdma_dra_device_bandwidth_bits_per_second", "The best of its latest tests"
+        family = GaugeMetricFamily(name, text, labels=["device", "direction"])
+        for device, nic in self._reconciler.status.nics.items():
+            if found := rates.best(nic.bandwidth):
+                family.add_metric([device, "send"], found.sent)
+                family.add_metric([device, "receive"], found.received)
+        return family
 
     def _paths(self) -> Iterator[Metric]:
         sized = [*_PATH, "size"]

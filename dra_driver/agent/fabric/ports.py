@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver.agent.monitor.snapshot import Snapshot
-from dra_driver.fabric.api import CORDONED, PACKET_LOSS, UNREACHABLE
+from dra_driver.fabric.api import CORDONED, PROBE_REASONS
 from dra_driver.model import COMPUTE, Device, DeviceState, Reason
 
 _TRANSPORTS = ("ib", "roce")
@@ -46,7 +46,7 @@ def of(snapshot: Snapshot) -> dict[str, Port]:
         rail = str(offered[0].device.attributes.get("rail", rails)) if compute else ""
         rails += compute
         tolerated = (each.group.tolerate if each.group else () for each in offered)
-        tolerates = tuple(sorted({UNREACHABLE, PACKET_LOSS}.intersection(*tolerated)))
+        tolerates = tuple(sorted(PROBE_REASONS.intersection(*tolerated)))
         found[name] = Port(first, rail, why_busy(first, snapshot), tolerates)
     return found
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.agent.fabric.probe_session import Session
-from dra_driver.fabric.api import POD, PathTest, without_pod
+from dra_driver.fabric.api import POD, BandwidthTest, PathTest, without_pod
 from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, TICK_SECONDS, ProbeResult
 from dra_driver.host.rdma import host_view
 from dra_driver.host.rdma.endpoint import Endpoint, Port, identity
@@ -62,9 +62,12 @@ class _Nic:
         if self.live:
             tests = {name: PathTest(*each) for name, each in config["tests"].items()}
             self.live.configure(config["peers"], tests)
+            orders = {name: BandwidthTest(*each) for name, each in config["bandwidth"].items()}
+            self._guard(lambda session: session.order(orders))
 
     def advance(self) -> None:
         """Takes over what a thread has opened, and starts to open if that is due."""
+        self._guard(Session.send_news)
         if self._working:
             return
         opened, self._opened = self._opened, None
@@ -102,7 +105,7 @@ class _Nic:
 
     def _begin(self, endpoint: Endpoint) -> None:
         self._had_conflict, self._due = False, 0.0
-        self.live = Session(endpoint, lambda: self._loop.probe_bytes[self._device])
+        self.live = Session(endpoint, lambda: self._loop.probe_bytes[self._device], self._loop.wake)
         self._loop.watch(endpoint.pair.descriptor, lambda: self._guard(self._receive))
         self._loop.watch(endpoint.pair.event_descriptor, lambda: self._guard(self._event))
         self.configure(self._config)
@@ -129,9 +132,10 @@ class _Nic:
 
     def _close(self) -> None:
         assert self.live
-        endpoint, self.live = self.live.endpoint, None
-        self._loop.unwatch(endpoint.pair.descriptor, endpoint.pair.event_descriptor)
-        self._work(endpoint.close)
+        session, self.live = self.live, None
+        pair = session.endpoint.pair
+        self._loop.unwatch(pair.descriptor, pair.event_descriptor)
+        self._work(session.close)
 
     def _fail(self, error: OSError) -> None:
         self._problem = str(error.strerror)

@@ -1,12 +1,16 @@
-"""One open endpoint in the prober's process: its pinger, and the checks on what silence means."""
+"""One open endpoint in the prober's process: its pinger, its bandwidth test, and its checks."""
 
+import contextlib
 import errno
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 
-from dra_driver.fabric.api import PathTest
+from dra_driver.agent.fabric.bandwidth_exchange import Exchange
+from dra_driver.fabric.api import BandwidthTest, PathTest
+from dra_driver.fabric.bandwidth import messages
+from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.pinger import Pinger, ProbeResult
 from dra_driver.host.rdma.endpoint import Endpoint
 from dra_driver.host.rdma.traffic import Sampler, Traffic
@@ -18,8 +22,16 @@ _REFUSED_SECONDS = 300.0
 class Session:
     """Session raises OSError once its endpoint has to be closed."""
 
-    def __init__(self, endpoint: Endpoint, probe_bytes: Callable[[], int]) -> None:
-        """`probe_bytes` totals what all endpoints on this NIC have received."""
+    def __init__(
+        self, endpoint: Endpoint, probe_bytes: Callable[[], int], wake: Callable[[], None]
+    ) -> None:
+        """`probe_bytes` totals what all endpoints on this NIC have received.
+
+        Another thread calls `wake` to have the prober's own thread call `send_news`.
+        """
+        self._wake = wake
+        self._exchanges: dict[str, Exchange] = {}
+        self._sent: dict[str, messages.Message] = {}
         self.endpoint = endpoint
         self.pinger = Pinger(endpoint.address, endpoint.send, time.monotonic)
         self.answered = False  # An answer has come since the tick before the last.
@@ -40,14 +52,46 @@ class Session:
         else:
             self._held_until = min(self._held_until, time.monotonic() + _REFUSED_SECONDS)
 
+    def order(self, tests: Mapping[str, BandwidthTest]) -> None:
+        """Stops every other bandwidth test. One that has ended still answers its partner."""
+        for name, exchange in list(self._exchanges.items()):
+            if name not in tests:
+                exchange.stop()
+                if exchange.result and tests:
+                    del self._exchanges[name], self._sent[name]
+        for name, test in tests.items():
+            if name not in self._exchanges and (peer := packets.address(test.peer_address)):
+                self._exchanges[name] = Exchange(test, peer, self.endpoint, self._wake)
+                self._tell(name)
+
+    def send_news(self) -> None:
+        for name, exchange in self._exchanges.items():
+            if exchange.message != self._sent[name]:
+                self._tell(name)
+
+    def close(self) -> None:
+        """It can block, so another thread calls it, once the prober's own has let go."""
+        for exchange in self._exchanges.values():
+            exchange.stop()
+            exchange.join()
+            with contextlib.suppress(OSError):  # The partner should stop sending too.
+                self._send(exchange)
+        self.endpoint.close()
+
     def result(self) -> ProbeResult:
         if self._refused:
             return ProbeResult(problem=f"it can send to no peer: {self.endpoint.routes.refusal}")
-        return self.pinger.result()._replace(network=self.endpoint.source.network)
+        ended = {name: each.result for name, each in self._exchanges.items() if each.result}
+        return self.pinger.result()._replace(network=self.endpoint.source.network, bandwidth=ended)
 
     def receive(self) -> None:
-        for arrival in self.endpoint.receive():
-            self.pinger.receive(*arrival)
+        for sender, start, size in self.endpoint.receive():
+            if not (message := messages.parse(start[:size])):
+                self.pinger.receive(sender, start, size)
+                continue
+            for name, exchange in self._exchanges.items():
+                if exchange.hear(sender, message) and exchange.result:
+                    self._tell(name)
 
     def tick(self) -> None:
         endpoint, pinger = self.endpoint, self.pinger
@@ -60,6 +104,8 @@ class Session:
         if time.monotonic() > self._held_until:
             self._held_until = math.inf
             pinger.configure({}, {})
+        for name in [name for name, each in self._exchanges.items() if not each.result]:
+            self._tell(name)
         self._weigh_traffic()
         self._look_for_conflict()
         before = pinger.outage_id
@@ -73,6 +119,15 @@ class Session:
     def _refused(self) -> bool:
         paths = self.pinger.paths.values()
         return bool(paths) and all(path.refused for path in paths)
+
+    def _tell(self, name: str) -> None:
+        self._sent[name] = self._send(self._exchanges[name])
+
+    def _send(self, exchange: Exchange) -> messages.Message:
+        message = exchange.message
+        data = message.encode()
+        self.endpoint.send(exchange.peer, data, len(data), 0)
+        return message
 
     def _weigh_traffic(self) -> None:
         pinger = self.pinger

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from dra_driver.fabric.api import PathTest
+from dra_driver.fabric.api import BandwidthTest, PathTest
 from dra_driver.fabric.probe.pinger import MESSAGE_BYTES, ProbeResult
 from dra_driver.runtime.logs import LastError
 from dra_driver.runtime.signals import Signal
@@ -40,6 +40,7 @@ class NicConfig(NamedTuple):
     port: tuple[str, int, str, str, str, int, str, str, bool]
     peers: Mapping[str, str]
     tests: Mapping[str, PathTest]
+    bandwidth: Mapping[str, BandwidthTest] = {}
 
 
 class Totals(NamedTuple):

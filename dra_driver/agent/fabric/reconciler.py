@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dra_driver.agent.fabric import endpoints, ports
+from dra_driver.agent.fabric.bandwidth_tests import BandwidthTests
 from dra_driver.agent.fabric.endpoints import MOVING, Endpoint
 from dra_driver.agent.fabric.lldp_listener import LldpListener
 from dra_driver.agent.fabric.neighbours import Neighbours
@@ -23,6 +24,7 @@ from dra_driver.agent.watches import Watches
 from dra_driver.fabric import documents
 from dra_driver.fabric.api import (
     OFF,
+    BandwidthTest,
     Nic,
     PathTests,
     ProbeSpec,
@@ -74,9 +76,12 @@ class FabricReconciler:
         self._neighbours = Neighbours()
         self.listener = LldpListener(self.root, self._ethernet, self._neighbours, self.clock)
         self.queries = SwitchQueries(self.root, self._infiniband, self._neighbours, self.clock)
+        self._bandwidth = BandwidthTests(
+            self.sources.ledger, self.watches, self.sources.boot, self.clock
+        )
         self._resumed = Signal()
         own = self.prober.changed, self._neighbours.changed, self._resumed
-        self.triggers = self.watches.changed, *own
+        self.triggers = self.watches.changed, self.watches.pods_changed, *own
         self._recalled = False
         self._ports: Mapping[str, Port] = {}
         self._lock = threading.Lock()  # It guards the next three, and the prober's configuration.
@@ -93,6 +98,7 @@ class FabricReconciler:
         self._item: object = None
         self._spec = ProbeSpec()
         self._tests: PathTests = {}
+        self._bandwidth_tests: Mapping[str, BandwidthTest] = {}
         self._earlier = RdmaNodeStatus()
 
     def reconcile(self) -> None:
@@ -138,6 +144,8 @@ class FabricReconciler:
             **documents.read_tests(spec.get("checks", {})),
             **self._spec.confirmation_tests,
         }
+        checks = documents.read_bandwidth_tests(spec.get("bandwidthChecks", {}))
+        self._bandwidth_tests = {**checks, **self._spec.bandwidth_tests}
         self._earlier = documents.read_status(item.get("status", {}) if item else {})
 
     def _follow_ports(self) -> None:
@@ -169,13 +177,16 @@ class FabricReconciler:
                     unprobed=self._off() or each.unprobed or MOVING * paused
                 )
             self._endpoints = found
+            self._bandwidth.follow(self._bandwidth_tests, found, self._ports_for)
             self._configs = {n: self._nic_config(n) for n in found if not found[n].unprobed}
             self.prober.configure(self._configs)
 
     def _nic_config(self, name: str) -> NicConfig:
         tests = {key: each[name] for key, each in self._tests.items() if name in each}
         location = self._endpoints[name].location(self.root)
-        return NicConfig(location, self._spec.peers.get(name, {}), tests)
+        return NicConfig(
+            location, self._spec.peers.get(name, {}), tests, self._bandwidth.running(name)
+        )
 
     def _conclude(self, now: float, settled: bool) -> None:
         results = {
@@ -199,18 +210,21 @@ class FabricReconciler:
         self.status = RdmaNodeStatus(self.mode, own, test_results, of_pods)
         if settled:
             self.publisher.publish(self.status, self.report(self.monitor.snapshot))
-        self._save(nics)
+        self._save(nics, settled)
 
-    def _save(self, nics: Mapping[str, Nic]) -> None:
+    def _save(self, nics: Mapping[str, Nic], settled: bool) -> None:
         """Leaves in a state file what the monitor, doctor and the next agent need."""
         for name in self._ports:
             self._compare_mtu(name, nics[name].address)
         lonely = any(nic.address for nic in nics.values()) and not self._spec.peers
         found = {name: each.finding for name, each in self._reachability.items() if each.finding}
+        slow = {name: fault for name, nic in nics.items() if (fault := nic.bandwidth_fault)}
+        saved = self.sources.files.fabric_cache(self.sources.boot)
         self.cache = FabricCache(
             boot=self.sources.boot,
             neighbours=self._neighbours.known,
             faults=found,
+            bandwidth_faults=slow if settled else saved.bandwidth_faults,
             off=self._off() or self.publisher.refusal or _NO_PEERS * lonely,
             unprobed={n: self._why_unprobed(n, nic) for n, nic in nics.items() if nic.rail},
             arp_flux=tuple(name for name in found if nics[name].arp_flux),
@@ -251,6 +265,10 @@ class FabricReconciler:
         # A NIC keeps its place among its peers while it is not probed.
         network = result.network or self._networks.get(name) or earlier.network
         self._networks[name] = network
+        bandwidth = None
+        if settled and self.mode != OFF:  # The stored status has the earlier agent's results.
+            fault = self._spec.bandwidth_faults.get(name)
+            bandwidth = self._bandwidth.describe(name, endpoint, result, earlier, fault)
         return Nic(
             rdma_device=endpoint.device.kernel_name,
             rail=endpoint.port.rail,
@@ -266,6 +284,7 @@ class FabricReconciler:
             lost_flows=result.lost_flows,
             tolerates=endpoint.port.tolerates,
             arp_flux=not endpoint.granted and name in (self._arp_flux or ()),
+            bandwidth=bandwidth,
         )
 
     def _reachability_of(

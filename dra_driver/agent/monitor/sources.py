@@ -11,7 +11,7 @@ from dra_driver.agent.monitor.cordons import CordonKeeper
 from dra_driver.agent.nri_status import NriStatus
 from dra_driver.agent.state_files import FabricCache, Labels, StateFiles
 from dra_driver.agent.watches import Watches
-from dra_driver.fabric.api import ENFORCE, OFF, PACKET_LOSS, without_pod
+from dra_driver.fabric.api import ENFORCE, OFF, PROBE_REASONS, UNREACHABLE, without_pod
 from dra_driver.health.checks import DRIVER_LABEL
 from dra_driver.health.observation import AgentStatus, NodeFacts
 from dra_driver.model import Condition, Config, Reason
@@ -92,9 +92,9 @@ class Sources:
         A NIC has one condition for each reason, even if its pod's address has the same fault.
         """
         found: dict[str, dict[Reason, Condition]] = defaultdict(dict)
-        for name, fault in sorted(fabric.faults.items(), key=lambda e: (not e[1].withhold, e[0])):
-            reason = Reason.PACKET_LOSS if fault.reason == PACKET_LOSS else Reason.UNREACHABLE
+        for name, fault in sorted(fabric.all_faults, key=lambda e: (not e[1].withhold, e[0])):
+            reason = Reason(fault.reason if fault.reason in PROBE_REASONS else UNREACHABLE)
             withheld = self.probes == ENFORCE and fault.withhold
-            condition = Condition(reason, fabric.why_faulty(name), report_only=not withheld)
+            condition = Condition(reason, fabric.why_faulty(name, fault), report_only=not withheld)
             found[without_pod(name)].setdefault(reason, condition)
         return {name: tuple(each.values()) for name, each in found.items()}

@@ -20,7 +20,7 @@ MIXED_ROLES = "RdmaMixedRoles"
 NO_NRI = "RdmaNriOff"
 _NAMED = 4
 # The controller writes the Node's Events for these, and for the recovery from them.
-_ONLY_LOGGED = (Reason.UNREACHABLE, Reason.PACKET_LOSS)
+_ONLY_LOGGED = (Reason.UNREACHABLE, Reason.PACKET_LOSS, Reason.LOW_BANDWIDTH)
 
 
 @dataclass

@@ -99,7 +99,7 @@ class FabricMap:
         for each in self._found:
             confirmed = each.kind in GRAVE and each.subject in self._confirmed
             ripe = self._since[_topic(each)] + self.patience
-            if confirmed or each.kind is Kind.PROBE_LIMIT or now >= ripe:
+            if confirmed or each.kind in (Kind.LOW_BANDWIDTH, Kind.PROBE_LIMIT) or now >= ripe:
                 lasting.append(each)
             else:
                 due = min(due, ripe)
@@ -153,4 +153,5 @@ def _events(finding: Finding, message: str) -> Iterable[DesiredEvent]:
 
 def _inputs(item: RdmaNode) -> object:
     """Returns what the map depends on. Peers, tests and their results change far more often."""
-    return item.status._replace(test_results={}), item.spec.faults
+    nics = {n: (c._replace(bandwidth=None), c.bandwidth_fault) for n, c in item.status.nics.items()}
+    return item.status._replace(test_results={}, nics={}), nics, item.spec.faults

@@ -1,4 +1,4 @@
-"""Gives each node's status to the failure detector, and writes its specs into the RdmaNodes."""
+"""Gives the statuses to the failure detector and the bandwidth scheduler, and writes the specs."""
 
 import logging
 import secrets
@@ -9,7 +9,8 @@ from http import HTTPStatus
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.cache.nodes import Node
 from dra_driver.fabric import documents
-from dra_driver.fabric.api import ProbeSpec
+from dra_driver.fabric.api import ProbeSpec, nic_id
+from dra_driver.fabric.bandwidth.scheduler import Scheduler
 from dra_driver.fabric.probe.failure_detector import FailureDetector
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client
 from dra_driver.kube.device_status import CONTROLLER_MANAGER
@@ -25,11 +26,13 @@ _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 class ProbeSpecs:
     """ProbeSpecs detects on one thread and writes on another, so no test waits for a backlog."""
 
-    def __init__(self, client: Client, cache: Cache, percent: int) -> None:
+    def __init__(self, client: Client, cache: Cache, percent: int, bandwidth_hours: int) -> None:
         self.queue = WorkQueue[str]("probes")
         self._client = client
         self._items, self._nodes = cache.rdma_nodes, cache.nodes
-        self._detector = FailureDetector(secrets.token_hex(4), percent)
+        self._detector = FailureDetector(term := secrets.token_hex(4), percent)
+        members, self._tests_bandwidth = self._detector.members, bandwidth_hours > 0
+        self._bandwidth = Scheduler(term, members.nics, members.absent, 3600 * bandwidth_hours)
         self._wanted: dict[str, ProbeSpec] = {}
         self._lock = threading.Lock()
         self._news: set[str] = set()
@@ -52,11 +55,18 @@ class ProbeSpecs:
                 item, node = self._items.get(("", name)), self._nodes.get(("", name))
                 self._detector.observe(name, item and item.status, present=_is_present(node))
                 if item and not recalled:
-                    self._detector.recall(name, item.spec)
+                    self._recall(name, item.spec)
             recalled = True
-            for name in news | self._detector.step(time.monotonic()):
+            if self._tests_bandwidth:
+                news |= self._bandwidth.step(time.time())
+            for name in news | self._detector.step(time.monotonic(), self._bandwidth.faults):
                 self._compare(name)
             self._wake.wait(min(max(0, self._detector.due - time.monotonic()), _IDLE_SECONDS))
+
+    def _recall(self, node: str, spec: ProbeSpec) -> None:
+        self._detector.recall(node, spec)
+        if self._tests_bandwidth:  # With no tests, nothing would show that such a NIC is mended.
+            self._bandwidth.faults |= {nic_id(node, d): f for d, f in spec.bandwidth_faults.items()}
 
     def _on_node(self, key: Key, old: Node | None, new: Node | None) -> None:
         if _is_present(old) != _is_present(new):
@@ -71,11 +81,16 @@ class ProbeSpecs:
         if not (item := self._items.get(("", name))):
             self._wanted.pop(name, None)
             return
-        wanted, stored = self._detector.spec(name), item.spec
+        slow, stored = self._bandwidth.faults, item.spec
+        wanted = self._detector.spec(name)._replace(
+            bandwidth_tests=self._bandwidth.runs.orders(name),
+            bandwidth_faults={d: f for d in item.status.nics if (f := slow.get(nic_id(name, d)))},
+        )
         self._wanted[name] = stored if wanted == stored else wanted  # One copy is enough.
         if wanted != stored:
             urgent = (
                 wanted.faults != stored.faults
+                or wanted.bandwidth_tests != stored.bandwidth_tests
                 or wanted.confirmation_tests.keys() - stored.confirmation_tests
             )
             self.queue.add(name, first=bool(urgent))

@@ -16,7 +16,6 @@ import math
 from dataclasses import dataclass
 
 from dra_driver.fabric.api import (
-    ENFORCE,
     PACKET_LOSS,
     UNREACHABLE,
     Nic,
@@ -27,12 +26,11 @@ from dra_driver.fabric.api import (
     nic_id,
     node_of,
 )
-from dra_driver.fabric.probe import packets, peers, witnesses
+from dra_driver.fabric.probe import limit, packets, peers, witnesses
 from dra_driver.fabric.probe.confirmations import Confirmation, Confirmations
 from dra_driver.fabric.probe.membership import Membership
 from dra_driver.fabric.probe.peers import Rail
 
-DEFAULT_PERCENT = 5
 _MAX_TESTS, _MOST_PEERS = 64, 10
 # NICs with one cause report within these times of each other. Nobody is blamed before that, and a
 # NIC that reports later has another cause.
@@ -61,20 +59,15 @@ class _Parked:
     pause: float
 
 
-def limit(nics: int, percent: int) -> int:
-    """Returns how many of a cluster's compute NICs the probes may withhold."""
-    return max(1, nics * percent // 100)
-
-
 class FailureDetector:
     """FailureDetector turns each node's status into its ProbeSpec, and works only on changes."""
 
-    def __init__(self, term: str, percent: int = DEFAULT_PERCENT) -> None:
+    def __init__(self, term: str, percent: int = limit.DEFAULT_PERCENT) -> None:
         """`term` must be new, so that results of an earlier detector's tests are never used."""
         self.faults: dict[str, ProbeFault] = {}
         self._percent = percent
-        self._members = Membership(self.faults)
-        self._nics = self._members.nics
+        self.members = Membership(self.faults)
+        self._nics = self.members.nics
         self._changed: set[str] = set()
         self._tests = Confirmations(term, self._nics, self._changed)
         self._news: dict[str, None] = {}
@@ -89,10 +82,10 @@ class FailureDetector:
     @property
     def due(self) -> float:
         """Returns when `step` next has work, if no status changes before."""
-        versions = self._members.versions
+        versions = self.members.versions
         parked = (each.due for rail, each in self._parked.items() if each.version != versions[rail])
         queued = self._queue[0][0] if self._queue else math.inf
-        return -math.inf if self._tests.running else min(self._members.due, queued, *parked)
+        return -math.inf if self._tests.running else min(self.members.due, queued, *parked)
 
     def recall(self, node: str, spec: ProbeSpec) -> None:
         """Takes over an earlier detector's findings. They end by the same rules as new ones."""
@@ -102,15 +95,15 @@ class FailureDetector:
 
     def observe(self, node: str, status: RdmaNodeStatus | None, *, present: bool = True) -> None:
         """A node is not `present` while its kubelet is silent, as when it is powered off."""
-        self._news |= dict.fromkeys(self._members.observe(node, status, present))
+        self._news |= dict.fromkeys(self.members.observe(node, status, present))
         self._limit_stale = True
 
-    def step(self, now: float) -> set[str]:
-        """Returns the nodes whose ProbeSpec may have changed."""
+    def step(self, now: float, slow: dict[str, ProbeFault] | None = None) -> set[str]:
+        """Returns the nodes whose ProbeSpec may have changed. `slow` shares the probes' limit."""
         news, self._news = self._news, {}
         for name in news:
             self._follow(name, now)
-        self._members.step(now)
+        self.members.step(now)
         for test in list(self._tests.running.values()):
             self._evaluate(test, now)
         self._unpark(now)
@@ -119,21 +112,22 @@ class FailureDetector:
             if name in self._suspects and self._suspects[name].due == due:
                 self._start_test(name, self._suspects[name], now)
         if not self._suspects:
-            self._members.forget_components()
-        if self._limit_stale:
-            self._apply_limit()
+            self.members.forget_components()
+        if self._limit_stale or slow:
+            self._changed |= limit.apply(self.members, self._percent, [self.faults, slow or {}])
+            self._limit_stale = False
         extras = self._extra_peers.items() if news else ()
         relying = (name for name, others in extras if not news.keys().isdisjoint(others))
-        disturbed = [*self._members.mesh.take_disturbed(), *relying]
+        disturbed = [*self.members.mesh.take_disturbed(), *relying]
         changed = self._changed.union(map(node_of, disturbed))
         self._changed.clear()
         return changed
 
     def spec(self, node: str) -> ProbeSpec:
         targets, faults = {}, {}
-        for device in self._members.statuses.get(node, RdmaNodeStatus()).endpoints:
+        for device in self.members.statuses.get(node, RdmaNodeStatus()).endpoints:
             name = nic_id(node, device)
-            chosen = self._members.mesh.peers(name)
+            chosen = self.members.mesh.peers(name)
             for extra in self._extra_peers.get(name, ()):
                 if extra in self._nics and len(chosen) < _MOST_PEERS:
                     chosen.add(extra)
@@ -148,7 +142,7 @@ class FailureDetector:
         if fault and fault.outage_id not in nic.episodes:
             self._set_fault(name, fault := None)
         if name in self._extra_peers and not fault:
-            own = (nic.paths.get(peer) for peer in self._members.mesh.peers(name))
+            own = (nic.paths.get(peer) for peer in self.members.mesh.peers(name))
             if not nic.address or State.OK in own:
                 del self._extra_peers[name]
                 self._changed.add(node_of(name))
@@ -156,7 +150,7 @@ class FailureDetector:
             (UNREACHABLE, nic.outage_id) if nic.outage_id else (PACKET_LOSS, nic.loss_id)
         )
         settled = fault and fault.reason in (reason, UNREACHABLE)
-        absent = node_of(name) in self._members.absent
+        absent = node_of(name) in self.members.absent
         if settled or absent or not (episode and nic.address and peers.rail_of(nic)):
             self._suspects.pop(name, None)
         elif name not in self._suspects or self._suspects[name].episode != episode:
@@ -180,12 +174,12 @@ class FailureDetector:
         parked = self._parked.setdefault(rail, _Parked(set(), 0, now, _SOON_SECONDS))
         if not parked.names:
             parked.pause = min(2 * parked.pause, _LONGEST_PAUSE_SECONDS)
-            parked.version, parked.due = self._members.versions[rail], now + parked.pause
+            parked.version, parked.due = self.members.versions[rail], now + parked.pause
         parked.names.add(name)
 
     def _unpark(self, now: float) -> None:
         for rail, parked in list(self._parked.items()):
-            if parked.version == self._members.versions[rail] or now < parked.due:
+            if parked.version == self.members.versions[rail] or now < parked.due:
                 continue
             names, parked.names = sorted(parked.names & self._suspects.keys()), set()
             for name in names:
@@ -195,7 +189,7 @@ class FailureDetector:
 
     def _view(self, name: str, suspicion: _Suspicion, now: float) -> witnesses.Suspect | None:
         rail = peers.rail_of(self._nics[name])
-        components = rail and self._members.components(rail, suspicion.reason, now)
+        components = rail and self.members.components(rail, suspicion.reason, now)
         seed = peers.shuffle_key(f"{name} {suspicion.episode} {suspicion.attempts}")
         return witnesses.Suspect(name, self._nics, components, seed) if components else None
 
@@ -204,7 +198,7 @@ class FailureDetector:
             return self._schedule(name, now + _SOON_SECONDS)
         if not (view := self._view(name, suspicion, now)):
             return self._schedule(name, now + _SOON_SECONDS)
-        siblings = self._members.statuses[node_of(name)].nics.values()
+        siblings = self.members.statuses[node_of(name)].nics.values()
         chosen = view.witnesses(siblings, self._tests.busy)
         if len(chosen) < 2 or (untried := view.untried(chosen)) is None:
             return self._park(name, now)
@@ -215,7 +209,7 @@ class FailureDetector:
 
     def _evaluate(self, test: Confirmation, now: float) -> None:
         name, suspicion = test.suspect, self._suspects.get(test.suspect)
-        results, awaited = self._tests.results(test, self._members.statuses)
+        results, awaited = self._tests.results(test, self.members.statuses)
         ongoing = suspicion if suspicion and suspicion.episode == test.episode else None
         if alibi := witnesses.alibi(name, results, test.reason):
             self._extra_peers[name] = (alibi,)
@@ -263,19 +257,6 @@ class FailureDetector:
             self.faults[name] = fault
         else:
             del self.faults[name]
-        self._members.refresh(name)
+        self.members.refresh(name)
         self._news[name], self._limit_stale = None, True
         self._changed.add(node_of(name))
-
-    def _apply_limit(self) -> None:
-        """Keeps withheld NICs within the limit. A new finding never displaces an older one."""
-        room, self._limit_stale = limit(self._members.compute_nics, self._percent), False
-        for name, fault in sorted(self.faults.items(), key=lambda each: not each[1].withhold):
-            if name not in self._nics or node_of(name) in self._members.absent:
-                continue  # Such a node offers nothing, so it takes no place.
-            enforcing = self._members.statuses[node_of(name)].mode == ENFORCE
-            withhold = room > 0 and enforcing and fault.reason not in self._nics[name].tolerates
-            room -= withhold
-            if withhold != fault.withhold:
-                self.faults[name] = fault._replace(withhold=withhold)
-                self._changed.add(node_of(name))

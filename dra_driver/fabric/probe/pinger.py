@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from dra_driver.fabric.api import WORKING, PathStats, PathTest, State, StatsByPeer
+from dra_driver.fabric.api import WORKING, BandwidthResult, PathStats, PathTest, State, StatsByPeer
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.packets import Address, Packet
 from dra_driver.fabric.probe.paths import CLEAN_ANSWERS, Path, Probe
@@ -61,6 +61,7 @@ class ProbeResult(NamedTuple):
     loss_id: str = ""
     clean: bool = False  # Some path has lost nothing for a long time, so the NIC is not lossy.
     lost_flows: Mapping[str, tuple[int, ...]] = {}
+    bandwidth: Mapping[str, BandwidthResult] = {}  # by test name
 
 
 @dataclass(slots=True)

@@ -24,6 +24,8 @@ class WriteBudget:
         for name, results in new.test_results.items():
             if results.keys() - stored.test_results.get(name, {}).keys():
                 return 0
+        if _bandwidth_tests(new) - _bandwidth_tests(stored):
+            return 0
         burst = _MINOR_BURST if _major(stored) == _major(new) else _BURST
         due = self._full_at - (burst - 1) * _INTERVAL_SECONDS
         return max(0, min(due, self._written_at + _INTERVAL_SECONDS) - now)
@@ -35,5 +37,12 @@ class WriteBudget:
 
 
 def _major(status: RdmaNodeStatus) -> object:
-    nics = {name: nic._replace(paths={}, lost_flows={}) for name, nic in status.endpoints.items()}
-    return status.mode, nics
+    return status.mode, {
+        name: (nic._replace(paths={}, lost_flows={}, bandwidth=None), nic.bandwidth_fault)
+        for name, nic in status.endpoints.items()
+    }
+
+
+def _bandwidth_tests(status: RdmaNodeStatus) -> set[str]:
+    tested = (nic.bandwidth for nic in status.nics.values() if nic.bandwidth)
+    return {result.test for each in tested for result in each.results}

@@ -104,6 +104,22 @@ class Endpoint:
             if arrival.size >= HEADER_BYTES:
                 yield sender, arrival.start[ROUTING_BYTES:], arrival.size
 
+    def route(self, to: Address) -> structures.ibv_ah_attr:
+        wanted = structures.ibv_ah_attr()
+        if self.source.ip:
+            ip = ipaddress.IPv6Address(to.host if ":" in to.host else f"::ffff:{to.host}")
+            _add_grh(wanted, ip.packed, self.source.slot)
+            wanted.traffic_class = self.port.traffic_class
+        else:
+            wanted.dlid = int(to.host)
+            if to.gid and (to.grh or self.address.grh):
+                _add_grh(wanted, bytes.fromhex(to.gid), 0)
+        return wanted
+
+    @property
+    def partition(self) -> int:
+        return 0 if self.source.ip else self.source.slot
+
     def _find_in_sysfs(self) -> tuple[str, str]:
         """Returns the directories of the port and of the uverbs node."""
         port = self.port
@@ -121,7 +137,7 @@ class Endpoint:
         port, ip = self.port, self.source.ip
         key = int.from_bytes(os.urandom(4)) & MAX_KEY
         with self.namespace() if port.moved_device else nullcontext():
-            self.pair = QueuePair(port.device, port.number, 0 if ip else self.source.slot, key)
+            self.pair = QueuePair(port.device, port.number, self.partition, key)
         self._resources.callback(self.pair.close)
         self.routes = Routes(self.pair, self._handles)
         self._resources.callback(self.routes.close)
@@ -143,18 +159,9 @@ class Endpoint:
         return Address(socket.inet_ntoa(arrival.start[32:36]), arrival.queue, 0, 0)
 
     def _handles(self, to: Address) -> Iterator[int]:
-        wanted = structures.ibv_ah_attr()
-        if not self.source.ip:
-            wanted.dlid = int(to.host)
-            if to.gid:
-                _add_grh(wanted, bytes.fromhex(to.gid), 0)
-            yield self.pair.resolve(wanted)
-            return
-        ip = ipaddress.IPv6Address(to.host if ":" in to.host else f"::ffff:{to.host}")
-        _add_grh(wanted, ip.packed, self.source.slot)
-        wanted.traffic_class = self.port.traffic_class
+        wanted = self.route(to)
         with self.namespace():  # Some providers look for the neighbour from the calling thread.
-            for wanted.flow_label in FLOW_LABELS:
+            for wanted.flow_label in FLOW_LABELS if self.source.ip else [0]:
                 yield self.pair.resolve(wanted)
 
     def _is_our_kind(self, host: str) -> bool:

@@ -45,6 +45,7 @@ class ibv_mr(Structure):
         ("length", c_size_t),
         ("handle", c_uint32),
         ("lkey", c_uint32),
+        ("rkey", c_uint32),
     )
 
 
@@ -68,19 +69,6 @@ class ibv_qp_init_attr(Structure):
     )
 
 
-class ibv_qp_attr(Structure):
-    _fields_ = (
-        ("qp_state", c_int),
-        ("_states", c_int * 3),
-        ("qkey", c_uint32),
-        ("_between", c_uint32 * 25),
-        ("pkey_index", c_uint16),
-        ("_limits", c_uint8 * 7),
-        ("port_num", c_uint8),
-        ("_after", c_uint64),
-    )
-
-
 class ibv_ah_attr(Structure):
     _fields_ = (
         ("dgid", c_uint64 * 2),
@@ -94,6 +82,29 @@ class ibv_ah_attr(Structure):
         ("static_rate", c_uint8),
         ("is_global", c_uint8),
         ("port_num", c_uint8),
+    )
+
+
+class ibv_qp_attr(Structure):
+    _fields_ = (
+        ("qp_state", c_int),
+        ("cur_qp_state", c_int),
+        ("path_mtu", c_int),
+        ("path_mig_state", c_int),
+        ("qkey", c_uint32),
+        ("rq_psn", c_uint32),
+        ("sq_psn", c_uint32),
+        ("dest_qp_num", c_uint32),
+        ("qp_access_flags", c_uint32),
+        ("_cap", c_uint32 * 5),
+        ("ah_attr", ibv_ah_attr),
+        ("alt_ah_attr", ibv_ah_attr),
+        ("pkey_index", c_uint16),
+        ("_limits", c_uint8 * 7),
+        ("port_num", c_uint8),
+        ("timeout", c_uint8),
+        ("retry_cnt", c_uint8),
+        ("_after", c_uint32 * 2),
     )
 
 
@@ -121,6 +132,17 @@ class ibv_send_wr(Structure):
     )
 
 
+class ibv_send_wr_rdma(Structure):
+    """ibv_send_wr_rdma is an ibv_send_wr with the other member of its union."""
+
+    _fields_ = (
+        *ibv_send_wr._fields_[:7],
+        ("remote_addr", c_uint64),
+        ("rkey", c_uint32),
+        ("_after", c_uint64 * 9),
+    )
+
+
 class ibv_wc(Structure):
     _fields_ = (
         ("wr_id", c_uint64),
@@ -142,12 +164,16 @@ class ibv_async_event(Structure):
     _fields_ = (("element", c_void_p), ("event_type", c_int))
 
 
-IBV_ACCESS_LOCAL_WRITE = 1
+IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_RELAXED_ORDERING = 1, 2, 1 << 20
 IBV_QPF_GRH_REQUIRED = 1
 IBV_WC_GRH = 1
-IBV_QPT_UD = 4
+IBV_QPT_RC, IBV_QPT_UD = 2, 4
 IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS = 1, 2, 3
 IBV_QP_STATE, IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY = 1 << 0, 1 << 4, 1 << 5, 1 << 6
-IBV_QP_SQ_PSN = 1 << 16
-IBV_WR_SEND = 2
+IBV_QP_ACCESS_FLAGS, IBV_QP_AV, IBV_QP_PATH_MTU, IBV_QP_TIMEOUT = 1 << 3, 1 << 7, 1 << 8, 1 << 9
+IBV_QP_RETRY_CNT, IBV_QP_RNR_RETRY, IBV_QP_RQ_PSN = 1 << 10, 1 << 11, 1 << 12
+IBV_QP_MAX_QP_RD_ATOMIC, IBV_QP_MIN_RNR_TIMER, IBV_QP_SQ_PSN = 1 << 13, 1 << 15, 1 << 16
+IBV_QP_MAX_DEST_RD_ATOMIC, IBV_QP_DEST_QPN = 1 << 17, 1 << 20
+IBV_WR_RDMA_WRITE, IBV_WR_SEND = 0, 2
+IBV_SEND_SIGNALED = 2
 IBV_EVENT_CQ_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_DEVICE_FATAL = 0, 1, 8

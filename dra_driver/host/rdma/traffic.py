@@ -1,4 +1,7 @@
-"""Whether a port receives more than probes, which shows that it works while they get no answer."""
+"""Whether a port carries more than probes.
+
+Such traffic shows that the port works while probes get no answer, and forbids a bandwidth test.
+"""
 
 import contextlib
 import math
@@ -17,6 +20,8 @@ _SOME_BYTES_PER_SECOND = 16_000
 _CERTAIN_BYTES_PER_SECOND = 1_000_000
 _HEAVY_SHARE = 0.25
 _PROBE_MARGIN = 2
+_QUIET_SECONDS, _QUIET_BYTES_PER_SECOND = 0.4, 250_000  # Steady probes are a fifth of that.
+_RECEIVED, _SENT = 0, 8  # The columns of /proc/net/dev that count bytes.
 
 
 class Traffic(Enum):
@@ -101,13 +106,31 @@ class Sampler:
             link = self._link_gbps * 1e9 / 8
             words = self._counters.number(f"{self._port}/counters/port_rcv_data")
             with self._namespace():
-                counters = None if words is None else 4 * words, _received_bytes(self._netdev)
+                counters = (
+                    None if words is None else 4 * words,
+                    _netdev_bytes(self._netdev, _RECEIVED),
+                )
             into.append(Sample(time.monotonic(), counters, self._probe_bytes(), link))
 
 
-def _received_bytes(netdev: str) -> int | None:
+def is_quiet(port: str, netdev: str, pause: Callable[[float], None]) -> bool:
+    """Watches a port for a moment. `port` is its sysfs directory, and `pause` sleeps."""
+    counters = sysfs.Counters()
+
+    def totals() -> list[int]:
+        words = (counters.number(f"{port}/counters/port_{way}_data") for way in ("rcv", "xmit"))
+        plain = (_netdev_bytes(netdev, column) for column in (_RECEIVED, _SENT))
+        return [*(4 * (each or 0) for each in words), *(each or 0 for each in plain)]
+
+    began, before = time.monotonic(), totals()
+    pause(_QUIET_SECONDS)
+    grown = max(b - a for a, b in zip(before, totals(), strict=True))
+    return grown < _QUIET_BYTES_PER_SECOND * (time.monotonic() - began)
+
+
+def _netdev_bytes(netdev: str, column: int) -> int | None:
     with open("/proc/thread-self/net/dev", errors="replace") as table:
         for name, colon, numbers in (row.partition(":") for row in table):
             if colon and name.strip() == netdev:
-                return int(numbers.split()[0])
+                return int(numbers.split()[column])
     return None

@@ -7,16 +7,19 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from ctypes import CFUNCTYPE, addressof, c_int, c_void_p
-from typing import Any, NamedTuple
+from ctypes import addressof, c_void_p
+from typing import NamedTuple
 
-from dra_driver.fabric.probe.packets import HEADER_BYTES, MAX_BYTES
+from dra_driver.fabric.probe.packets import MAX_BYTES
+from dra_driver.host.rdma import library
 from dra_driver.host.rdma import structures as c
+from dra_driver.host.rdma.library import check, made
 
 ROUTING_BYTES = 40  # The space for the routing header, before each received datagram.
+_START_BYTES = 64  # A datagram is all zeros after this many bytes.
 RECEIVE_DEPTH, _SEND_DEPTH = 64, 128
 _SLOT_BYTES = ROUTING_BYTES + MAX_BYTES
-REGION_BYTES = RECEIVE_DEPTH * _SLOT_BYTES + _SEND_DEPTH * HEADER_BYTES + MAX_BYTES
+REGION_BYTES = RECEIVE_DEPTH * _SLOT_BYTES + _SEND_DEPTH * _START_BYTES + MAX_BYTES
 _BATCH = 16
 _FATAL = (c.IBV_EVENT_CQ_ERR, c.IBV_EVENT_QP_FATAL, c.IBV_EVENT_DEVICE_FATAL)
 _NO_PROVIDER = (
@@ -30,47 +33,6 @@ _FAILURES = {
     4: "its buffer was not registered",
     5: "it was flushed, as after a link drop or a reset",
 }
-
-# In a signature, p is a pointer, i an int, z a size and s a string. The result comes first.
-_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int, "z": ctypes.c_size_t, "s": ctypes.c_char_p}
-_SIGNATURES = {
-    "get_device_list": "pp",
-    "free_device_list": "ip",
-    "get_device_name": "sp",
-    "open_device": "pp",
-    "close_device": "ip",
-    "query_port": "ipip",
-    "query_gid": "ipiip",
-    "get_async_event": "ipp",
-    "ack_async_event": "ip",
-    "alloc_pd": "pp",
-    "dealloc_pd": "ip",
-    "reg_mr": "pppzi",
-    "dereg_mr": "ip",
-    "create_comp_channel": "pp",
-    "destroy_comp_channel": "ip",
-    "create_cq": "ppippi",
-    "destroy_cq": "ip",
-    "get_cq_event": "ippp",
-    "ack_cq_events": "ipi",
-    "create_qp": "ppp",
-    "modify_qp": "ippi",
-    "destroy_qp": "ip",
-    "create_ah": "ppp",
-    "destroy_ah": "ip",
-}
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL("libibverbs.so.1", use_errno=True)
-    except OSError as error:
-        raise OSError(errno.ENOENT, "libibverbs.so.1 is not installed") from error
-    for name, signature in _SIGNATURES.items():
-        function = getattr(library, f"ibv_{name}")
-        function.restype, *function.argtypes = (_TYPES[letter] for letter in signature)
-    return library
 
 
 class Arrival(NamedTuple):
@@ -97,7 +59,7 @@ class QueuePair:
     """QueuePair is for one thread, except that any may call `resolve` and `release`."""
 
     def __init__(self, device: str, port: int, partition: int, key: int) -> None:
-        self._verbs = _library()
+        self._verbs = library.load()
         self._port = port
         self._sending = 0
         self._slots = itertools.cycle(range(_SEND_DEPTH))
@@ -115,23 +77,21 @@ class QueuePair:
 
     def port(self) -> PortAttributes:
         found = c.ibv_port_attr()
-        _check(
-            "query_port", self._verbs.ibv_query_port(self._context, self._port, addressof(found))
-        )
+        check("query_port", self._verbs.ibv_query_port(self.context, self._port, addressof(found)))
         grh_required = bool(found.flags & c.IBV_QPF_GRH_REQUIRED)
         return PortAttributes(found.lid, 128 << found.active_mtu, grh_required)
 
     def gid(self) -> str:
         """Returns the port's first GID, in hex digits."""
         found = (ctypes.c_uint64 * 2)()
-        if self._verbs.ibv_query_gid(self._context, self._port, 0, addressof(found)):
-            _check("query_gid", ctypes.get_errno() or errno.EIO)
+        if self._verbs.ibv_query_gid(self.context, self._port, 0, addressof(found)):
+            check("query_gid", ctypes.get_errno() or errno.EIO)
         return bytes(found).hex()
 
     def resolve(self, route: c.ibv_ah_attr) -> int:
         """Returns an address handle. On RoCE this waits a second for a silent neighbour."""
         route.port_num = self._port
-        return _made("create_ah", self._verbs.ibv_create_ah(self._domain, addressof(route)))
+        return made("create_ah", self._verbs.ibv_create_ah(self._domain, addressof(route)))
 
     def release(self, handle: int) -> None:
         self._verbs.ibv_destroy_ah(handle)
@@ -141,13 +101,13 @@ class QueuePair:
         if self._sending >= _SEND_DEPTH and self.unsent() >= _SEND_DEPTH:
             return
         first, rest = self._parts
-        first.addr = self._headers + next(self._slots) * HEADER_BYTES
-        ctypes.memmove(first.addr, header, HEADER_BYTES)
-        rest.length = size - HEADER_BYTES
+        first.addr = self._headers + next(self._slots) * _START_BYTES
+        ctypes.memmove(first.addr, header, length := min(len(header), _START_BYTES))
+        first.length, rest.length = length, size - length
         work = self._send_work
-        work.num_sge = 2 if size > HEADER_BYTES else 1  # To a NIC, a length of 0 can mean 2 GiB.
+        work.num_sge = 2 if size > length else 1  # To a NIC, a length of 0 can mean 2 GiB.
         work.ah, work.remote_qpn, work.remote_qkey = handle, queue, key
-        _check("post_send", self._post_send(self._pair, addressof(work), self._scratch))
+        check("post_send", self._post_send(self._pair, addressof(work), self._scratch))
         self._sending += 1
 
     def unsent(self) -> int:
@@ -161,12 +121,12 @@ class QueuePair:
         queue, context = c_void_p(), c_void_p()  # The library reads the first after it writes both.
         if not self._verbs.ibv_get_cq_event(self._channel, addressof(queue), addressof(context)):
             self._verbs.ibv_ack_cq_events(self._received, 1)
-        _check("req_notify_cq", self._notify(self._received, 0))
+        check("req_notify_cq", self._notify(self._received, 0))
 
     def arrivals(self) -> list[Arrival]:
         found = []
         for done in itertools.islice(self._completed(self._received), RECEIVE_DEPTH):
-            start = ctypes.string_at(self._slot(done.wr_id), ROUTING_BYTES + HEADER_BYTES)
+            start = ctypes.string_at(self._slot(done.wr_id), ROUTING_BYTES + _START_BYTES)
             size, has_grh = done.byte_len - ROUTING_BYTES, bool(done.wc_flags & c.IBV_WC_GRH)
             found.append(Arrival(done.slid, done.src_qp, start, size, has_grh))
             self._offer(done.wr_id)
@@ -175,7 +135,7 @@ class QueuePair:
     def take_event(self) -> None:
         """Call this when `event_descriptor` is readable. It raises if the device has failed."""
         event = c.ibv_async_event()
-        if self._verbs.ibv_get_async_event(self._context, addressof(event)):
+        if self._verbs.ibv_get_async_event(self.context, addressof(event)):
             if ctypes.get_errno() == errno.EAGAIN:
                 return
             raise OSError(errno.ENODEV, "the device has been removed")
@@ -184,26 +144,26 @@ class QueuePair:
             raise OSError(errno.EIO, f"the device reported the fatal event {event.event_type}")
 
     def _open(self, device: str) -> None:
-        listed = _made("get_device_list", self._verbs.ibv_get_device_list(None))
+        listed = made("get_device_list", self._verbs.ibv_get_device_list(None))
         try:
             entries = ctypes.cast(listed, ctypes.POINTER(c_void_p))
             for entry in itertools.takewhile(bool, map(entries.__getitem__, itertools.count())):
                 if self._verbs.ibv_get_device_name(entry) == device.encode():
-                    self._context = self._own("open_device", "close_device", entry)
+                    self.context = self._own("open_device", "close_device", entry)
                     break
             else:
                 raise NoProviderError(errno.ENODEV, _NO_PROVIDER)
         finally:
             self._verbs.ibv_free_device_list(listed)
-        context = c.ibv_context.from_address(self._context)
-        post = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)
-        self._post_send, self._post_receive = post(context.post_send), post(context.post_recv)
-        self._poll = CFUNCTYPE(c_int, c_void_p, c_int, c_void_p)(context.poll_cq)
-        self._notify = CFUNCTYPE(c_int, c_void_p, c_int)(context.req_notify_cq)
+        context = c.ibv_context.from_address(self.context)
+        self._post_send = library.Post(context.post_send)
+        self._post_receive = library.Post(context.post_recv)
+        self._poll = library.Poll(context.poll_cq)
+        self._notify = library.Notify(context.req_notify_cq)
         self.event_descriptor: int = context.async_fd
 
     def _make_queues(self) -> None:
-        context, headers = self._context, _SEND_DEPTH * HEADER_BYTES
+        context, headers = self.context, _SEND_DEPTH * _START_BYTES
         size = REGION_BYTES
         self._memory = ctypes.create_string_buffer(size)
         self._headers = self._slot(RECEIVE_DEPTH)
@@ -212,7 +172,7 @@ class QueuePair:
         region = self._own("reg_mr", "dereg_mr", self._domain, self._slot(0), size, access)
         lkey = c.ibv_mr.from_address(region).lkey
         zeros = c.ibv_sge(self._headers + headers, 0, lkey)
-        self._parts = (c.ibv_sge * 2)(c.ibv_sge(0, HEADER_BYTES, lkey), zeros)
+        self._parts = (c.ibv_sge * 2)(c.ibv_sge(0, 0, lkey), zeros)
         self._send_work = c.ibv_send_wr(sg_list=addressof(self._parts), opcode=c.IBV_WR_SEND)
         self._room = c.ibv_sge(0, _SLOT_BYTES, lkey)
         self._receive_work = c.ibv_recv_wr(sg_list=addressof(self._room), num_sge=1)
@@ -242,17 +202,15 @@ class QueuePair:
             (c.IBV_QPS_RTS, c.IBV_QP_SQ_PSN),
         ):
             mask = c.IBV_QP_STATE | fields
-            _check("modify_qp", self._verbs.ibv_modify_qp(self._pair, addressof(wanted), mask))
+            check("modify_qp", self._verbs.ibv_modify_qp(self._pair, addressof(wanted), mask))
         for slot in range(RECEIVE_DEPTH):
             self._offer(slot)
         for descriptor in (self.descriptor, self.event_descriptor):
             os.set_blocking(descriptor, False)
-        _check("req_notify_cq", self._notify(self._received, 0))
+        check("req_notify_cq", self._notify(self._received, 0))
 
     def _own(self, make: str, destroy: str, *arguments: int | None) -> int:
-        made = _made(make, getattr(self._verbs, f"ibv_{make}")(*arguments))
-        self._resources.callback(getattr(self._verbs, f"ibv_{destroy}"), made)
-        return made
+        return library.own(self._resources, make, destroy, *arguments)
 
     def _slot(self, number: int) -> int:
         return addressof(self._memory) + number * _SLOT_BYTES
@@ -260,7 +218,7 @@ class QueuePair:
     def _offer(self, slot: int) -> None:
         work = self._receive_work
         work.wr_id, self._room.addr = slot, self._slot(slot)
-        _check("post_recv", self._post_receive(self._pair, addressof(work), self._scratch))
+        check("post_recv", self._post_receive(self._pair, addressof(work), self._scratch))
 
     def _completed(self, queue: int) -> Iterator[c.ibv_wc]:
         count = _BATCH
@@ -272,14 +230,3 @@ class QueuePair:
                     cause = _FAILURES.get(done.status, f"ibv_wc_status {done.status}")
                     raise OSError(errno.EIO, f"the NIC failed a datagram ({cause})")
                 yield done
-
-
-def _made(call: str, pointer: int | None) -> int:
-    if not pointer:
-        _check(call, ctypes.get_errno() or errno.EINVAL)
-    return pointer or 0
-
-
-def _check(call: str, code: int) -> None:
-    if code:
-        raise OSError(abs(code), f"ibv_{call} failed: {os.strerror(abs(code))}")

@@ -44,9 +44,11 @@ class Variant:
 STANDARD = Variant("standard", nodes=2, kernel_suite="trixie", rdma_netns="shared")
 # Blame needs two witnesses. The other tests do without the cost of a third guest.
 FABRIC = Variant("fabric", nodes=3, kernel_suite="trixie", rdma_netns="shared")
+# A slow NIC is blamed only against three partners.
+BANDWIDTH = Variant("bandwidth", nodes=4, kernel_suite="trixie", rdma_netns="shared")
 # Soft-RoCE in trixie's own kernel cannot move to another network namespace.
 EXCLUSIVE = Variant("exclusive", nodes=1, kernel_suite="trixie-backports", rdma_netns="exclusive")
-VARIANTS = {each.name: each for each in (STANDARD, FABRIC, EXCLUSIVE)}
+VARIANTS = {each.name: each for each in (STANDARD, FABRIC, BANDWIDTH, EXCLUSIVE)}
 
 
 def node_name(number: int) -> str:

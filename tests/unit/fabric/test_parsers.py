@@ -89,7 +89,7 @@ def test_a_switchs_text_stays_text_all_the_way_to_each_output(subtype, chassis, 
     assert fabric.text(found).replace("\n", "").isprintable()
     drawing = ElementTree.fromstring(picture.svg(found))
     assert {each.tag.partition("}")[2] for each in drawing.iter()} == {
-        *["svg", "g", "rect", "line", "text"]
+        *["svg", "g", "rect", "line", "text", "title"]
     }
     assert end.switch in [each.text for each in drawing.iter()]
     bare = picture.dot(found).replace("\\\\", "").replace('\\"', "")
@@ -111,7 +111,7 @@ def test_the_json_keeps_the_crds_keys_and_leaves_out_a_nics_empty_fields():
     spec = {"version": 1, "peers": {}, "inquiries": {"t": {"d": {}}}, "verdicts": {"d": {}}}
     read = documents.read_spec({"probes": spec})
     assert read == ProbeSpec({}, {"t": {"d": PathTest("", {}, 1)}}, {"d": ProbeFault("", ())})
-    assert documents.write_spec(read).keys() == spec.keys()
+    assert documents.write_spec(read).keys() == {*spec, "bandwidthTests", "bandwidthFaults"}
     assert documents.read_spec({"probes": spec | {"version": 2}}) == ProbeSpec()
 
 

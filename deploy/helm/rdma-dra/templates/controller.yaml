@@ -54,6 +54,9 @@ spec:
             - {name: RDMA_DRA_EVICT_STUCK_PODS, value: "{{ ne (toString .Values.controller.evictStuckPods) "false" }}"}
             - {name: RDMA_DRA_EVICT_ANNOTATED_PODS, value: "{{ $annotated }}"}
             - {name: RDMA_DRA_MAX_WITHHELD_PERCENT, value: "{{ .Values.probes.maxWithheldPercent }}"}
+            {{- if hasKey .Values.probes "bandwidthIntervalHours" }}
+            - {name: RDMA_DRA_BANDWIDTH_INTERVAL_HOURS, value: "{{ .Values.probes.bandwidthIntervalHours }}"}
+            {{- end }}
             - {name: RDMA_DRA_HTTP_ADDRESS, value: ":{{ .Values.metrics.port }}"}
             - {name: RDMA_DRA_LOG_LEVEL, value: {{ .Values.log.level }}}
             - {name: RDMA_DRA_LOG_FORMAT, value: {{ .Values.log.format }}}

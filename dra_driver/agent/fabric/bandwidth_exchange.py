@@ -1,0 +1,118 @@
+"""One end of a bandwidth test, on a thread of the prober's process."""
+
+import errno
+import hmac
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from dra_driver.fabric.api import BandwidthResult, BandwidthTest
+from dra_driver.fabric.bandwidth.messages import Message, Stage
+from dra_driver.fabric.probe.packets import Address
+from dra_driver.host import sysfs
+from dra_driver.host.rdma import traffic, write_rate
+from dra_driver.host.rdma.endpoint import Endpoint
+from dra_driver.host.rdma.write_rate import Starvation
+from dra_driver.host.rdma.writer import Writer
+
+_MEET_SECONDS, _STAGE_SECONDS = 15.0, 8.0
+_WAIT_SECONDS = 0.005
+
+
+class Exchange:
+    """Exchange runs the test. The prober's own thread carries `message` and calls `hear`."""
+
+    def __init__(
+        self, test: BandwidthTest, peer: Address, endpoint: Endpoint, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called when `message` or `result` has changed."""
+        self.test, self.peer = test, peer
+        self.message = Message(test.secret)
+        self.result: BandwidthResult | None = None
+        self._endpoint, self._wake = endpoint, wake
+        self._heard = Message(test.secret, stage=0)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+        self._thread.start()
+
+    def hear(self, sender: Address, message: Message) -> bool:
+        """Returns whether the message is this test's, and the peer still waits for ours."""
+        ours = hmac.compare_digest(message.secret.encode(), self.test.secret.encode())
+        if not ours or (sender.host, sender.queue) != (self.peer.host, self.peer.queue):
+            return False
+        if message.stage > self._heard.stage:
+            self._heard = message
+        return message.stage < Stage.DONE
+
+    def stop(self) -> None:
+        """The traffic ends within a poll, since the thread then destroys its queue pairs."""
+        self._stopping.set()
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self.result, stage = self._exchange(), Stage.DONE
+        except OSError as error:
+            self.result, stage = BandwidthResult(problem=str(error.strerror)), Stage.STOPPED
+        self._tell(self.message._replace(stage=stage))
+
+    def _exchange(self) -> BandwidthResult:
+        endpoint = self._endpoint
+        self._await(Stage.ASKED, _MEET_SECONDS)
+        if not traffic.is_quiet(endpoint.directory, endpoint.port.netdev, self._pause):
+            raise OSError(errno.EBUSY, "it carries other traffic")
+        near = _move_near(endpoint.directory)
+        writer = Writer(endpoint.pair.context, endpoint.port.number, endpoint.partition)
+        with closing(writer):
+            own = Message(self.test.secret, Stage.READY, not near, offer=writer.offer)
+            self._tell(own)
+            self._await(Stage.READY)
+            mtu = min(endpoint.address.mtu, self.peer.mtu)
+            writer.connect(endpoint.route(self.peer), mtu, self._heard.offer)
+            self._tell(own._replace(stage=Stage.CONNECTED))
+            self._await(Stage.CONNECTED)
+            # Soft-RoCE receives on the CPU, so a starved receiver can slow the sender too.
+            late = not self.test.first and self._await(Stage.SENT)
+            rate, starved = write_rate.measure(writer, self._pause)
+            starved |= late or not near
+            self._tell(own._replace(stage=Stage.SENT, rate=rate, starved=starved))
+            starved |= self._await(Stage.SENT) and self.test.first
+        heard = self._heard
+        return BandwidthResult(sent=rate, received=heard.rate, starved=starved or heard.starved)
+
+    def _tell(self, message: Message) -> None:
+        self.message = message
+        self._wake()
+
+    def _await(self, stage: Stage, seconds: float = _STAGE_SECONDS) -> bool:
+        """Waits until the peer has reached a stage. Returns whether this host was starved."""
+        deadline, starvation = time.monotonic() + seconds, Starvation()
+        while not stage <= self._heard.stage < Stage.STOPPED:
+            self._pause(_WAIT_SECONDS)
+            if starvation.note_poll() > deadline:
+                raise OSError(errno.ETIMEDOUT, "its partner did not answer over the fabric")
+        return starvation.starved
+
+    def _pause(self, seconds: float) -> None:
+        if self._stopping.wait(seconds):
+            raise OSError(errno.ECANCELED, "the test was stopped")
+        if self._heard.stage >= Stage.STOPPED:
+            raise OSError(errno.ECANCELED, "its partner stopped the test")
+
+
+def _move_near(port: str) -> bool:
+    """Moves this thread to the NIC's NUMA node, where the kernel then puts the buffer.
+
+    Memory on another socket can be too slow for the link. Returns False if the agent may use no
+    CPU of that node.
+    """
+    mask = sysfs.text(f"{port}/../../device/local_cpus").replace(",", "")
+    if not (local := int(mask or "0", 16)):
+        return True
+    if near := {cpu for cpu in os.sched_getaffinity(0) if local >> cpu & 1}:
+        os.sched_setaffinity(0, near)
+    return bool(near)

@@ -1,0 +1,78 @@
+"""Keeps a Writer's link full for a moment, and measures how fast it drains."""
+
+import time
+from collections.abc import Callable
+
+from dra_driver.fabric.bandwidth.messages import QUEUE_PAIRS
+from dra_driver.host.rdma.writer import CHAIN, CHAINS, MAX_WRITE_BYTES, Writer
+
+POLL_SECONDS = 0.001
+_MIN_WRITE_BYTES = 1024
+_QUEUED_SECONDS = 0.03  # Writes are sized so that this much work waits in the NIC.
+_WARM_UP_SECONDS, _WARM_UP_STEPS = 0.0125, 4
+_WINDOW_SECONDS, _WINDOWS = 0.1, 3
+_WINDOW_CHAINS = 2 * CHAINS  # Chains end in bunches, so a slow link needs a longer window.
+_MOST_SECONDS = 4.0
+_LATE_SECONDS, _STARVED_SHARE = 0.02, 0.2
+
+
+class Starvation:
+    """Starvation totals the time in which a polling thread could not keep up."""
+
+    def __init__(self) -> None:
+        self._began = self._polled = time.monotonic()
+        self._lost = 0.0
+
+    def note_poll(self, *, ran_dry: bool = False) -> float:
+        """Returns the time. `ran_dry` says that the NIC had finished all that it was given."""
+        now = time.monotonic()
+        if ran_dry or now - self._polled > _LATE_SECONDS:
+            self._lost += now - self._polled
+        self._polled = now
+        return now
+
+    @property
+    def starved(self) -> bool:
+        return self._lost > _STARVED_SHARE * (self._polled - self._began)
+
+
+def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
+    """Returns the best of three windows in bits a second, and whether this host was starved.
+
+    `pause` sleeps between two polls, and raises to stop the test. The queues are empty on return,
+    unless the link is so slow that time has run out.
+    """
+    size, deadline = _MIN_WRITE_BYTES, time.monotonic() + _MOST_SECONDS
+
+    def run(seconds: float, chains: int, starvation: Starvation) -> float:
+        began = now = time.monotonic()
+        moved = 0
+        while (now - began < seconds or chains > 0) and now < deadline:
+            pause(POLL_SECONDS)
+            done = writer.completed()
+            now = starvation.note_poll(ran_dry=len(done) == CHAINS)
+            for written, index in done:
+                writer.post(index, size)
+                moved, chains = moved + CHAIN * written, chains - 1
+        return moved / (now - began) if moved else 0
+
+    for chain in range(CHAINS):
+        writer.post(chain % QUEUE_PAIRS, size)
+    for _ in range(_WARM_UP_STEPS):
+        wanted = run(_WARM_UP_SECONDS, QUEUE_PAIRS, Starvation()) * _QUEUED_SECONDS / CHAINS / CHAIN
+        size = min(max(1 << int(wanted).bit_length(), _MIN_WRITE_BYTES), MAX_WRITE_BYTES)
+    starvation, began = Starvation(), time.monotonic()
+    found = [run(_WINDOW_SECONDS, _WINDOW_CHAINS, starvation)]
+    while len(found) < _WINDOWS and _has_room(began, len(found), deadline):
+        found.append(run(_WINDOW_SECONDS, _WINDOW_CHAINS, starvation))
+    waiting = CHAINS
+    while waiting and time.monotonic() < deadline:
+        pause(POLL_SECONDS)
+        waiting -= len(writer.completed())
+    return round(8 * max(found)), starvation.starved
+
+
+def _has_room(began: float, windows: int, deadline: float) -> bool:
+    """A window that the deadline cuts short has too few chains, and could read too high."""
+    now = time.monotonic()
+    return now + 2 * (now - began) / windows < deadline

@@ -1,0 +1,105 @@
+"""Bandwidth tests between four nodes. Soft-RoCE is slow, so only the ratios mean anything."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.e2e import driver, fabric
+from tests.e2e.driver import plugin, pod, with_claim
+from tests.e2e.fabric import nics, said, wait_withheld, withheld
+from tests.e2e.lab import topology
+from tests.support.chart import NAMESPACE
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800, func_only=True)]
+
+VARIANT = topology.BANDWIDTH
+RAIL, KILOBITS = "rdma0", 6000
+
+
+def shape(node, kilobits=KILOBITS):
+    node.run(f"tc qdisc replace dev {RAIL} root tbf rate {kilobits}kbit burst 16kb limit 2mb")
+
+
+def results(lab, node):
+    return nics(lab)[f"{node.name}/{RAIL}"].get("bandwidth", {}).get("results", [])
+
+
+def check(lab, *nodes):
+    output = said(plugin, lab, "check", "--bandwidth", *(n.name for n in nodes), "-o", "json")
+    return json.JSONDecoder().raw_decode(output)[0]["nics"]
+
+
+@pytest.fixture(scope="module")
+def lab(own_lab):
+    """One rail is enough, and halves the emulated CPUs' work. All else is the chart's default."""
+    for node in own_lab.nodes:
+        node.run("rdma link delete rxe1")
+        shape(node)
+    with fabric.switches(own_lab):
+        driver.install(own_lab)
+        for node in own_lab.nodes:
+            own_lab.wait_for(lambda n=node: results(own_lab, n)[0]["sent"], "a test after the boot")
+        yield own_lab
+
+
+def test_a_nic_at_a_third_of_its_peers_rate_is_withheld_and_returns(lab):
+    slow = lab.nodes[1]
+    shape(slow, KILOBITS // 3)
+    print(output := said(plugin, lab, "check", "--bandwidth", slow.name))
+    assert f"{slow.name}/{RAIL} (rxe0) is slow" in output
+    wait_withheld(lab, slow, RAIL, "LowBandwidth")
+    print(output := said(plugin, lab, "fabric", "-o", "wide"))
+    assert f"LowBandwidth: {slow.name}/{RAIL}" in output
+    assert "LowBandwidth" in said(plugin, lab, "--unhealthy")
+    doctor = said(lab.in_namespace(NAMESPACE).exec, driver.agent(lab, slow), ["rdma-dra", "doctor"])
+    assert "move between each other" in doctor
+
+    shape(slow)
+    began = time.monotonic()
+    lab.wait_for(lambda: not withheld(lab), "the NIC to return by itself")
+    print(f"back after {time.monotonic() - began:.0f} s")
+
+
+def test_a_pod_that_arrives_in_a_test_stops_it(lab):
+    node = lab.nodes[0]
+    template, manifest = with_claim(pod("late", node), RAIL)
+    lab.apply([template])
+    with ThreadPoolExecutor() as pool:
+        shape(node, 100)  # The test then takes its longest.
+        checking = pool.submit(check, lab, node)
+        lab.wait_for(lambda: " RC " in node.run("rdma resource show qp"), "the test to begin")
+        began = time.monotonic()
+        lab.apply([manifest])
+        lab.wait_ready("late")
+        print(f"the pod was ready after {time.monotonic() - began:.1f} s")
+        checking.result()
+    assert " RC " not in node.run("rdma resource show qp")
+    assert "problem" in results(lab, node)[0]
+    lab.kubectl("delete", "pod", "late", "--now")
+    lab.wait_for(lambda: shape(node) or True, "the netdev to return")
+    lab.wait_for(lambda: check(lab, node)[0]["result"] == "ok", "the NIC to be tested again")
+
+    began = time.monotonic()
+    lab.apply([manifest])
+    lab.wait_ready("late")
+    print(f"with no test, it was ready after {time.monotonic() - began:.1f} s")
+    lab.kubectl("delete", "pod", "late", "--now")
+    lab.wait_for(lambda: shape(node) or True, "the netdev to return")
+
+
+def test_twenty_rounds_under_cpu_load_withhold_nothing(lab):
+    loaded = lab.nodes[2]
+    loop = "setsid sh -c 'while :; do :; done' >/dev/null 2>&1 & echo $!"
+    processes = " ".join(loaded.run(loop).strip() for _ in range(4))
+    try:
+        for _ in range(20):
+            found = check(lab, loaded)
+            print([(each["result"], each["sent"], each["received"]) for each in found])
+            assert "slow" not in [each["result"] for each in found] and not withheld(lab), found
+        time.sleep(60)  # The controller follows up any slow result once the checks have ended.
+        assert not withheld(lab)
+    finally:
+        loaded.run(f"kill {processes}")
+    assert loaded.name in str([results(lab, node) for node in lab.nodes])
