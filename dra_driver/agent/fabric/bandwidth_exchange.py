@@ -12,9 +12,9 @@ from dra_driver.fabric.api import BandwidthResult, BandwidthTest
 from dra_driver.fabric.bandwidth.messages import Message, Stage
 from dra_driver.fabric.probe.packets import Address
 from dra_driver.host import sysfs
+from dra_driver.host.cpu_load import CpuLoad
 from dra_driver.host.rdma import traffic, write_rate
 from dra_driver.host.rdma.endpoint import Endpoint
-from dra_driver.host.rdma.write_rate import Starvation
 from dra_driver.host.rdma.writer import Writer
 
 _MEET_SECONDS, _STAGE_SECONDS = 15.0, 8.0
@@ -68,19 +68,21 @@ class Exchange:
         near = _move_near(endpoint.directory)
         writer = Writer(endpoint.pair.context, endpoint.port.number, endpoint.partition)
         with closing(writer):
-            own = Message(self.test.secret, Stage.READY, not near, offer=writer.offer)
+            own = Message(self.test.secret, Stage.READY, offer=writer.offer)
             self._tell(own)
             self._await(Stage.READY)
             mtu = min(endpoint.address.mtu, self.peer.mtu)
             writer.connect(endpoint.route(self.peer), mtu, self._heard.offer)
             self._tell(own._replace(stage=Stage.CONNECTED))
             self._await(Stage.CONNECTED)
-            # Soft-RoCE receives on the CPU, so a starved receiver can slow the sender too.
-            late = not self.test.first and self._await(Stage.SENT)
+            load = CpuLoad()  # Soft-RoCE both sends and receives on the CPU.
+            if not self.test.first:
+                self._await(Stage.SENT)
             rate, starved = write_rate.measure(writer, self._pause)
-            starved |= late or not near
+            starved |= not near or load.is_saturated()
             self._tell(own._replace(stage=Stage.SENT, rate=rate, starved=starved))
-            starved |= self._await(Stage.SENT) and self.test.first
+            self._await(Stage.SENT)
+            starved |= load.is_saturated()
         heard = self._heard
         return BandwidthResult(sent=rate, received=heard.rate, starved=starved or heard.starved)
 
@@ -88,14 +90,13 @@ class Exchange:
         self.message = message
         self._wake()
 
-    def _await(self, stage: Stage, seconds: float = _STAGE_SECONDS) -> bool:
-        """Waits until the peer has reached a stage. Returns whether this host was starved."""
-        deadline, starvation = time.monotonic() + seconds, Starvation()
+    def _await(self, stage: Stage, seconds: float = _STAGE_SECONDS) -> None:
+        """Waits until the peer has reached a stage."""
+        deadline = time.monotonic() + seconds
         while not stage <= self._heard.stage < Stage.STOPPED:
             self._pause(_WAIT_SECONDS)
-            if starvation.note_poll() > deadline:
+            if time.monotonic() > deadline:
                 raise OSError(errno.ETIMEDOUT, "its partner did not answer over the fabric")
-        return starvation.starved
 
     def _pause(self, seconds: float) -> None:
         if self._stopping.wait(seconds):

@@ -55,9 +55,8 @@ def expected(nics: Iterable[Nic]) -> dict[str, int]:
     """Returns the median rate of each model. One slow NIC slows two, so it is the upper median."""
     found = defaultdict(list)
     for nic in nics:
-        rates = [slower_way(each) for each in measured(nic.bandwidth) if not each.starved]
-        if nic.bandwidth and rates:
-            found[nic.bandwidth.model].append(max(rates))
+        if nic.bandwidth and (rates := best(nic.bandwidth)):
+            found[nic.bandwidth.model].append(rates.slower)
     return {model: statistics.median_high(each) for model, each in found.items()}
 
 

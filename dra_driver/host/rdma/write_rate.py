@@ -13,44 +13,27 @@ _WARM_UP_SECONDS, _WARM_UP_STEPS = 0.0125, 4
 _WINDOW_SECONDS, _WINDOWS = 0.1, 3
 _WINDOW_CHAINS = 2 * CHAINS  # Chains end in bunches, so a slow link needs a longer window.
 _MOST_SECONDS = 4.0
-_LATE_SECONDS, _STARVED_SHARE = 0.02, 0.2
-
-
-class Starvation:
-    """Starvation totals the time in which a polling thread could not keep up."""
-
-    def __init__(self) -> None:
-        self._began = self._polled = time.monotonic()
-        self._lost = 0.0
-
-    def note_poll(self, *, ran_dry: bool = False) -> float:
-        """Returns the time. `ran_dry` says that the NIC had finished all that it was given."""
-        now = time.monotonic()
-        if ran_dry or now - self._polled > _LATE_SECONDS:
-            self._lost += now - self._polled
-        self._polled = now
-        return now
-
-    @property
-    def starved(self) -> bool:
-        return self._lost > _STARVED_SHARE * (self._polled - self._began)
+_DRY_SHARE = 0.2
 
 
 def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
-    """Returns the best of three windows in bits a second, and whether this host was starved.
+    """Returns the best of three windows in bits a second, and whether the NIC often lacked work.
 
     `pause` sleeps between two polls, and raises to stop the test. The queues are empty on return,
     unless the link is so slow that time has run out.
     """
     size, deadline = _MIN_WRITE_BYTES, time.monotonic() + _MOST_SECONDS
+    dry = 0.0  # The time before each poll that found all work done.
 
-    def run(seconds: float, chains: int, starvation: Starvation) -> float:
+    def run(seconds: float, chains: int) -> float:
+        nonlocal dry
         began = now = time.monotonic()
         moved = 0
         while (now - began < seconds or chains > 0) and now < deadline:
             pause(POLL_SECONDS)
             done = writer.completed()
-            now = starvation.note_poll(ran_dry=len(done) == CHAINS)
+            polled, now = now, time.monotonic()
+            dry += (now - polled) * (len(done) == CHAINS)
             for written, index in done:
                 writer.post(index, size)
                 moved, chains = moved + CHAIN * written, chains - 1
@@ -59,17 +42,17 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
     for chain in range(CHAINS):
         writer.post(chain % QUEUE_PAIRS, size)
     for _ in range(_WARM_UP_STEPS):
-        wanted = run(_WARM_UP_SECONDS, QUEUE_PAIRS, Starvation()) * _QUEUED_SECONDS / CHAINS / CHAIN
+        wanted = run(_WARM_UP_SECONDS, QUEUE_PAIRS) * _QUEUED_SECONDS / CHAINS / CHAIN
         size = min(max(1 << int(wanted).bit_length(), _MIN_WRITE_BYTES), MAX_WRITE_BYTES)
-    starvation, began = Starvation(), time.monotonic()
-    found = [run(_WINDOW_SECONDS, _WINDOW_CHAINS, starvation)]
+    dry, began = 0.0, time.monotonic()
+    found = [run(_WINDOW_SECONDS, _WINDOW_CHAINS)]
     while len(found) < _WINDOWS and _has_room(began, len(found), deadline):
-        found.append(run(_WINDOW_SECONDS, _WINDOW_CHAINS, starvation))
-    waiting = CHAINS
+        found.append(run(_WINDOW_SECONDS, _WINDOW_CHAINS))
+    starved, waiting = dry > _DRY_SHARE * (time.monotonic() - began), CHAINS
     while waiting and time.monotonic() < deadline:
         pause(POLL_SECONDS)
         waiting -= len(writer.completed())
-    return round(8 * max(found)), starvation.starved
+    return round(8 * max(found)), starved
 
 
 def _has_room(began: float, windows: int, deadline: float) -> bool:
