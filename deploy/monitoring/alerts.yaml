@@ -47,12 +47,45 @@ spec:
             (increase(rdma_dra_device_errors_total{counter=~"link_error_recovery|link_downed"}[15m]) > 2
             or increase(rdma_dra_device_errors_total{counter="symbol_error"}[15m]) > 30)
             unless on (instance, device)
-            count_over_time((rdma_dra_device_healthy == 0 unless on (instance, device) rdma_dra_device_fault)[16m:30s])
+            count_over_time((rdma_dra_device_condition{effect!="report"} unless on (instance, device) rdma_dra_device_fault)[16m:30s])
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.counter }} is rising for {{ $labels.device }} on {{ $labels.node }}"
             description: The cable or a transceiver is probably failing.
             runbook_url: docs/troubleshooting.md#rdmalinkerrors
+        - alert: RdmaLinkWorsening
+          expr: rdma_dra_device_condition{reason="LinkErrors"}
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "The link of {{ $labels.device }} on {{ $labels.node }} is getting worse"
+            description: It stays on offer. Run `rdma-dra doctor` on the node, which names the sign.
+            runbook_url: docs/troubleshooting.md#rdmalinkworsening
+        - alert: RdmaQosMismatch
+          expr: count by (node) (rdma_dra_device_condition{reason="QosMismatch"})
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "Lossless settings on {{ $labels.node }} do not fit"
+            description: RDMA there may lose packets under load. Run `rdma-dra doctor` on the node.
+            runbook_url: docs/troubleshooting.md#rdmaqosmismatch
+        - alert: RdmaPortPaused
+          # The agent reads these counters every 5 minutes.
+          expr: rate(rdma_dra_device_pause_seconds_total[20m]) > 0.25
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.device }} on {{ $labels.node }} is paused over a quarter of the time, in the direction {{ $labels.direction }}"
+            description: If it receives the pauses, the fabric is congested. If it sends them, this host is the slow receiver.
+            runbook_url: docs/troubleshooting.md#rdmaportpaused
+        - alert: RdmaFirmwareUnhealthy
+          expr: rdma_dra_device_firmware_healthy == 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "The reporter {{ $labels.reporter }} of {{ $labels.device }} on {{ $labels.node }} is in error"
+            description: Its driver has not recovered. Run `devlink health` on the node.
+            runbook_url: docs/troubleshooting.md#rdmafirmwareunhealthy
         - alert: RdmaNicUnreachable
           expr: rdma_dra_probe_unreachable == 1
           for: 1m

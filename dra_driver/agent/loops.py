@@ -83,6 +83,7 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
     start(Reconciler("cdi", parts.allocator.sync_specs, 10, [*devices, parts.nri.changed]))
     start(_with_api("host-addresses", parts.host_addresses.reconcile, 10, devices))
     start(Reconciler("node-events", parts.events.reconcile, 5, both, debounce=0.1))
+    start(Reconciler("link-audit", lambda: parts.audit.reconcile(monitor.snapshot), 5))
     if recorder := parts.recorder:
         start(_with_api("event-writer", recorder.write_next, 60, [recorder.changed]))
     if fabric := parts.fabric:

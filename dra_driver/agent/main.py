@@ -23,6 +23,7 @@ from dra_driver.agent.fabric.metrics import FabricCollector
 from dra_driver.agent.monitor import conditions_socket, shared_pools
 from dra_driver.agent.parts import Options, Parts
 from dra_driver.agent.publish import metrics
+from dra_driver.agent.publish.link_metrics import LinkCollector
 from dra_driver.model import Error
 from dra_driver.runtime.http import ProbeServer
 from dra_driver.runtime.logs import LastError
@@ -167,6 +168,7 @@ class Agent:
         sources = parts.host, parts.monitor, parts.ledger, parts.config_file
         register = prometheus_client.REGISTRY.register
         register(metrics.NodeCollector(*sources, self.readiness, self._writers()))
+        register(LinkCollector(parts.audit))
         if parts.fabric:
             register(FabricCollector(parts.fabric))
         self._runner.spawn("http", server.run)

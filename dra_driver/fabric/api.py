@@ -169,6 +169,7 @@ class Nic(NamedTuple):
     tolerates: tuple[ShortText, ...] = ()  # Its group accepts these of the probes' reasons.
     arp_flux: bool = False  # Another of the node's NICs may answer ARP for this one's address.
     bandwidth: Bandwidth | None = None
+    qos: Text = ""  # Which traffic is lossless. Empty if that is unknown.
 
     @property
     def bandwidth_fault(self) -> ProbeFault | None:
@@ -241,6 +242,7 @@ class BandwidthTest(NamedTuple):
     faults="verdicts",
     bandwidth_tests="bandwidthTests",
     bandwidth_faults="bandwidthFaults",
+    usual_qos="usualQos",
 )
 class ProbeSpec(NamedTuple):
     """ProbeSpec is the controller's part of an RdmaNode's spec."""
@@ -250,6 +252,7 @@ class ProbeSpec(NamedTuple):
     faults: Mapping[str, ProbeFault] = {}
     bandwidth_tests: Mapping[str, BandwidthTest] = {}  # by test name
     bandwidth_faults: Mapping[str, ProbeFault] = {}
+    usual_qos: Mapping[Text, Text] = {}  # For each device that differs, what its fabric has.
 
 
 def all_nics(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:

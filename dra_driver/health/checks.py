@@ -6,7 +6,7 @@
 from collections.abc import Callable, Iterator
 
 from dra_driver.config import cautions
-from dra_driver.health import error_history, holder_health, mtu
+from dra_driver.health import error_history, holder_health, mtu, qos
 from dra_driver.health.observation import Observation, Presence
 from dra_driver.model import Condition, Device, Link, PortState, Reason
 
@@ -146,6 +146,21 @@ def reachability(seen: Observation) -> Iterator[Condition]:
 def small_mtu(seen: Observation) -> Iterator[Condition]:
     probed = seen.node.small_mtus.get(seen.state.device.name)
     if seen.state.link.active and (found := mtu.mismatch(seen.state, seen.rail_mtus, probed)):
+        yield found
+
+
+@check
+def lossless_settings(seen: Observation) -> Iterator[Condition]:
+    """A VF has the settings of its PF, and the traffic class of its own group."""
+    port = seen.node.qos.get(seen.state.device.function_name)
+    if port and seen.state.link.active and (found := qos.mismatch(seen.state, port)):
+        yield found
+
+
+@check
+def worsening_link(seen: Observation) -> Iterator[Condition]:
+    found = seen.node.link_errors.get(seen.state.device.function_name)
+    if found and seen.state.link.active:
         yield found
 
 

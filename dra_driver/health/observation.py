@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from dra_driver.health.holder_health import Openers
+from dra_driver.health.qos import PortQos
 from dra_driver.host.classification import Baseline
 from dra_driver.host.nic_history import NicHistory
 from dra_driver.model import Condition, DeviceState
@@ -39,6 +40,8 @@ class NodeFacts:
     faults: Mapping[str, tuple[Condition, ...]] = field(default_factory=dict)
     # The RDMA MTU of a NIC's prober, and the larger one of most of its peers.
     small_mtus: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    qos: Mapping[str, PortQos] = field(default_factory=dict)
+    link_errors: Mapping[str, Condition] = field(default_factory=dict)
     leaves: Mapping[str, str] = field(default_factory=dict)
     taint_rules: Mapping[str, str] = field(default_factory=dict)  # The key "" means every device.
     agent: AgentStatus = AgentStatus()

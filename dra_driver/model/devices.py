@@ -82,6 +82,12 @@ class Device(Stored):
         return str(self.attributes["ifName"])
 
     @property
+    def cabled_netdev(self) -> str:
+        """Returns the netdev that has the cable. For a bond, that is its first member."""
+        members = sorted(set(self.netdevs) - {self.netdev}) if self.bonded else []
+        return members[0] if members else self.netdev
+
+    @property
     def function(self) -> str:
         """Returns the address of its physical function, or its name if it is not on PCI."""
         own = self.pci_path[-1] if self.pci_path else self.name

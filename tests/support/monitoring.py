@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import socket
 import urllib.parse
 import urllib.request
@@ -15,6 +16,8 @@ from tests.support import chart
 MONITORING = chart.ROOT / "deploy/monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["spec"]
 PROBES = "rdma_dra_probe_"  # The panels with such a metric are tested in tests/privileged.
+# A sample host has none of these metrics.
+OF_REAL_LINKS = re.compile("rdma_dra_device_(bandwidth|pause|fec|optical|module|firmware)_")
 
 
 def panel_queries(node):

@@ -64,7 +64,7 @@ class LldpListener:
                     self.neighbours.announce(name, announcement, self.clock.now())
 
     def _follow_netdevs(self) -> None:
-        wanted = {name: _netdev(device) for name, device in self.devices().items()}
+        wanted = {name: device.cabled_netdev for name, device in self.devices().items()}
         for name in self._sockets.keys() - wanted.keys():
             self._close(name)
         for name, netdev in wanted.items():
@@ -83,9 +83,3 @@ class LldpListener:
     def _close(self, name: str) -> None:
         if (old := self._sockets.pop(name, None)) and old.handle:
             old.handle.close()
-
-
-def _netdev(device: Device) -> str:
-    """Returns the netdev to listen on. For a bond, which may span switches, the first member."""
-    members = sorted(set(device.netdevs) - {device.netdev}) if device.bonded else []
-    return members[0] if members else device.netdev

@@ -18,6 +18,7 @@ class Neighbours:
     def __init__(self) -> None:
         self.changed = Signal()
         self.known: Mapping[str, NeighbourEntry] = {}  # Replaced whole, never changed in place.
+        self.pfc: Mapping[str, int] = {}  # Each switch port's lossless priorities. Also replaced.
         self._lock = threading.Lock()
         self._seen_at: dict[str, float] = {}
         self._confirmed: set[str] = set()  # Ports with an answer since start-up or a link drop.
@@ -32,15 +33,17 @@ class Neighbours:
         with self._lock:
             self._confirmed.discard(name)
             self._dropped.add(name)
+            self._set_pfc(name, None)  # A port in a pod hears no LLDP that would correct it.
 
     def announce(self, name: str, announcement: Announcement, now: float) -> None:
         """Records an announcement. While a port's entry is confirmed, ignores other senders."""
-        neighbour, seconds = announcement
+        neighbour, seconds, pfc = announcement
         with self._lock:
             old = self.known.get(name)
             same = old and (old.neighbour.id, old.neighbour.port) == (neighbour.id, neighbour.port)
             if same or (seconds and name not in self._confirmed):
                 self._set(name, NeighbourEntry(*neighbour, seconds) if seconds else None, now)
+                self._set_pfc(name, pfc if seconds else None)
 
     def answer(self, name: str, neighbour: Neighbour | None, now: float) -> None:
         """Records a query's result. No answer clears the entry only after a link drop."""
@@ -56,6 +59,13 @@ class Neighbours:
                     self._seen_at[name] = now
                 elif entry.seconds and now - self._seen_at[name] > entry.seconds:
                     self._set(name, None, now)
+                    self._set_pfc(name, None)
+
+    def _set_pfc(self, name: str, mask: int | None) -> None:
+        if mask != self.pfc.get(name):
+            others = {key: value for key, value in self.pfc.items() if key != name}
+            self.pfc = others if mask is None else others | {name: mask}
+            self.changed.send()
 
     def _set(self, name: str, entry: NeighbourEntry | None, now: float) -> None:
         self._seen_at[name] = now

@@ -110,6 +110,8 @@ class FabricReconciler:
         settled = self.watches.rdma_nodes.settled.is_set()
         self._follow_object()
         self._follow_ports()
+        audit = self.sources.audit
+        audit.switch_pfc, audit.usual_qos = self._neighbours.pfc, self._spec.usual_qos
         self._configure_prober()
         self._conclude(self.clock.now(), settled)
 
@@ -285,6 +287,7 @@ class FabricReconciler:
             tolerates=endpoint.port.tolerates,
             arp_flux=not endpoint.granted and name in (self._arp_flux or ()),
             bandwidth=bandwidth,
+            qos=self.sources.audit.summary(name),
         )
 
     def _reachability_of(

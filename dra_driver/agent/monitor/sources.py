@@ -8,6 +8,7 @@ from functools import cached_property
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.cordons import CordonKeeper
+from dra_driver.agent.monitor.link_audit import LinkAudit
 from dra_driver.agent.nri_status import NriStatus
 from dra_driver.agent.state_files import FabricCache, Labels, StateFiles
 from dra_driver.agent.watches import Watches
@@ -37,6 +38,7 @@ class Sources:
     config_file: ConfigFile
     files: StateFiles
     ledger: Ledger
+    audit: LinkAudit
     nri: NriStatus
     watches: Watches | None
     is_netns_exclusive: Callable[[], bool]
@@ -48,6 +50,7 @@ class Sources:
         own = [
             self.config_file.changed,
             self.ledger.health_changed,
+            self.audit.changed,
             self.nri.changed,
             self.files.nri.changed,
         ]
@@ -68,6 +71,8 @@ class Sources:
             driver_upgrading=bool(node and node.labels.get(UPGRADE_LABEL) in _BEFORE_UNLOAD),
             faults={} if self.probes == OFF else self._probe_conditions(fabric),
             small_mtus={} if self.probes == OFF else small_mtus,
+            qos=self.audit.findings.qos,
+            link_errors=self.audit.findings.link_errors,
             leaves={name: entry.neighbour.switch for name, entry in fabric.neighbours.items()},
             taint_rules=self.watches.taint_rules() if self.watches else {},
             agent=self.agent_status(self.nri.lasting_problem),

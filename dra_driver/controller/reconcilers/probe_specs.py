@@ -12,6 +12,7 @@ from dra_driver.fabric import documents
 from dra_driver.fabric.api import ProbeSpec, nic_id
 from dra_driver.fabric.bandwidth.scheduler import Scheduler
 from dra_driver.fabric.probe.failure_detector import FailureDetector
+from dra_driver.fabric.usual_qos import UsualQos
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client
 from dra_driver.kube.device_status import CONTROLLER_MANAGER
 from dra_driver.kube.informer import Key
@@ -33,6 +34,7 @@ class ProbeSpecs:
         self._detector = FailureDetector(term := secrets.token_hex(4), percent)
         members, self._tests_bandwidth = self._detector.members, bandwidth_hours > 0
         self._bandwidth = Scheduler(term, members.nics, members.absent, 3600 * bandwidth_hours)
+        self._qos = UsualQos()
         self._wanted: dict[str, ProbeSpec] = {}
         self._lock = threading.Lock()
         self._news: set[str] = set()
@@ -54,9 +56,11 @@ class ProbeSpecs:
             for name in sorted(news):
                 item, node = self._items.get(("", name)), self._nodes.get(("", name))
                 self._detector.observe(name, item and item.status, present=_is_present(node))
+                self._qos.observe(name, item.status.nics if item else {})
                 if item and not recalled:
                     self._recall(name, item.spec)
             recalled = True
+            news |= self._qos.step(time.monotonic())
             if self._tests_bandwidth:
                 news |= self._bandwidth.step(time.time())
             for name in news | self._detector.step(time.monotonic(), self._bandwidth.faults):
@@ -83,6 +87,7 @@ class ProbeSpecs:
             return
         slow, stored = self._bandwidth.faults, item.spec
         wanted = self._detector.spec(name)._replace(
+            usual_qos=self._qos.of(name),
             bandwidth_tests=self._bandwidth.runs.orders(name),
             bandwidth_faults={d: f for d in item.status.nics if (f := slow.get(nic_id(name, d)))},
         )

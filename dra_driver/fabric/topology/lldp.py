@@ -13,6 +13,7 @@ _HEADER_BYTES = 14
 _END, _CHASSIS, _PORT, _TTL, _PORT_DESCRIPTION, _NAME, _CAPABILITIES = 0, 1, 2, 3, 4, 5, 7
 # Chassis IDs and port IDs number their subtypes differently.
 _MAC_SUBTYPE, _ADDRESS_SUBTYPE = {_CHASSIS: 4, _PORT: 3}, {_CHASSIS: 5, _PORT: 4}
+_ORGANIZATION, _PFC_PREFIX = 127, bytes.fromhex("0080c20b")  # IEEE 802.1Qaz's PFC configuration
 _BRIDGE_OR_ROUTER = 0x04 | 0x10
 
 
@@ -21,6 +22,7 @@ class Announcement(NamedTuple):
 
     neighbour: Neighbour
     seconds: int
+    pfc: int | None = None  # Bit N is set if the port's priority N is lossless.
 
 
 def parse(frame: bytes) -> Announcement | None:
@@ -43,7 +45,13 @@ def parse(frame: bytes) -> Announcement | None:
     if values[_PORT][:1] == bytes([_MAC_SUBTYPE[_PORT]]):  # A MAC does not help to find a port.
         port = plain(values.get(_PORT_DESCRIPTION, b"")) or port
     neighbour = Neighbour(chassis, switch_name(values.get(_NAME, b"")), port)
-    return Announcement(neighbour, int.from_bytes(values[_TTL][:2]))
+    return Announcement(neighbour, int.from_bytes(values[_TTL][:2]), _pfc(fields))
+
+
+def _pfc(fields: list[tuple[int, bytes]]) -> int | None:
+    """The prefix is followed by a byte of capabilities, and then by the mask."""
+    own = (v for kind, v in fields if kind == _ORGANIZATION and v.startswith(_PFC_PREFIX))
+    return next((value[5] for value in own if len(value) >= 6), None)
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -25,7 +25,13 @@ _TRIES = 3
 
 def statistics(host_root: Path, netdev: str) -> dict[str, int]:
     """Returns every counter of a netdev of the host. Raises OSError, also if it has none."""
-    with netns.host(host_root), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+    with netns.host(host_root):
+        return statistics_here(netdev)
+
+
+def statistics_here(netdev: str) -> dict[str, int]:
+    """Does as `statistics` does, for a netdev of the calling thread's namespace."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _ in range(_TRIES):
             names = _items(handle, netdev, (_GET_STRINGS, _STATISTICS_SET), _NAME)
             values = _items(handle, netdev, (_GET_STATISTICS,), _VALUE)

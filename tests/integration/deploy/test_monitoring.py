@@ -13,7 +13,7 @@ from dra_driver.demo.hosts import write
 from tests.support import chart, promtool
 from tests.support.cluster import Cluster
 from tests.support.controller import Controller
-from tests.support.monitoring import PROBES, RULES, Prometheus, panel_queries
+from tests.support.monitoring import OF_REAL_LINKS, PROBES, RULES, Prometheus, panel_queries
 from tests.support.waiting import becomes, eventually
 
 ALERTS = {rule["alert"]: rule for group in RULES["groups"] for rule in group["rules"]}
@@ -28,7 +28,15 @@ DROPS = f'device_errors_total{{{NIC},counter="link_downed"}}'
 SYMBOLS = f'device_errors_total{{{NIC},counter="symbol_error"}}'
 PATH = f'{NIC},peer_node="n2",peer_device="nic0",size="full"'
 OTHER_PATH = PATH.replace("n2", "n3")
+CORDONED = f'device_condition{{{NIC},reason="Cordoned",effect="taint"}}'
+ODD_QOS = f'device_condition{{{NIC},reason="QosMismatch",effect="report"}}'
+PAUSED = f'device_pause_seconds_total{{{NIC},direction="receive",priority="3"}}'
 ON, OFF = "1x40", "0x40"
+
+
+def in_steps(rise):
+    """A counter that the agent reads every 5 minutes."""
+    return " ".join(str(minute // 5 * rise) for minute in range(41))
 
 
 def probes(*paths):
@@ -47,13 +55,22 @@ CASES = [
     ({DOWN: ON, OFFERED: ON}, 6, "RdmaDeviceUnhealthy"),
     ({DOWN: ON, OFFERED: ON}, 4, None),
     ({DOWN: ON, OFFERED: OFF}, 6, None),
+    ({DOWN.replace("LinkDown", "LowBandwidth"): ON, OFFERED: ON}, 6, "RdmaDeviceUnhealthy"),
+    ({f'device_condition{{{NIC},reason="LinkErrors"}}': ON}, 6, "RdmaLinkWorsening"),
+    ({f'device_condition{{{NIC},reason="QosMismatch"}}': ON}, 16, "RdmaQosMismatch"),
+    ({f'device_condition{{{NIC},reason="QosMismatch"}}': "1x9 stale"}, 16, None),
+    ({PAUSED: in_steps(150)}, 38, "RdmaPortPaused"),
+    ({PAUSED: in_steps(30)}, 38, None),
+    ({f'device_firmware_healthy{{{NIC},reporter="fw"}}': OFF}, 11, "RdmaFirmwareUnhealthy"),
+    ({f'device_firmware_healthy{{{NIC},reporter="tx"}}': "1 0x4 1x9"}, 12, None),
     ({LOADING: ON, OFFERED: ON}, 31, "RdmaDriverNotReady"),
     ({LOADING: ON, OFFERED: ON}, 29, None),
     ({DROPS: "0+1x20", HEALTHY: ON}, 10, "RdmaLinkErrors"),
     ({SYMBOLS: "0+9x20", HEALTHY: OFF, DOWN: ON}, 10, "RdmaLinkErrors"),
     ({SYMBOLS: "0+1x20", DROPS: "7x9 8x9"}, 15, None),
     # A cable is changed under a cordon, during which the agent reports no counters.
-    ({DROPS: "0x4 stale _x3 6x9", HEALTHY: "1x4 0x3 1x9", OFFERED: ON, HOLDER: ON}, 12, None),
+    ({DROPS: "0x4 stale _x3 6x9", CORDONED: "_x5 1x3 stale", OFFERED: ON, HOLDER: ON}, 12, None),
+    ({DROPS: "0+1x20", HEALTHY: OFF, ODD_QOS: ON}, 10, "RdmaLinkErrors"),
     ({f"prepare_errors_total{{{AGENT}}}": "0+1x20"}, 10, "RdmaPodsRefused"),
     ({f"prepare_errors_total{{{AGENT}}}": "0x5 1x9"}, 10, None),
     ({f"allocate_errors_total{{{AGENT}}}": "0x5 1x9"}, 10, "RdmaPodsRefused"),
@@ -112,6 +129,37 @@ def test_each_alert_has_a_case_and_its_own_section_of_the_manual(alert):
     assert anchor == alert.lower() and f"\n### {alert}\n" in (chart.ROOT / page).read_text()
 
 
+def test_the_panels_of_real_links_show_the_right_values(tmp_path):
+    series = {
+        f'bandwidth_bits_per_second{{{NIC},direction="send"}}': "390e9x60",
+        f'pause_seconds_total{{{NIC},direction="send",priority="3"}}': "0+30x60",
+        f"fec_corrected_bits_total{{{NIC}}}": "0+60x60",
+        f"rate_bits_per_second{{{NIC}}}": "4x60",
+        f"fec_uncorrected_blocks_total{{{NIC}}}": "0x30 7x30",
+        f'optical_power_watts{{{NIC},direction="receive",lane="1"}}': "0.01x60",
+        f'optical_power_watts{{{NIC},direction="receive",lane="2"}}': "0x60",
+        f"module_temperature_celsius{{{NIC}}}": "45x60",
+        f'firmware_errors_total{{{NIC},reporter="fw"}}': "0x30 2x30",
+    }
+    queries = filter(OF_REAL_LINKS.search, panel_queries("n1").values())
+    case = {
+        "interval": "1m",
+        "input_series": [
+            {"series": f"rdma_dra_device_{s}", "values": v} for s, v in series.items()
+        ],
+        "promql_expr_test": [
+            {
+                "expr": f"abs(sum({query}) / {value} - 1) < bool 0.05",
+                "eval_time": "60m",
+                "exp_samples": [{"labels": "{}", "value": 1}],
+            }
+            for query, value in zip(queries, (390e9, 0.5, 0.25, 7, 10, 45, 2), strict=True)
+        ],
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"tests": [case]}))
+    subprocess.run([promtool.find(), "test", "rules", tmp_path / "test.yaml"], check=True)
+
+
 @pytest.fixture
 def private_cluster(tmp_path):
     """The controller acts on all that is in a cluster."""
@@ -133,7 +181,11 @@ def test_every_panel_has_data_from_the_real_agent_and_controller(
         "counters/port_xmit_discards",
         "hw_counters/rnr_nak_retry_err",
     )
-    queries = {key: query for key, query in panel_queries(node.name).items() if PROBES not in query}
+    queries = {
+        key: query
+        for key, query in panel_queries(node.name).items()
+        if PROBES not in query and not OF_REAL_LINKS.search(query)
+    }
     totals = itertools.count()
 
     def empty_panels():

@@ -40,7 +40,7 @@ def test_an_announcement_gives_the_switch_and_its_port():
     announcement = lldp.parse(
         frame(rest=field(5, b"leaf1") + field(127, b"vendor") + field(0, b""))
     )
-    assert announcement == (Neighbour("02:00:00:00:00:01", "leaf1", "swp7"), 120)
+    assert announcement == (Neighbour("02:00:00:00:00:01", "leaf1", "swp7"), 120, None)
 
 
 def test_a_port_that_is_known_by_its_mac_goes_by_its_description():
@@ -111,7 +111,12 @@ def test_the_json_keeps_the_crds_keys_and_leaves_out_a_nics_empty_fields():
     spec = {"version": 1, "peers": {}, "inquiries": {"t": {"d": {}}}, "verdicts": {"d": {}}}
     read = documents.read_spec({"probes": spec})
     assert read == ProbeSpec({}, {"t": {"d": PathTest("", {}, 1)}}, {"d": ProbeFault("", ())})
-    assert documents.write_spec(read).keys() == {*spec, "bandwidthTests", "bandwidthFaults"}
+    assert documents.write_spec(read).keys() == {
+        *spec,
+        "bandwidthTests",
+        "bandwidthFaults",
+        "usualQos",
+    }
     assert documents.read_spec({"probes": spec | {"version": 2}}) == ProbeSpec()
 
 

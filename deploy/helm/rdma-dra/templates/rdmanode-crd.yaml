@@ -110,6 +110,13 @@ spec:
                         first:
                           description: This end sends first
                           type: boolean
+                  usualQos:
+                    description: The lossless settings of most of the fabric, for
+                      each device that differs
+                    type: object
+                    additionalProperties:
+                      type: string
+                      maxLength: 320
                   bandwidthFaults:
                     description: The NICs that are slow against three partners, by
                       device, with the fields of verdicts
@@ -451,6 +458,10 @@ spec:
                               type: integer
                           description: The entry of spec.probes.bandwidthFaults that
                             the node has accepted
+                    qos:
+                      description: Which traffic is lossless
+                      type: string
+                      maxLength: 320
                     arpFlux:
                       description: Another of the node's NICs may answer ARP for its
                         address
@@ -621,6 +632,10 @@ spec:
                               type: integer
                           description: The entry of spec.probes.bandwidthFaults that
                             the node has accepted
+                    qos:
+                      description: Which traffic is lossless
+                      type: string
+                      maxLength: 320
                     arpFlux:
                       description: Another of the node's NICs may answer ARP for its
                         address
