@@ -1,6 +1,6 @@
-# Every GPU and every compute NIC of a node, on any machine. NCCL pairs them itself.
+# Every GPU of a node, and one device of each rail, on any machine. NCCL pairs them itself.
 # Where the cluster drops device taints, All takes the NICs that are left. To wait for a node on
-# which none has failed, write `count: 8` in its place. Kueue refuses All, and needs a count too.
+# which none has failed, write `count: 8` in its place. Kueue refuses All: see kueue/.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -17,6 +17,10 @@ spec:
           exactly:
             deviceClassName: rdma-compute
             allocationMode: All
+            # Where a port has VFs or shares, this takes its first.
+            selectors:
+              - cel:
+                  expression: device.attributes["rdma.dra.internal"].?replica.orValue(0) == 0
 ---
 apiVersion: v1
 kind: Pod

@@ -77,6 +77,7 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
     if parts.client and parts.watches and parts.options.mode == "dra":
         remove = partial(stale_resources.remove, parts.client, parts.watches, monitor)
         start(_with_api("stale-resources", remove, 60, [*devices, parts.watches.changed]))
+    start(Reconciler("vfs", parts.vfs.reconcile, 5, both, debounce=0.2))
     start(Reconciler("unit-gc", parts.unit_gc.reconcile, 10, both, debounce=1))
     start(Reconciler("rdma-cm", parts.traffic_classes.restore_unused, 60, [parts.ledger.changed]))
     start(_with_api("claim-gc", parts.claim_gc.reconcile, 5))

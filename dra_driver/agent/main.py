@@ -5,10 +5,11 @@ that holds one never takes an earlier one:
 
 1. `Sandboxes`' repair lock, which keeps repairs from overlapping.
 2. `Attachments`' lock, which covers changes to the kernel.
-3. The ledger's transaction, which also shuts out the other agent of a rolling update.
-4. Any other lock. Each guards a few fields of one object, which takes no earlier lock under it.
+3. The lock of a pool of VFs, which a grant of one of them takes.
+4. The ledger's transaction, which also shuts out the other agent of a rolling update.
+5. Any other lock. Each guards a few fields of one object, which takes no earlier lock under it.
 
-No request to the API server is made under the second or the third.
+No request to the API server is made under the second or the fourth.
 """
 
 import contextlib

@@ -42,6 +42,8 @@ from dra_driver.agent.publish.events import NodeEvents
 from dra_driver.agent.publish.report import Reporter
 from dra_driver.agent.publish.slice_publisher import SlicePublisher
 from dra_driver.agent.state_files import StateFiles
+from dra_driver.agent.vfs.pools import Pools
+from dra_driver.agent.vfs.records import Records
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import ENFORCE, OFF
 from dra_driver.host.discovery import Host
@@ -151,8 +153,17 @@ class Parts:
         )
         client, watches = (dra_client, self.watches) if options.mode == "both" else (None, None)
         self.reservations = Reservations(client, watches, self.monitor, ledger, self.kubelet, clock)
+        records = Records(self.files, boot)
+        self.vfs = Pools(self.host, self.monitor, ledger, ledger.refresh, records, clock)
         self.allocator = Allocator(
-            options.node_name, ledger, self.monitor, self.sources, specs, self.reservations, clock
+            options.node_name,
+            ledger,
+            self.monitor,
+            self.sources,
+            specs,
+            self.reservations,
+            self.vfs,
+            clock,
         )
         self.claim_gc = ClaimCollector(
             dra_client, options.node_name, self.allocator, ledger, specs, self.kubelet, clock

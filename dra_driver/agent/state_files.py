@@ -13,6 +13,7 @@ from dra_driver.fabric import findings
 from dra_driver.fabric.api import Neighbour, ProbeFault, ShortText, without_pod
 from dra_driver.host.discovery import Host
 from dra_driver.host.nic_history import NodeHistory
+from dra_driver.host.vf_pools import VfPool, VfPools
 from dra_driver.model import DRIVER, Config
 from dra_driver.runtime.state_file import StateFile
 
@@ -123,7 +124,8 @@ class StateFiles:
         self.rdma_cm = StateFile(
             directory / "rdma-cm.json", ChangedClasses, version=1, durable=False
         )
-        self.all = self.nri, self.cordons, self.labels, self.nics, self.fabric
+        self.vfs = StateFile(directory / "vfs.json", VfPools, version=1, durable=False)
+        self.all = self.nri, self.vfs, self.cordons, self.labels, self.nics, self.fabric
         for each in self.all:
             each.load()
 
@@ -142,6 +144,10 @@ class StateFiles:
         if cache.boot == boot:
             return cache
         return dataclasses.replace(cache, faults={}, bandwidth_faults={}, small_mtus={})
+
+    def vf_pools(self, boot: str) -> Mapping[str, VfPool]:
+        stored = self.vfs.value
+        return stored.pools if stored and stored.boot == boot else {}
 
     def with_labels(self, config: Config) -> Config:
         saved = self.labels.value

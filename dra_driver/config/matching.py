@@ -31,15 +31,22 @@ _OF_THE_PORT = ("rateGbps", "pkeys", "subnetPrefix")
 
 
 def classify(
-    config: Config, device: Device, link: Link, marks: Mapping[str, Value] | None = None
+    config: Config,
+    device: Device,
+    link: Link,
+    marks: Mapping[str, Value] | None = None,
+    inherited: Group | None = None,
 ) -> DeviceState:
     """Finds the group or the pools of a device. Its health is for the caller to add.
 
-    `marks` has the attributes that depend on the node's other NICs, such as the role.
+    `marks` has the attributes that depend on the node's other NICs, such as the role. A VF has
+    the `inherited` group if that has asked for the VFs of its PF.
     """
     marked = dataclasses.replace(device, attributes={**device.attributes, **(marks or {})})
     here = (group for group in config.groups if not node_selector.mismatch(config, group))
-    group = next((group for group in here if _joins(marked, group)), None)
+    group = inherited or next((group for group in here if _joins(marked, group)), None)
+    if group and group.vfs and not inherited and device.virtual:  # Its PF is in no such group.
+        group = dataclasses.replace(group, vfs=None)
     pools = tuple(pool for pool in config.pools if not pool_mismatch(device, pool))
     if not group and not pools:
         reason = device.unusable or _why_unmatched(config, marked)

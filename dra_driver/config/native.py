@@ -32,6 +32,8 @@ from dra_driver.model import (
     Group,
     Reason,
     Value,
+    Vfs,
+    VfSettings,
 )
 
 MAX_SHARES = 1024
@@ -172,6 +174,8 @@ def _check_group(group: dict[str, Any], place: Place) -> None:
         place.at("network.type").warn(
             f"{kind} needs Ethernet, so no pod with these InfiniBand NICs would start. Use ipoib"
         )
+    if "vfs" in group and match.get("isVF") == ("true",):
+        place.at("match.isVF").fail("leaves `vfs` no PF. Match the PFs, and their VFs follow them")
     own = group.get("attributes", {})
     used = len(ATTRIBUTES) + len(STANDARD_ATTRIBUTES) + len(own) + (group.get("shares", 1) > 1)
     if crowded := [name for name in LATER_ATTRIBUTES if name not in own][MAX_ATTRIBUTES - used :]:
@@ -218,6 +222,15 @@ _LIMITS = Record(
         "node on which 0.1.0 applied it before that node's next driver reload"
     ),
 )
+_VFS = Record(
+    {
+        "count": Field(Number(1, 1024), "How many VFs each PF gets", required=True),
+        "trust": Field(Boolean(), "true lets a holder change its MAC and be promiscuous"),
+        "spoofCheck": Field(Boolean(), "Drops frames from another MAC. On, except for macvlans"),
+        "vlan": Field(Number(0, 4094), "The VLAN that the NIC tags each VF's frames with"),
+        "mtu": Field(Number(68, 65535), "By default, the PF's"),
+    }
+)
 _GROUP = Record(
     {
         "name": Field(
@@ -250,6 +263,7 @@ _GROUP = Record(
         ),
         "limits": Field(_LIMITS, "It has no effect. Remove it"),
         "network": Field(network.SCHEMA, "Each holder's interface. By default, type auto"),
+        "vfs": Field(_VFS, "Makes VFs on each PF that the group matches, and offers those"),
     },
     _check_group,
 )
@@ -287,4 +301,18 @@ def _group(fields: dict[str, Any]) -> Group:
         auto_network=network.auto(fields.get("network")),
         node_selector=fields.get("nodeSelector", {}),
         traffic_class=fields.get("trafficClass"),
+        vfs=_vfs(fields) if "vfs" in fields else None,
     )
+
+
+def _vfs(group: dict[str, Any]) -> Vfs:
+    fields = group["vfs"]
+    # A macvlan sends from a MAC of its own, which the check would drop.
+    macvlan = group.get("shares", 1) > 1 or group.get("network", {}).get("type") == "macvlan"
+    settings = VfSettings(
+        trust=fields.get("trust", False),
+        spoof_check=fields.get("spoofCheck", False if macvlan else None),
+        vlan=fields.get("vlan", 0),
+        mtu=fields.get("mtu", 0),
+    )
+    return Vfs(count=fields["count"], settings=settings)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from dra_driver.config import cautions
 from dra_driver.health import error_history, holder_health, mtu, qos
 from dra_driver.health.observation import Observation, Presence
+from dra_driver.host import pf_or_vfs
+from dra_driver.host.vf_pools import VfPool
 from dra_driver.model import Condition, Device, Link, PortState, Reason
 
 Check = Callable[[Observation], Iterator[Condition]]
@@ -48,7 +50,7 @@ def presence(seen: Observation) -> Iterator[Condition]:
 def link_state(seen: Observation) -> Iterator[Condition]:
     device, link = seen.state.device, seen.state.link
     if seen.presence is Presence.PRESENT and (down := why_inactive(link, device)):
-        idle_vf = device.virtual and (link.switched_off or _lacks_guid(device))
+        idle_vf = pf_or_vfs.is_idle(seen.state)
         unused = (idle_vf or seen.baseline.never_used) and not seen.held
         if not unused or down.reason is not Reason.LINK_DOWN:
             yield down
@@ -57,6 +59,42 @@ def link_state(seen: Observation) -> Iterator[Condition]:
         else:
             message = "it is a spare port, which has never been up: connect it to use it"
             yield Condition(Reason.SPARE, message)
+
+
+@check
+def pf_link(seen: Observation) -> Iterator[Condition]:
+    """A VF can be set to show a link whatever its cable does. A PF that is off may have one."""
+    link = seen.pf_link
+    if seen.state.link.active and link and link.state == PortState.DOWN and not link.switched_off:
+        yield Condition(
+            Reason.LINK_DOWN, "the link of its PF is down: check the cable and the switch port"
+        )
+
+
+@check
+def vf_pool(seen: Observation) -> Iterator[Condition]:
+    """The PF speaks for its pool, so that one cause gives one message."""
+    device, group = seen.state.device, seen.state.group
+    if not (seen.state.offered and group and (wanted := group.vfs) and device.pci_path):
+        return
+    pool = seen.node.vf_pools.get(device.function_name)
+    if device.attributes["isVF"]:
+        if not (pool and pool.is_ready(device, wanted)):
+            yield Condition(
+                Reason.RECONFIGURING,
+                "it has yet to get its group's `vfs` settings: it gets them once no pod holds it",
+            )
+    elif not device.virtual:
+        yield _of_pool(pool or VfPool(), wanted.count)
+
+
+def _of_pool(pool: VfPool, count: int) -> Condition:
+    if pool.problem:
+        return Condition(Reason.MISCONFIGURED, pool.problem)
+    if pool.waits_for:
+        message = f"its pool of {count} VFs waits for {pool.waits_for}: it is made when that ends"
+        return Condition(Reason.RECONFIGURING, message)
+    return Condition(Reason.RECONFIGURING, f"its {count} VFs are being made: see the agent's log")
 
 
 @check
@@ -229,8 +267,8 @@ def _forget(name: str) -> str:
 
 def _cure(link: Link, device: Device | None) -> str:
     if device and device.virtual and device.attributes["linkLayer"] == "InfiniBand":
-        if _lacks_guid(device):
-            return "this VF has no GUID. Set its node_guid and port_guid with `ip link set PF vf N`"
+        if pf_or_vfs.lacks_guid(device):
+            return "this VF has no GUID. Have the driver make the VFs, with `vfs` in its PF's group"
         if link.physical_state == "LinkUp":
             return (
                 "the link is good, but this VF is not on the fabric. Check that its GUID is "
@@ -239,8 +277,3 @@ def _cure(link: Link, device: Device | None) -> str:
     if device and link.switched_off:
         return f"its interface is switched off. Run `ip link set {device.netdev} up`"
     return "check the cable, the switch port and that the interface is up"
-
-
-def _lacks_guid(device: Device) -> bool:
-    guid = str(device.attributes["nodeGUID"])
-    return device.attributes["linkLayer"] == "InfiniBand" and bool(guid) and not guid.strip("0:")

@@ -8,7 +8,8 @@ from dra_driver.health.holder_health import Openers
 from dra_driver.health.qos import PortQos
 from dra_driver.host.classification import Baseline
 from dra_driver.host.nic_history import NicHistory
-from dra_driver.model import Condition, DeviceState
+from dra_driver.host.vf_pools import VfPool
+from dra_driver.model import Condition, DeviceState, Link
 
 
 class Presence(Enum):
@@ -43,6 +44,7 @@ class NodeFacts:
     qos: Mapping[str, PortQos] = field(default_factory=dict)
     link_errors: Mapping[str, Condition] = field(default_factory=dict)
     leaves: Mapping[str, str] = field(default_factory=dict)
+    vf_pools: Mapping[str, VfPool] = field(default_factory=dict)
     taint_rules: Mapping[str, str] = field(default_factory=dict)  # The key "" means every device.
     agent: AgentStatus = AgentStatus()
 
@@ -55,6 +57,7 @@ class Observation:
     baseline: Baseline = Baseline()
     presence: Presence = Presence.PRESENT
     held: bool = False
+    pf_link: Link | None = None  # For a VF, the link of its PF, if that has an RDMA device.
     history: NicHistory = field(default_factory=NicHistory)  # A VF has the history of its PF.
     openers: Openers = field(default_factory=dict)
     rail_mtus: Mapping[str, int] = field(default_factory=dict)  # As `mtu.of_rails` returns them.

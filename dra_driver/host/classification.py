@@ -1,13 +1,14 @@
 """Classifies every device of a node: its role, its rail, its GPU, its group, and its peers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from dra_driver.config import matching
-from dra_driver.host import nic_history, pairing, pci, roles, sysfs
+from dra_driver.host import nic_history, pairing, pci, pf_or_vfs, roles, sysfs
 from dra_driver.host.discovery import Reading
 from dra_driver.host.nic_history import NicHistory, NodeHistory
+from dra_driver.host.vf_pools import VfPool
 from dra_driver.model import COMPUTE, FRONTEND, Config, Device, DeviceState, Value
 
 _QUORUM = 3  # With fewer faster NICs of its model, a slower one may as well be meant.
@@ -35,6 +36,8 @@ def classify(
     known: NodeHistory,
     gpus: Sequence[pci.Gpu],
     leaves: Mapping[str, str] = {},
+    held: Collection[str] = (),
+    pools: Mapping[str, VfPool] = {},
 ) -> dict[str, Classified]:
     """`readings` includes the NICs that are gone, so that the others keep their roles and rails."""
     functions = _functions(readings, known)
@@ -43,9 +46,7 @@ def classify(
     undriven = {card for gpu in gpus for card in gpu.undriven_cards} - cards.keys()
     inferred = roles.frontend(list(nics.values()), known.gpus, len(undriven))
     marks = _marks(functions, inferred, gpus, leaves)
-    states = [
-        matching.classify(config, *each, marks.get(each.device.function)) for each in readings
-    ]
+    states = _matched(config, readings, marks)
     # The inferred values choose the group. A group's own role then moves the rails and the GPUs.
     chosen = {o.device.function: o.group.role for o in states if o.group and o.group.role}
     frontend = {
@@ -57,11 +58,25 @@ def classify(
             matching.with_group(state, reading.device, marks.get(reading.device.function))
             for state, reading in zip(states, readings, strict=True)
         ]
-    states = matching.without_mixed_roles(states)
+    states = matching.without_mixed_roles(pf_or_vfs.choose(states, held, pools))
     baselines = _baselines(functions, nics, frontend)
     return {
         o.device.name: Classified(o, baselines.get(o.device.function, Baseline())) for o in states
     }
+
+
+def _matched(
+    config: Config, readings: Sequence[Reading], marks: Mapping[str, Mapping[str, Value]]
+) -> list[DeviceState]:
+    """A VF is matched after its PF, whose group it joins if that group has asked for VFs."""
+    found: dict[str, DeviceState] = {}
+    for device, link in sorted(readings, key=lambda each: each.device.virtual):
+        parent = found.get(device.function_name) if device.attributes["isVF"] else None
+        group = parent.group if parent and parent.group and parent.group.vfs else None
+        found[device.name] = matching.classify(
+            config, device, link, marks.get(device.function), group
+        )
+    return [found[each.device.name] for each in readings]
 
 
 def _functions(readings: Sequence[Reading], known: NodeHistory) -> dict[str, Reading]:

@@ -115,12 +115,22 @@ class Host:
 
     def is_away(self, device: Device) -> bool:
         """Returns whether a missing NIC is in a pod's namespace, or may still get its driver."""
-        directory = f"{self.sys}/bus/pci/devices/{device.function}"
+        directory = self.pci_directory(device.function)
         uptime = sysfs.number(f"{self.root}/proc/uptime")
         if uptime is not None and uptime < _BOOT_SECONDS and os.path.isdir(directory):
             return True
         exclusive = rdma_netlink.exclusive(Path(self.root or "/"))
         return bool(exclusive and sysfs.names(f"{directory}/infiniband_verbs"))
+
+    def pci_directory(self, address: str) -> str:
+        return f"{self.sys}/bus/pci/devices/{address}"
+
+    def was_removed(self, device: Device) -> bool:
+        """Returns whether a missing VF was destroyed, which its PF's owner may do at any time."""
+        gone = device.attributes["isVF"] and not os.path.isdir(
+            self.pci_directory(device.pci_path[-1])
+        )
+        return bool(gone) and os.path.isdir(self.pci_directory(device.function))
 
     def boot_id(self) -> str:
         return sysfs.text(f"{self.root}/proc/sys/kernel/random/boot_id")
@@ -245,7 +255,7 @@ class Scan:
 
     def _shortfall(self, address: str) -> tuple[str, bool]:
         if address not in self._shortfalls:  # All VFs have the link of their PF.
-            directory = os.path.realpath(f"{self._host.sys}/bus/pci/devices/{address}")
+            directory = os.path.realpath(self._host.pci_directory(address))
             self._shortfalls[address] = pci.shortfall(directory)
         return self._shortfalls[address]
 

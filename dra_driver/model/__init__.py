@@ -17,7 +17,15 @@ from dra_driver.model.attributes import (
     Value,
 )
 from dra_driver.model.conditions import Condition, Conditions, Effect, Reason, Scope
-from dra_driver.model.config import ERRORS_PER_HOUR, Config, Group, Parameters, Pool
+from dra_driver.model.config import (
+    ERRORS_PER_HOUR,
+    Config,
+    Group,
+    Parameters,
+    Pool,
+    Vfs,
+    VfSettings,
+)
 from dra_driver.model.devices import Device, DeviceNode, DeviceState, Link, PortState, device_of
 from dra_driver.model.errors import Error, UsageError
 from dra_driver.model.grants import (

@@ -54,6 +54,10 @@ class Reason(StrEnum):
         return member
 
     CORDONED = "Cordoned", Rule("cordoned", _TAINT, _DEVICE, affects_pods=False, alerts=False)
+    RECONFIGURING = (
+        "Reconfiguring",
+        Rule("being reconfigured", _WITHDRAW, _DEVICE, affects_pods=False, alerts=False),
+    )
     # Only a holder is ever Replaced: its container started before a driver reload.
     REPLACED = "Replaced", Rule("replaced", Effect.REPORT, _DEVICE)
     EXPOSED = "Exposed", Rule("open to an earlier holder", _WITHDRAW, _DEVICE)

@@ -20,6 +20,24 @@ _NO_RANGE = Network(type="macvlan")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class VfSettings:
+    """VfSettings is what each VF of a pool gets. InfiniBand has only the MTU."""
+
+    trust: bool = False
+    spoof_check: bool | None = None  # None turns it on where the NIC can do that.
+    vlan: int = 0
+    mtu: int = 0  # 0 is the PF's.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Vfs:
+    """Vfs is the pool of VFs that a group wants on each of its PFs."""
+
+    count: int
+    settings: VfSettings = VfSettings()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Group:
     """Group is a set of devices, and the terms on which they are offered."""
 
@@ -40,6 +58,7 @@ class Group:
     errors_per_hour: Mapping[str, int] = field(default_factory=lambda: ERRORS_PER_HOUR)
     node_selector: Mapping[str, str] = field(default_factory=dict)
     traffic_class: int | None = None
+    vfs: Vfs | None = None
 
     def nri_need(self, *, exclusive_netns: bool = False) -> str:
         """Returns the setting for which this group's pods need NRI, or "" if there is none."""

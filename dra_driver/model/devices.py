@@ -150,6 +150,7 @@ class DeviceState:
     conditions: Conditions = Conditions()
     unavailable_reason: str = ""  # Why the config or the hardware keeps it from ever being offered.
     role: str = COMPUTE  # Unlike the attribute, this field is never left out or replaced.
+    vf_index: int = 0  # A VF's place among the VFs of its port that are offered.
 
     @property
     def offered(self) -> bool:

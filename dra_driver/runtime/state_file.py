@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class StateFile(Generic[T]):
-    """StateFile holds a value in memory. Only `sync` touches the disk, so `set` never blocks.
+    """StateFile holds a value in memory. `set` never blocks, and leaves the disk to `sync`.
 
     `value` is None while the file is absent, damaged or of another version.
     """
@@ -65,11 +65,16 @@ class StateFile(Generic[T]):
     def sync(self) -> None:
         """Writes the value if it is new. If another process wrote first, its value wins."""
         self.load()
-        if self._wanted == self._stored:
-            return
+        if self._wanted != self._stored:
+            self.update(lambda value: value)
+
+    def update(self, change: Callable[[T | None], T | None]) -> None:
+        """Changes the value and writes it at once, with no other process's write in between."""
         try:
             with self._locked():
-                self.load()
+                old = self.load()
+                if (new := change(old)) is not None and new is not old:
+                    self.set(new)
                 if (data := self._wanted) != self._stored:
                     for leftover in self.path.parent.glob(
                         f"{self.path.name}*{files.STAGED_SUFFIX}"

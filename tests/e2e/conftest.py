@@ -17,6 +17,7 @@ _TIMEOUT = 900
 _ORDER = (
     "test_exclusive.py",
     "test_bandwidth.py",
+    "test_vfs.py",
     "test_diagnose.py",
     "test_fabric.py",
     "test_release.py",

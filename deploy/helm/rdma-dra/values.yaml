@@ -100,6 +100,9 @@ node:
   extraArgs: []
   # Lets `kubectl rdma diagnose` tell whose each queue pair is on a NIC that several pods use.
   hostPID: false
+  # Lets the agent make VFs. A group in `config` that has `vfs` does so too. Set it for a config in
+  # existingConfigMap, or for as long as the agent is to remove the VFs that it made.
+  writableSysfs: false
   # For a vendor's verbs provider, as docs/troubleshooting.md shows under RdmaProberFailing.
   extraVolumes: []
   extraVolumeMounts: []

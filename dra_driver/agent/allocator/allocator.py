@@ -17,6 +17,7 @@ from dra_driver.agent.ledger.store import LedgerStore
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.monitor.sources import Sources
+from dra_driver.agent.vfs.pools import Pools
 from dra_driver.model import (
     Error,
     Grant,
@@ -48,6 +49,7 @@ class Allocator:
     sources: Sources
     specs: Specs
     reservations: Reservations
+    vfs: Pools
     clock: Clock
 
     def __post_init__(self) -> None:
@@ -74,7 +76,7 @@ class Allocator:
         if request and not old:
             request.parameters  # noqa: B018  # Parsing a tenant's config must not hold the lock.
 
-        self.monitor.check_links(each.unit for each in (request.results if request else ()))
+        units = [each.unit for each in (request.results if request else ())]
 
         def plan() -> tuple[Grant, Snapshot]:
             if not still_wanted():
@@ -82,16 +84,22 @@ class Allocator:
             admission = self._admission()
             return admission.claim(ref, request), admission.snapshot
 
-        with self.store.transaction():
-            grant, snapshot = plan()
-            if not any(granted.lacks_address(ref) for granted in grant.holdings):
-                return self._commit_claim(grant, snapshot)
-        with reserve(grant) as addresses, self.store.transaction():
-            grant, snapshot = plan()
-            return self._commit_claim(grants.with_addresses(grant, ref, addresses), snapshot)
+        with self.vfs.granting(units):
+            self.monitor.check_links(units)
+            with self.store.transaction():
+                grant, snapshot = plan()
+                if not any(granted.lacks_address(ref) for granted in grant.holdings):
+                    return self._commit_claim(grant, snapshot)
+            with reserve(grant) as addresses, self.store.transaction():
+                grant, snapshot = plan()
+                return self._commit_claim(grants.with_addresses(grant, ref, addresses), snapshot)
 
     def allocate_units(self, resource_name: str, units: Sequence[str]) -> list[Grant]:
         """Grants all of these device-plugin units, or raises Error and grants none."""
+        with self.vfs.granting(units):
+            return self._allocate_units(resource_name, units)
+
+    def _allocate_units(self, resource_name: str, units: Sequence[str]) -> list[Grant]:
         self.monitor.check_links(units)
         reserved = self.reservations.look()
         with self.store.transaction():

@@ -22,8 +22,8 @@ class _Turn(NamedTuple):
     """_Turn is a unit, after the keys by which it waits behind the others of its spot."""
 
     frontend: bool
-    repeats: int  # How many units of the same NIC come before it.
-    load: int
+    repeats: int  # How many units of the same port come before it, as shares or as VFs.
+    load: int  # How many units of its port are taken.
     from_end: int  # Its NIC's place in the slices, counted from the last one.
     unit: str
 
@@ -46,22 +46,37 @@ def choose(
 def _queues(
     states: Mapping[str, DeviceState], available: Sequence[str], required: Sequence[str]
 ) -> dict[_Spot, list[_Turn]]:
-    spare = defaultdict(list)
-    for unit in sorted(set(available) - set(required), key=lambda unit: (len(unit), unit)):
-        spare[device_of(unit)].append(unit)
+    def port_of(unit: str) -> str:
+        state = states.get(device_of(unit))
+        return state.device.function if state else device_of(unit)
+
+    spare: dict[str, list[str]] = defaultdict(list)
+    # A port's VFs come in turn, before any of them is shared a second time.
+    for unit in sorted(
+        set(available) - set(required), key=lambda unit: (len(unit), _share(unit), unit)
+    ):
+        spare[port_of(unit)].append(unit)
     # The scheduler gives a claim the first NIC that fits, so the kubelet starts at the other end.
-    from_end = {name: n for n, name in enumerate(reversed(list(states)))}
-    used = Counter(map(device_of, required))
+    from_end = {port_of(name): n for n, name in enumerate(reversed(list(states)))}
+    used, sizes = Counter(map(port_of, required)), Counter[str]()
+    for state in (each for each in states.values() if each.offered):
+        sizes[state.device.function] += state.shares
     queues: dict[_Spot, list[_Turn]] = defaultdict(list)
-    for name, units in spare.items():
-        state = states.get(name)
-        frontend = state is not None and state.role == FRONTEND
-        load = state.shares - len(units) if state else 0
-        queues[_spot(state)] += [
-            _Turn(frontend, used[name] + n, load, from_end.get(name, 0), unit)
+    for port, units in spare.items():
+        first = states.get(device_of(units[0]))
+        frontend = first is not None and first.role == FRONTEND
+        load = max(0, sizes[port] - len(units))
+        if first and first.device.virtual and first.shares == 1:
+            units.reverse()
+        queues[_spot(first)] += [
+            _Turn(frontend, used[port] + n, load, from_end.get(port, 0), unit)
             for n, unit in enumerate(units)
         ]
     return {spot: sorted(turns) for spot, turns in queues.items()}
+
+
+def _share(unit: str) -> str:
+    return unit.removeprefix(device_of(unit))
 
 
 def _extend(

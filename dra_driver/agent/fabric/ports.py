@@ -1,5 +1,6 @@
 """The node's ports, one for each physical function, and which of them may be opened now."""
 
+import dataclasses
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,7 @@ def of(snapshot: Snapshot) -> dict[str, Port]:
         offered = [state for state in states if state.offered]
         if not offered:
             continue
+        first = dataclasses.replace(first, group=first.group or offered[0].group)
         # A device with no room for the attribute still has its place among the compute NICs.
         compute = offered[0].role == COMPUTE
         rail = str(offered[0].device.attributes.get("rail", rails)) if compute else ""

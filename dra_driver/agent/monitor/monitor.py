@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from dra_driver.agent.monitor.link_records import LinkRecords
 from dra_driver.agent.monitor.moves import Moves
@@ -69,11 +69,12 @@ class Monitor:
         self._present: Mapping[str, Reading] = {}
         self._vanished: dict[str, tuple[Reading, float]] = {}
         self._settling: Mapping[str, Reading] = {}
+        self._resetting: set[str] = set()
         self._errors_due = 0.0
         self._no_devices = LastError(log)
 
     def read_first(self) -> None:
-        """Fills the snapshot, and waits longer for a slow device than later passes do."""
+        """Fills the snapshot, and waits longer for a slow new device than other passes do."""
         self.reconcile(linger=discovery.FIRST_SCAN_SECONDS)
 
     def reconcile(self, linger: float = 0) -> None:
@@ -119,6 +120,24 @@ class Monitor:
             if dead:
                 self.reconcile()
 
+    @contextlib.contextmanager
+    def resetting(self, name: str) -> Iterator[None]:
+        """Keeps a VF's state while its driver is bound again, and then reads it afresh.
+
+        The VF stays on offer meanwhile, so that a pod that was waiting for it is not turned away.
+        """
+        with self._lock:
+            self._resetting.add(name)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._resetting.discard(name)
+                self._links.forget(name)
+                self._classified_for = None
+                self.scanner.rescan_soon()
+            self.read_first()
+
     def _read(self, config: Config, linger: float) -> dict[str, GrantedDevice]:
         """Updates the scanner's readings, and returns the devices that are inside pods."""
         self._follow_history_file()
@@ -162,10 +181,11 @@ class Monitor:
     ) -> None:
         """Classifies every device, and starts to poll those that have come on offer or are held."""
         self._classify_readings(config, facts, moved)
+        states = [state for name, (state, _) in self._classified.items() if name in self._present]
+        wanted = [s.device for s in states if s.offered or self._ledger.holders(s.device.name)]
+        names = {name for device in wanted for name in (device.name, device.function_name)}
         watched = self.scanner.unread | {
-            state.device.kernel_name
-            for name, (state, _) in self._classified.items()
-            if name in self._present and (state.offered or self._ledger.holders(name))
+            s.device.kernel_name for s in states if s.device.name in names
         }
         if self.scanner.watch(watched):
             self._classify_readings(config, facts, moved)
@@ -187,7 +207,9 @@ class Monitor:
         history.learn(present.values(), gpus)
         self.scanner.used_ports = history.used_ports()
         readings = [*self._absent(present), *present.values()]
-        classified = classification.classify(config, readings, history, gpus, facts.leaves)
+        classified = classification.classify(
+            config, readings, history, gpus, facts.leaves, self._ledger.held(), facts.vf_pools
+        )
         self._present, self._classified = present, classified
 
     def _absent(self, present: Mapping[str, Reading]) -> list[Reading]:
@@ -197,8 +219,9 @@ class Monitor:
             self._vanished[name] = Reading(self._present[name].device, Link()), now
         for name, holders in self._ledger.held().items():
             self._vanished.setdefault(name, (Reading(holders[0].granted.device, Link()), now))
-        for name, (_, since) in list(self._vanished.items()):
-            if name in present or (now - since >= _GONE_SECONDS and not self._ledger.holders(name)):
+        for name, (reading, since) in list(self._vanished.items()):
+            over = now - since >= _GONE_SECONDS or self._host.was_removed(reading.device)
+            if name in present or (over and not self._ledger.holders(name)):
                 del self._vanished[name]
         absent = {name: reading for name, (reading, _) in self._vanished.items()}
         for name in records.keys() - present.keys() - absent.keys():
@@ -218,17 +241,23 @@ class Monitor:
         self._links.count_errors(states, self._history, due)
 
     def _publish(self, config: Config, facts: NodeFacts) -> None:
-        states, boot = {}, self._sources.boot
+        states: dict[str, DeviceState] = {}
+        boot = self._sources.boot
         openers = holder_health.openers(self._ledger.grants(), boot)
         rail_mtus = mtu.of_rails(s for n, (s, _) in self._classified.items() if n in self._present)
         for name, (state, baseline) in sorted(self._classified.items()):
+            if name in self._resetting:
+                states |= {name: kept} if (kept := self.snapshot.states.get(name)) else {}
+                continue
             if not (presence := self._presence(name, facts)):
                 continue
+            pf = self._present.get(state.device.function_name) if state.device.virtual else None
             seen = Observation(
                 state=state,
                 baseline=baseline,
                 presence=presence,
                 held=bool(self._ledger.holders(name)),
+                pf_link=pf.link if pf else None,
                 history=self._history.records.get(state.device.function_name) or NicHistory(),
                 openers=openers,
                 rail_mtus=rail_mtus,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from dra_driver.agent.monitor import conditions_socket
@@ -12,6 +13,7 @@ from dra_driver.host import classification, pci
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.net import rdma_netlink
 from dra_driver.host.nic_history import NicHistory, NodeHistory
+from dra_driver.host.vf_pools import VfPool
 from dra_driver.model import Config, DeviceState, Link, Scope
 
 
@@ -22,9 +24,11 @@ def scan_once(host: Host, config: Config, directory: Path | None = None) -> list
     history and cordons, and every condition that the running agent has.
     """
     history, cordons, from_agent = NodeHistory(), None, None
+    pools: Mapping[str, VfPool] = {}
     if directory:
         files = StateFiles(directory)
         config, history = files.with_labels(config), files.history_of(host)
+        pools = files.vf_pools(host.boot_id())
         from_agent = conditions_socket.ask(directory, host)
         cordons = files.cordons.value if from_agent is None else None
     readings, gpus = host.discover(history.used_ports()), pci.gpus(host.sys)
@@ -33,8 +37,8 @@ def scan_once(host: Host, config: Config, directory: Path | None = None) -> list
     expected = (name for name in sorted(absent) if history.records[name].is_expected)
     readings += [Reading(history.records[name].device(name), Link()) for name in expected]
     agent = AgentStatus(exclusive_netns=bool(rdma_netlink.exclusive(Path(host.root or "/"))))
-    facts = NodeFacts(cordons=cordons.cordons if cordons else {}, agent=agent)
-    states, classified = [], classification.classify(config, readings, history, gpus)
+    facts = NodeFacts(cordons=cordons.cordons if cordons else {}, vf_pools=pools, agent=agent)
+    states, classified = [], classification.classify(config, readings, history, gpus, pools=pools)
     for name, (state, baseline) in sorted(classified.items()):
         theirs = (from_agent or {}).get(name)
         if name in absent and (

@@ -116,7 +116,7 @@ class Scanner:
                 moved.update(families[head])
         self._outdated |= moved & self._scans.uncollected()
         # The rate and the partitions follow the link.
-        self._read_again(moved | self._unwatched_pfs(moved) | self._returned(), names)
+        self._read_again(moved | self._returned(), names)
         outdated = self._outdated - self._scans.uncollected()
         self._read_again(outdated, names)
         self._outdated -= outdated
@@ -174,18 +174,6 @@ class Scanner:
                 head = head if device.virtual else device.kernel_name
                 self._families.setdefault(head, []).append(device.kernel_name)
         return self._families
-
-    def _unwatched_pfs(self, changed: Collection[str]) -> set[str]:
-        """A PF that is not offered is not polled, but its link state is that of its VFs' cable."""
-        if not changed:
-            return set()
-        devices = {name: reading.device for name, reading in self.readings.items()}
-        functions = {devices[name].function for name in changed if name in devices}
-        return {
-            name
-            for name, device in devices.items()
-            if not device.virtual and device.function in functions and name not in self.watched
-        }
 
     def _returned(self) -> set[str]:
         return {name for name in self._overdue if not self._scans.blocked_for(name)}

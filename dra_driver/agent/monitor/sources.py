@@ -53,6 +53,7 @@ class Sources:
             self.audit.changed,
             self.nri.changed,
             self.files.nri.changed,
+            self.files.vfs.changed,
         ]
         return [*own, self.files.fabric.changed, *([self.watches.changed] if self.watches else [])]
 
@@ -74,6 +75,7 @@ class Sources:
             qos=self.audit.findings.qos,
             link_errors=self.audit.findings.link_errors,
             leaves={name: entry.neighbour.switch for name, entry in fabric.neighbours.items()},
+            vf_pools=self.files.vf_pools(self.boot),
             taint_rules=self.watches.taint_rules() if self.watches else {},
             agent=self.agent_status(self.nri.lasting_problem),
         )

@@ -209,6 +209,8 @@ class Attachments:
             )
         moves = network and network.type == "move"
         saved = self.interfaces.save(device, self._away()) if moves else None
+        if moves or exclusive:
+            self.allocator.vfs.note_use(device)
         ipoib = self.interfaces.save_ipoib(device) if exclusive else None
 
         def begin(now: GrantedDevice) -> GrantedDevice:

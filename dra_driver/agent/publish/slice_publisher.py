@@ -60,7 +60,7 @@ class SlicePublisher:
         # What we last sent and what the server made of it. Were the two compared instead, a
         # mutating webhook would draw us into a write loop.
         self._accepted: dict[str, tuple[Content, Content]] = {}
-        self._parts: slices.Parts = {}
+        self._memory = slices.Memory()
         self._matched: dict[str, tuple[ResourceSlice, Content]] = {}  # A cache of `_matches`.
 
     def reconcile(self) -> None:
@@ -127,7 +127,7 @@ class SlicePublisher:
         devices = (each for item in existing.values() for each in item["spec"].get("devices") or ())
         known = Features(consumable_capacity=any("capacity" in device for device in devices))
         features = self._features or known
-        contents = slices.contents(snapshot, self.ledger.held(), features, self._parts)
+        contents = slices.contents(snapshot, self.ledger.held(), features, self._memory)
         return {self._name(n): content for n, content in enumerate(contents)}
 
     def _detect_features(self) -> Features:

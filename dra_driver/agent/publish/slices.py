@@ -7,11 +7,12 @@ from typing import NamedTuple
 from dra_driver.agent.allocator.availability import CLAIMS, availability, describe_holders
 from dra_driver.agent.ledger.ledger import Holder
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.agent.publish.device_order import DeviceOrder, Place
 from dra_driver.health import holder_health
 from dra_driver.kube import fields, withheld
 from dra_driver.kube.dra_objects import Sharing, SliceDevice, Taint
 from dra_driver.kube.withheld import Entry, fit
-from dra_driver.model import FRONTEND, UNHEALTHY_TAINT, DeviceState
+from dra_driver.model import FRONTEND, MAX_ATTRIBUTES, UNHEALTHY_TAINT, DeviceState
 from dra_driver.runtime.logs import one_line
 
 DEVICES_PER_SLICE = 64  # the API's limit once any device has a taint
@@ -41,9 +42,15 @@ class _Part(NamedTuple):
     inputs: tuple[DeviceState, Sequence[Holder], Features, str]
     devices: list[SliceDevice | None]
     note: Entry | None
+    places: list[Place]
 
 
-Parts = dict[str, _Part]
+@dataclass
+class Memory:
+    """Memory is kept between calls, so that a grant costs the work of one device, and no write."""
+
+    parts: dict[str, _Part] = field(default_factory=dict)
+    order: DeviceOrder = field(default_factory=DeviceOrder)
 
 
 def needs_features(snapshot: Snapshot) -> bool:
@@ -56,15 +63,15 @@ def contents(
     snapshot: Snapshot,
     held: Mapping[str, Sequence[Holder]],
     features: Features,
-    parts: Parts | None = None,
+    memory: Memory | None = None,
 ) -> list[Content]:
     """Returns at least one slice, so that a node with no devices differs from one with no driver.
 
-    A withdrawn device keeps its place, so a change of health moves no other device.
-    `parts` is kept between calls, so that a grant costs the work of one device.
+    A withdrawn device keeps its place, so a change of health seldom moves another device.
     """
-    places: list[tuple[tuple[bool, int], SliceDevice | None, Entry | None]] = []
-    parts = {} if parts is None else parts
+    memory = memory or Memory()
+    parts, places = memory.parts, []
+    entries: dict[str, tuple[SliceDevice | None, Entry | None]] = {}
     for name in parts.keys() - snapshot.states.keys():
         del parts[name]
     for name, state in snapshot.states.items():
@@ -75,15 +82,13 @@ def contents(
         if name not in parts or parts[name].inputs != inputs:
             devices = list(_devices(snapshot, state, holders, features))
             note = _withheld(state, holders, snapshot.boot, complete=all(devices))
-            parts[name] = _Part(inputs, devices, note)
-        _, devices, note = parts[name]
-        for n, device in enumerate(devices):
-            places.append(((state.role == FRONTEND, n), device, None if n else note))
-    # The scheduler takes the first devices that fit. So front-end ports come last, and each NIC's
-    # first replica comes before any NIC's second, which spreads a claim over distinct NICs.
-    places.sort(key=lambda place: place[0])
+            parts[name] = _Part(inputs, devices, note, _places(state, holders, devices))
+        _, devices, note, own = parts[name]
+        places += own
+        for n, (place, device) in enumerate(zip(own, devices, strict=True)):
+            entries[place.name] = device, None if n else note
     result = [Content()]
-    for n, (_, device, note) in enumerate(places):
+    for n, (device, note) in enumerate(map(entries.__getitem__, memory.order.arrange(places))):
         if n and not n % DEVICES_PER_SLICE:
             result.append(Content())
         if device:
@@ -95,6 +100,17 @@ def contents(
     return result
 
 
+def _places(
+    state: DeviceState, holders: Sequence[Holder], devices: Sequence[SliceDevice | None]
+) -> list[Place]:
+    taken, port = {each.granted.unit for each in holders}, state.device.function
+    usable = len(holders) < state.shares and not state.conditions.blocking
+    return [
+        Place(unit, port, state.role == FRONTEND, bool(device) and usable and unit not in taken)
+        for unit, device in zip(state.units, devices, strict=False)
+    ]
+
+
 def _devices(
     snapshot: Snapshot, state: DeviceState, holders: Sequence[Holder], features: Features
 ) -> Iterator[SliceDevice | None]:
@@ -104,23 +120,27 @@ def _devices(
         return
     # Where taints are kept, a device is listed if a claim that tolerates its taint would get it.
     available = availability(snapshot, state, holders, CLAIMS, lambda _: features.taints)
-    attributes = fields.typed_attributes(state.device.attributes)
-    name = state.device.name
-    whole = SliceDevice(name=name, attributes=attributes)
+    name, virtual = state.device.name, state.device.virtual
+    whole = SliceDevice(name=name, attributes=fields.typed_attributes(state.device.attributes))
     if blocking := state.conditions.blocking:
         whole["taints"] = [taint(blocking.reason)]
     if state.shares > 1 and features.consumable_capacity:
         # The scheduler subtracts the shares that it knows of. We subtract all others.
         known = sum(1 for holder in holders if holder.grant.claim and holder.granted.unit == name)
         shares = min(state.shares, known + available.room)
-        yield shared(whole, shares) if shares and not available.unavailable_reason else None
+        own = _numbered(whole, state.vf_index, MAX_ATTRIBUTES - 1) if virtual else whole
+        yield shared(own, shares) if shares and not available.unavailable_reason else None
         return
-    for n, unit in enumerate(state.units):
-        # Replicas with one number are on distinct NICs, which a claim can ask for by matching it.
-        own = (
-            attributes | fields.typed_attributes({"replica": n}) if state.shares > 1 else attributes
-        )
-        yield {**whole, "name": unit, "attributes": own} if unit in available.units else None
+    for n, unit in enumerate(state.units, state.vf_index * state.shares):
+        own = _numbered(whole, n, MAX_ATTRIBUTES) if virtual or state.shares > 1 else whole
+        yield {**own, "name": unit} if unit in available.units else None
+
+
+def _numbered(device: SliceDevice, replica: int, room: int) -> SliceDevice:
+    """Devices with one `replica` are on distinct ports, so a claim can match on it."""
+    if len(attributes := device["attributes"]) >= room:
+        return device
+    return {**device, "attributes": {**attributes, **fields.typed_attributes({"replica": replica})}}
 
 
 def taint(value: str) -> Taint:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from dra_driver.host import sysfs
+from dra_driver.host import sriov, sysfs
 from dra_driver.host.net import (
     addresses,
     netlink,
@@ -41,6 +41,9 @@ def why_immovable(host_root: Path, name: str) -> str:
             return "is a bond"
         if link.master:
             return f"is a member of {links[link.master].name}"
+        vfs = sriov.vfs_of(f"{host_root}/sys/class/net/{name}/device")
+        if any(each.is_up() or each.other_user() for each in vfs):
+            return "has VFs in use, which would lose their link"
         every = routes.read()
         if any(name in _stack(uplink, links) for uplink in _uplinks(every)):
             return "carries the host's default route"

@@ -63,9 +63,13 @@ def command(
     arguments += ["-virtfs", f"local,path={variant.share},mount_tag=lab,security_model=none"]
     for index, network in enumerate(topology.NETWORKS):
         mac = f"52:54:00:00:{index:02x}:{number:02x}"
+        model = "virtio-net-pci"
+        if variant.sriov and network == topology.NETWORKS[-1]:
+            model = "igb,bus=slot"
+            arguments += ["-device", "pcie-root-port,id=slot,chassis=1"]
         arguments += [
             *("-netdev", f"tap,id={network},ifname={network}-{number},script=no,downscript=no"),
-            *("-device", f"virtio-net-pci,netdev={network},mac={mac},romfile="),
+            *("-device", f"{model},netdev={network},mac={mac},romfile="),
         ]
     return arguments
 
@@ -77,7 +81,7 @@ def write_files(variant: topology.Variant, number: int) -> Path:
         "hosts": f"127.0.0.1 localhost {topology.node_name(number)}\n",
         "resolv.conf": "",
         "machine-id": f"{number:032x}\n",
-        "network.sh": _network_script(number),
+        "network.sh": _network_script(variant, number),
         "containerd/config.toml": _CONTAINERD,
         "cni/net.d/lab.conflist": json.dumps(_pod_network(number)),
         "kubelet.json": json.dumps(_kubelet(variant)),
@@ -98,13 +102,14 @@ def _qemu(kernel: Path, cpu: tuple[str, ...], variables: str) -> list[str]:
     ]
 
 
-def _network_script(number: int) -> str:
-    lines = ["ip link set lo up"]
+def _network_script(variant: topology.Variant, number: int) -> str:
+    lines = ["ip link set lo up", *["modprobe -a igb igbvf"] * variant.sriov]
     for index, network in enumerate(topology.NETWORKS):
         lines.append(f"ip link set eth{index} name {network} up")
         lines.append(f"ip address add {topology.address(number, network)}/24 dev {network}")
     lines.append(f"ip route add default via {topology.GATEWAY}")
-    for device, netdev in topology.RDMA_DEVICES.items():
+    # The lab's Soft-RoCE adds itself to each function of an igb.
+    for device, netdev in {} if variant.sriov else topology.RDMA_DEVICES.items():
         lines.append(f"rdma link add {device} type rxe netdev {netdev}")
     return "\n".join(lines) + "\n"
 

@@ -29,6 +29,7 @@ class Variant:
     kernel_suite: str
     rdma_netns: str
     feature_gates: Mapping[str, bool] = field(default_factory=FEATURE_GATES.copy)
+    sriov: bool = False  # The last network's NIC is an igb, which has VFs.
 
     @property
     def directory(self) -> Path:
@@ -46,9 +47,10 @@ STANDARD = Variant("standard", nodes=2, kernel_suite="trixie", rdma_netns="share
 FABRIC = Variant("fabric", nodes=3, kernel_suite="trixie", rdma_netns="shared")
 # A slow NIC is blamed only against three partners.
 BANDWIDTH = Variant("bandwidth", nodes=4, kernel_suite="trixie", rdma_netns="shared")
+SRIOV = Variant("sriov", nodes=2, kernel_suite="trixie", rdma_netns="shared", sriov=True)
 # Soft-RoCE in trixie's own kernel cannot move to another network namespace.
 EXCLUSIVE = Variant("exclusive", nodes=1, kernel_suite="trixie-backports", rdma_netns="exclusive")
-VARIANTS = {each.name: each for each in (STANDARD, FABRIC, BANDWIDTH, EXCLUSIVE)}
+VARIANTS = {each.name: each for each in (STANDARD, FABRIC, BANDWIDTH, SRIOV, EXCLUSIVE)}
 
 
 def node_name(number: int) -> str:

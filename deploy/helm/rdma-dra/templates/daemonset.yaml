@@ -1,4 +1,8 @@
 {{- $kubelet := clean .Values.kubeletDir }}
+{{- $makesVfs := .Values.node.writableSysfs }}
+{{- range .Values.config.groups }}
+{{- $makesVfs = or $makesVfs .vfs }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -79,7 +83,7 @@ spec:
             {{- if .Values.simulate }}
             - {name: sample-host, mountPath: /host}
             {{- else }}
-            - {name: sys, mountPath: /host/sys, readOnly: true}
+            - {name: sys, mountPath: /host/sys, readOnly: {{ not $makesVfs }}}
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: proc, mountPath: /host/proc, readOnly: true}
             {{- end }}

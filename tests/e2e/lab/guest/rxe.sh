@@ -27,6 +27,8 @@ change 's/if \(!rxe && is_vlan_dev/if (!rxe) rxe = lab_device_below(ndev);\n&/'
 change 's/case NETDEV_UNREGISTER:/& if (ndev->reg_state == NETREG_REGISTERED) break;/'
 change 's/\n(int|void) rxe_(net_init|net_exit)\(/\nstatic \1 stock_\2(/g'
 change 's/cpu_to_be16\(qp->src_port\)/cpu_to_be16(av->grh.flow_label ? rdma_flow_label_to_udp_sport(av->grh.flow_label) : qp->src_port)/g'
+change 's/\n\terr = rxe_add\(/\n\trxe->ib_dev.dev.parent = lab_function_of(ndev);&/'
+change 's/static struct rxe_recv_sockets recv_sockets;/&\nstatic struct device *lab_function_of(struct net_device *);/'
 below='netif_is_macvlan(skb->dev) ? macvlan_dev_real_dev(skb->dev) : skb->dev'
 change "s/(is_vlan_dev|vlan_dev_vlan_id)\(skb->dev\)/\1($below)/g" rxe_resp.c
 change 's|#include "rxe.h"|#include <linux/if_macvlan.h>\n&|' rxe_resp.c

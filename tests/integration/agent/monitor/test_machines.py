@@ -15,6 +15,7 @@ from dra_driver.kube.client import DEVICE_CLASSES, NODES, PODS, SLICES
 from dra_driver.model import PCI_BUS_ID
 from dra_driver.rpc import device_plugin_pb2
 from tests.support import chart, hosts
+from tests.support.hosts import add_vf, add_virtual_functions
 from tests.support.node import IB0, IB_RESOURCE, ROCE_RESOURCE
 from tests.support.waiting import becomes, eventually
 
@@ -192,3 +193,45 @@ def test_congestion_and_retry_counters_are_exported(lone_node):
     assert metric("rdma_dra_device_congestion_total", counter="port_xmit_wait") == 0
     assert metric("rdma_dra_device_retries_total", counter="roce_adp_retrans") == 5
     assert metric("rdma_dra_device_receive_bytes_total") == 13
+
+
+def test_claims_on_a_host_with_vfs_get_one_function_of_each_rail(make_node, cluster):
+    node = make_node(cluster, populate=lambda host: add_virtual_functions(host, 8, 9))
+    node.start()
+    devices = {name: fields.attributes(device) for name, device in node.devices().items()}
+    assert len(devices) == 72 and all(each["isVF"] for each in devices.values())
+
+    held = set()
+
+    def take(count):
+        pod = node.submit(objects.devices("rdma-compute", count=count))
+        node.container(claim := node.scheduled(pod))
+        assert len({devices[name]["rail"] for name in node.allocated(claim)}) == count
+        held.update(node.allocated(claim))
+        return pod, claim
+
+    def first_free():
+        return [each for name, each in node.devices().items() if name not in held][:8]
+
+    pod, claim = take(1)
+    take(8), take(7)
+    # The first rail now has two free VFs ahead of the others', until the agent sorts them anew.
+    node.unprepare(claim)
+    held.difference_update(node.allocated(claim))
+    node.delete_pod(pod)
+    eventually(lambda: len({d["attributes"]["rail"]["int"] for d in first_free()}) == 8)
+    take(8), take(8)
+
+
+def test_a_whole_node_with_vfs_gets_one_function_of_each_rail(make_node, cluster):
+    node = sample_node(make_node, cluster, "dgx-h100")
+    rails = [each for each in map(fields.attributes, node.devices().values()) if "rail" in each]
+    for rail in rails:
+        pf = node.host.nics[rail["rdmaDevice"]]
+        for n in range(1, 8):
+            at = pf.parent.relative_to(node.host.sys / "devices")
+            add_vf(node.host, f"vf{rail['rail']}-{n}", f"{str(at)[:-4]}01.{n}", pf)
+    becomes(lambda: sum("replica" in d["attributes"] for d in node.devices().values()), 56)
+    publish_gpus(node)
+    found = run_example(node, "whole-node")
+    assert sorted((nic["rail"], nic["isVF"]) for nic in found) == [(n, True) for n in range(8)]

@@ -1,0 +1,1 @@
+"""The pools of VFs that a group's `vfs` asks for."""

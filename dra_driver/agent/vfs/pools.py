@@ -1,0 +1,179 @@
+"""Makes each PF's VFs as the config asks, and hands each VF to its next holder clean."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from dra_driver import phrases
+from dra_driver.agent.ledger.ledger import Holder, Ledger
+from dra_driver.agent.monitor.monitor import Monitor
+from dra_driver.agent.vfs import obstacles
+from dra_driver.agent.vfs.records import Records
+from dra_driver.agent.vfs.reset import reset
+from dra_driver.config import node_selector
+from dra_driver.host import names, sriov
+from dra_driver.host.discovery import Host
+from dra_driver.host.sriov import Vf
+from dra_driver.host.vf_pools import VfPool
+from dra_driver.model import Device, DeviceState, Error, Reason, Vfs, VfSettings, device_of
+from dra_driver.runtime.clock import Clock
+from dra_driver.runtime.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 60.0  # A failed attempt may have written to the kernel's log.
+_NAMED = 3
+
+
+@dataclass
+class Pools:
+    """Pools works on each PF in a thread of its own, since a driver can take minutes."""
+
+    host: Host
+    monitor: Monitor
+    ledger: Ledger
+    refresh_ledger: Callable[[], None]
+    records: Records
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self._workers = Workers("vfs", 16)
+        self._work: dict[str, Future[None]] = {}
+        self._failed: dict[str, tuple[Vfs | None, float]] = {}
+
+    def reconcile(self) -> None:
+        for name in [name for name, work in self._work.items() if work.done()]:
+            self._work.pop(name).result()
+        snapshot, pools = self.monitor.snapshot, self.records.all()
+        if any(node_selector.is_undecided(snapshot.config, g) for g in snapshot.config.groups):
+            return  # Without the node's labels, it could take a pool for one that is unwanted.
+        for name, pf in snapshot.states.items():
+            device, wanted = pf.device, pf.group.vfs if pf.group else None
+            if (wanted or name in pools) and device.pci_path and not device.virtual:
+                away = pf.conditions.find(Reason.GONE, Reason.MISSING, Reason.DRIVER_NOT_READY)
+                failed, due = self._failed.get(name, (None, 0))
+                resting = failed == wanted and self.clock.now() < due
+                if not (away or resting or name in self._work):
+                    self._work[name] = self._workers.submit(self._tend, pf, wanted)
+
+    @contextlib.contextmanager
+    def granting(self, units: Iterable[str]) -> Iterator[None]:
+        """Resets each of these VFs that an earlier pod has had, and then keeps them as they are."""
+        states = self.monitor.snapshot.states
+        asked = (states[name] for name in set(map(device_of, units)) if name in states)
+        pooled = [each.device for each in asked if each.group and each.group.vfs]
+        with contextlib.ExitStack() as locks:
+            for name in sorted({device.function_name for device in pooled}):
+                locks.enter_context(self.records.locked(name))
+            for device in pooled:
+                if pf := states.get(device.function_name):
+                    self._hand_over(pf, device)
+            yield
+
+    def note_use(self, device: Device) -> None:
+        """Call this before a netdev goes into a pod, where its holder can change it."""
+        if device.attributes["isVF"] and device.function_name in self.records.all():
+            address = device.pci_path[-1]
+            self.records.change(
+                device.function_name,
+                lambda pool: pool and replace(pool, used=tuple(sorted({*pool.used, address}))),
+            )
+
+    def _hand_over(self, pf: DeviceState, device: Device) -> None:
+        """The kubelet gives an extended resource to the next pod before the last grant has gone."""
+        pool = self.records.all().get(pf.device.name)
+        if not (pool and device.pci_path[-1] in pool.used and pf.group and pf.group.vfs):
+            return
+        self.refresh_ledger()
+        holders = self.ledger.holders(device.name)
+        if not any(each.grant.claim or each.granted.attachment for each in holders):
+            for vf in sriov.vfs_of(self._directory(pf)):
+                if vf.address == device.pci_path[-1]:
+                    self._reset(pf, vf, pf.group.vfs.settings)
+
+    def _tend(self, pf: DeviceState, wanted: Vfs | None) -> None:
+        name, directory = pf.device.name, self._directory(pf)
+        if name not in self.records.all():
+            self.records.change(name, lambda pool: pool or VfPool(before=sriov.count(directory)))
+        problem = obstacles.before(pf, directory, wanted.count) if wanted else ""
+        try:
+            count = wanted.count if wanted else self.records.all()[name].before
+            waits_for = "" if problem else self._resize(pf, count)
+            if wanted:
+                self.records.note(name, waits_for=waits_for)
+                # VFs that it already has stay in service while it cannot have another count.
+                if not obstacles.before(pf, directory, 1):
+                    self._set_up(pf, wanted.settings)
+                self.records.note(name, count=sriov.count(directory), problem=problem)
+            elif not waits_for:
+                self.records.change(name, lambda _: None)
+        except Error as error:
+            self._failed[name] = wanted, self.clock.now() + _RETRY_SECONDS
+            log.warning("%s: %s", pf.device.label, error)
+            self.records.note(name, problem=str(error))
+
+    def _resize(self, pf: DeviceState, count: int) -> str:
+        """Returns what it waits for, or "" once the PF has that many VFs."""
+        name, directory = pf.device.name, self._directory(pf)
+        if sriov.count(directory) == count:
+            return ""
+        with self.records.locked(name):
+            self.refresh_ledger()
+            if users := self._users(pf):
+                return phrases.name_some(users, _NAMED)
+            log.info("%s: making %s", pf.device.label, phrases.count(count, "VF"))
+            self.records.note(name, count=0, instance=0, made=True, ready={}, used=(), waits_for="")
+            self.monitor.reconcile()
+            try:
+                sriov.set_count(directory, count)
+            except OSError as error:
+                raise Error(obstacles.refused(count, error)) from error
+        if (made := sriov.count(directory)) != count:
+            raise Error(obstacles.too_few(count, made))
+        return ""
+
+    def _users(self, pf: DeviceState) -> list[str]:
+        """A holder whose VF a reboot or a reload has destroyed waits for the pool, and not it."""
+        holders: list[Holder] = list(self.ledger.holders(pf.device.name))
+        others: list[str] = []
+        for vf in sriov.vfs_of(self._directory(pf)):
+            holders += (own := self.ledger.holders(names.for_function(vf.address, None)))
+            others += [] if own else filter(None, [vf.other_user()])
+        damaged = ["a damaged grant"] if self.ledger.damaged() else []
+        return list(dict.fromkeys([*(each.grant.holder for each in holders), *others, *damaged]))
+
+    def _set_up(self, pf: DeviceState, settings: VfSettings) -> None:
+        name, directory = pf.device.name, self._directory(pf)
+        pool, instance = self.records.all()[name], sriov.instance(directory)
+        if pool.instance != instance:
+            made = pool.made and not pool.instance
+            self.records.note(name, instance=instance, made=made, ready={}, used=())
+        pool = self.records.all()[name]
+        for vf in sriov.vfs_of(directory):
+            if self._is_due(pool, vf, settings):
+                with self.records.locked(name):
+                    self.refresh_ledger()
+                    if self._is_due(self.records.all()[name], vf, settings):
+                        self._reset(pf, vf, settings)
+
+    def _is_due(self, pool: VfPool, vf: Vf, settings: VfSettings) -> bool:
+        if pool.ready.get(vf.address) == settings and vf.address not in pool.used:
+            return False
+        new = pool.made and vf.address not in pool.ready
+        held = self.ledger.holders(names.for_function(vf.address, None)) or self.ledger.damaged()
+        return (new or not held) and not vf.other_user()
+
+    def _reset(self, pf: DeviceState, vf: Vf, settings: VfSettings) -> None:
+        def note(pool: VfPool | None) -> VfPool | None:
+            used = tuple(each for each in (pool.used if pool else ()) if each != vf.address)
+            return pool and replace(pool, ready={**pool.ready, vf.address: settings}, used=used)
+
+        with self.monitor.resetting(names.for_function(vf.address, None)):
+            reset(self.host, pf, vf, settings)
+            self.records.change(pf.device.name, note)
+        log.info("%s: VF %d is ready, at %s", pf.device.label, vf.number, vf.address)
+
+    def _directory(self, pf: DeviceState) -> str:
+        return self.host.pci_directory(pf.device.function)

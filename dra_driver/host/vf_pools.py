@@ -1,0 +1,34 @@
+"""What the agent has done to each PF's VFs in this boot. docs/ledger.md has the file's format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dra_driver.model import Device, Vfs, VfSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class VfPool:
+    """VfPool is the record of one PF. Its VFs are known by their PCI addresses."""
+
+    before: int = 0  # How many VFs the PF had before the config asked for any.
+    count: int = 0  # The count that was last reached.
+    instance: int = 0  # Changes when the VFs are made again, by whomever.
+    made: bool = False  # The agent made these VFs, so even one that is held has no user yet.
+    ready: Mapping[str, VfSettings] = field(default_factory=dict)  # What each VF has been given.
+    used: tuple[str, ...] = ()  # The VFs whose netdevs have been in a pod since then.
+    waits_for: str = ""
+    problem: str = ""  # It reads "cause: cure".
+
+    def is_ready(self, vf: Device, wanted: Vfs) -> bool:
+        return self.ready.get(vf.pci_path[-1]) == wanted.settings
+
+    def is_complete(self, wanted: Vfs) -> bool:
+        return self.count == wanted.count and not (self.waits_for or self.problem)
+
+
+@dataclass(frozen=True)
+class VfPools:
+    """VfPools has a record for each PF's device name. A reboot ends all VFs, and so all records."""
+
+    boot: str
+    pools: Mapping[str, VfPool] = field(default_factory=dict)
