@@ -29,7 +29,7 @@ def test_the_tree_shows_what_shares_a_switch(tmp_path, capsys):
         "└── PCIe root pci0000:0a",
         "    └── PCIe switch 0000:0b:00.0",
         "        ├── GPU 0000:0d:00.0  10de:2330  nvidia",
-        "        ├── NIC 0000:0e:00.0  mlx5_0  ib0  InfiniBand 400 Gb/s  offered",
+        "        ├── NIC 0000:0e:00.0  mlx5_0  ib0  InfiniBand 400 Gb/s  not offered",
         "        ├── NIC 0000:0e:00.1  mlx5_4  InfiniBand 400 Gb/s  VF of 0000:0e:00.0  offered",
         "        └── PCIe switch 0000:0f:00.0",
         "            └── NIC 0000:11:00.0  mlx5_1  InfiniBand 400 Gb/s  offered",
