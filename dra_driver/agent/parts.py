@@ -17,6 +17,7 @@ from dra_driver.agent.kubelet import Kubelet
 from dra_driver.agent.ledger.store import LedgerStore
 from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.config_map import ConfigMapWatch
+from dra_driver.agent.monitor.dscp_maps import DscpMaps
 from dra_driver.agent.monitor.link_audit import LinkAudit
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.sources import Sources
@@ -127,7 +128,7 @@ class Parts:
         boot = self.host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
         self.nri = NriStatus(self.files.nri, boot, clock)
         self.traffic_classes = TrafficClasses(options.host_root, ledger, self.files.rdma_cm, boot)
-        self.audit = LinkAudit(options.host_root, ledger, clock)
+        self.audit = LinkAudit(options.host_root, ledger, DscpMaps(self.files.dscp, boot), clock)
         self.sources = Sources(
             config_file=self.config_file,
             files=self.files,

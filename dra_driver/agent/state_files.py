@@ -93,6 +93,14 @@ class NriRecord:
 
 
 @dataclass(frozen=True)
+class DscpRecord:
+    """DscpRecord names the ports whose netdev has had a DSCP map or been in a pod, in this boot."""
+
+    boot: str
+    ports: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ChangedClass:
     """ChangedClass is a port's default traffic class for rdma_cm, as the host had it."""
 
@@ -119,11 +127,12 @@ class StateFiles:
         self.labels = StateFile(directory / "labels.json", Labels, version=1)
         self.fabric = StateFile(directory / "fabric.json", FabricCache, version=1, durable=False)
         self.nri = StateFile(directory / "nri.json", NriRecord, version=1, durable=False)
+        self.dscp = StateFile(directory / "dscp.json", DscpRecord, version=1, durable=False)
         # Its one user writes this file at once, so `sync` leaves it out.
         self.rdma_cm = StateFile(
             directory / "rdma-cm.json", ChangedClasses, version=1, durable=False
         )
-        self.all = self.nri, self.cordons, self.labels, self.nics, self.fabric
+        self.all = self.nri, self.cordons, self.labels, self.nics, self.fabric, self.dscp
         for each in self.all:
             each.load()
 

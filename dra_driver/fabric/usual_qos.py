@@ -1,10 +1,12 @@
 """Finds the NICs whose lossless settings differ from those of most of their fabric."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 
-from dra_driver.fabric.api import WORKING, Nic, nic_id, without_pod
+from dra_driver.fabric.api import WORKING, Nic, device_in, nic_id, node_of, without_pod
 from dra_driver.fabric.probe.peers import Rail, rail_of
+
+SEPARATOR = ", "  # A NIC's `qos` has its PFC, and then its DSCP map if that is known.
 
 _STEP_SECONDS = 10.0
 _LEAST_NICS, _CLEAR_SHARE = 3, 0.75
@@ -44,17 +46,28 @@ class UsualQos:
         self._changed, self._due = False, now + _STEP_SECONDS
         before, odd = self._odd, defaultdict[str, dict[str, str]](dict)
         for groups in self._groups.values():
-            usual, most = max(groups.items(), key=lambda group: len(group[1]))
-            if len(most) < max(_LEAST_NICS, _CLEAR_SHARE * sum(map(len, groups.values()))):
-                continue
-            for name in (name for qos, names in groups.items() if qos != usual for name in names):
-                node, _, device = name.partition("/")
-                if self._reaches(self._nodes[node][device], most):
-                    odd[node][device] = usual
+            with_maps = {qos: qos for qos in groups if SEPARATOR in qos}
+            for compared in (with_maps, {qos: qos.partition(SEPARATOR)[0] for qos in groups}):
+                for name, usual in self._minority(groups, compared):
+                    odd[node_of(name)][device_in(name)] = usual
         self._odd = dict(odd)
         return {node for node in before.keys() | odd.keys() if before.get(node) != odd.get(node)}
 
-    @staticmethod
-    def _reaches(nic: Nic, others: set[str]) -> bool:
-        """A cluster can have two fabrics that are not connected, each with its own design."""
-        return any(s in WORKING and without_pod(peer) in others for peer, s in nic.paths.items())
+    def _minority(
+        self, groups: Mapping[str, set[str]], compared: Mapping[str, str]
+    ) -> Iterator[tuple[str, str]]:
+        """`compared` has the part that counts of each group's settings."""
+        counts = Counter[str]()
+        for qos, part in compared.items():
+            counts[part] += len(groups[qos])
+        usual, most = max(counts.items(), key=lambda each: each[1], default=("", 0))
+        if most < max(_LEAST_NICS, _CLEAR_SHARE * counts.total()):
+            return
+        for name in (n for qos, part in compared.items() if part != usual for n in groups[qos]):
+            # A cluster can have two fabrics that are not connected, each with its own design.
+            reached = (peer for peer, s in self._nic(name).paths.items() if s in WORKING)
+            if any(compared.get(self._nic(without_pod(peer)).qos) == usual for peer in reached):
+                yield name, usual
+
+    def _nic(self, name: str) -> Nic:
+        return self._nodes.get(node_of(name), {}).get(device_in(name), Nic())

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from dra_driver.fabric.usual_qos import SEPARATOR
 from dra_driver.host.net.dcb import Settings
 from dra_driver.model import Condition, DeviceState, Reason
 
@@ -22,11 +23,10 @@ class PortQos(NamedTuple):
 
 def summary(settings: Settings) -> str:
     """Returns equal text for NICs on which the same traffic is lossless."""
-    if not settings.pfc:
-        return _pfc(0)
-    if not settings.dscp:
-        return f"{_pfc(settings.pfc)} with DSCP not trusted"
-    return f"{_pfc(settings.pfc)} for DSCP {_ranges(_lossless_dscp(settings)) or 'none'}"
+    if not settings.pfc or settings.dscp is None:
+        return _pfc(settings.pfc)
+    lossless = f"for DSCP {_ranges(_lossless_dscp(settings)) or 'none'}"
+    return _pfc(settings.pfc) + SEPARATOR + (lossless if settings.dscp else "with DSCP not trusted")
 
 
 def mismatch(state: DeviceState, port: PortQos) -> Condition | None:
@@ -41,6 +41,8 @@ def _of_class(state: DeviceState, port: PortQos) -> Iterator[tuple[str, str]]:
     """Without a `trafficClass` each pod chooses its own, which the agent cannot know."""
     settings, chosen = port.settings, state.group.traffic_class if state.group else None
     if chosen is None or not settings.pfc or state.device.attributes["transport"] != "roce":
+        return
+    if settings.dscp is None:
         return
     dscp, lossless = chosen >> 2, _lossless_dscp(settings)
     priorities = [priority for value, priority in settings.dscp if value == dscp]
@@ -66,7 +68,8 @@ def _of_peers(port: PortQos) -> Iterator[tuple[str, str]]:
             f"the NIC has {_pfc(own.pfc)}, while its switch port has {_pfc(port.switch_pfc or 0)}",
             "give both ends the same priorities, with `dcb pfc` on the NIC",
         )
-    if port.usual not in ("", summary(own)):
+    parts = zip(port.usual.split(SEPARATOR), summary(own).split(SEPARATOR), strict=False)
+    if port.usual and any(usual != its for usual, its in parts):
         yield (
             f"it has {summary(own)}, while most of its fabric has {port.usual}",
             "compare `dcb pfc show` and `dcb app show` with another node's",
@@ -74,7 +77,7 @@ def _of_peers(port: PortQos) -> Iterator[tuple[str, str]]:
 
 
 def _lossless_dscp(settings: Settings) -> list[int]:
-    return [value for value, priority in settings.dscp if settings.pfc >> priority & 1]
+    return [value for value, priority in settings.dscp or () if settings.pfc >> priority & 1]
 
 
 def _pfc(mask: int) -> str:

@@ -105,7 +105,7 @@ def test_the_metrics_have_what_the_driver_answered(lab):
     assert {key: found.get(key) for key in expected} == expected
     assert not reasons(lab)
     summary = lab.wait_for(lambda: nics(lab)[f"node1/{RAIL}"]["qos"], "the settings' summary")
-    assert summary == "PFC on priority 3 for DSCP 26"
+    assert summary == "PFC on priority 3, for DSCP 26"
 
 
 def test_a_switch_that_differs_and_a_worsening_link_are_only_reported(lab, announce):
@@ -121,20 +121,21 @@ def test_a_switch_that_differs_and_a_worsening_link_are_only_reported(lab, annou
     assert not withheld(lab)
 
 
-def test_a_netdev_in_a_pod_is_still_read(lab):
+def test_a_netdev_in_a_pod_is_still_read_and_its_emptied_dscp_table_is_no_fault(lab):
     node = lab.node(1)
-    lab.apply(list(with_claim(pod("holder", node), RAIL)))
-    node.run(f"echo 16 >{PARAMETERS}/pfc")  # DSCP 26 is now lossy.
+    # Only the move causes a reading, and the ledger has recorded the move by then.
+    node.run(f"echo 7777 >{PARAMETERS}/receive_power")
+    lab.apply(with_claim(pod("holder", node), RAIL))
     lab.wait_ready("holder")
     assert RAIL not in node.run("ls /sys/class/net").split()
-    node.run(f"echo 7777 >{PARAMETERS}/receive_power")
     lab.wait_for(
         lambda: metrics(lab)["optical_power_watts", "receive", "4"] == 0.0007777, "a new reading"
     )
-    lab.wait_for(lambda: "QosMismatch" in reasons(lab), "the lossy class")
+    lab.wait_for(lambda: nics(lab)[f"node1/{RAIL}"]["qos"] == "PFC on priority 3", "an unknown map")
+    assert "QosMismatch" not in reasons(lab)
 
 
-def test_a_driver_without_the_calls_gives_unknown_once(lab):
+def test_a_driver_without_the_calls_gives_unknown(lab):
     log = driver.agent_log(lab, lab.node(1))
     for what in ("PFC settings", "FEC counts", "optics"):
         assert log.count(f"rdma1: {what} unknown") == 1

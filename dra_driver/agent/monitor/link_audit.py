@@ -6,12 +6,13 @@ sooner after its link or its switch's PFC has changed.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from dra_driver.agent.ledger.ledger import Ledger
+from dra_driver.agent.monitor.dscp_maps import DscpMaps
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import qos
 from dra_driver.health.link_trend import LinkTrend, Sample
@@ -60,7 +61,7 @@ class _Port:
 class LinkAudit:
     """LinkAudit's public values are replaced whole, so any thread may read them."""
 
-    def __init__(self, root: Path, ledger: Ledger, clock: Clock) -> None:
+    def __init__(self, root: Path, ledger: Ledger, maps: DscpMaps, clock: Clock) -> None:
         self.changed = Signal()
         self.findings = Findings()
         self.readings: Mapping[str, Quality] = {}
@@ -68,7 +69,7 @@ class LinkAudit:
         # The fabric's loop sets these two.
         self.switch_pfc: Mapping[str, int] = {}
         self.usual_qos: Mapping[str, str] = {}
-        self._root, self._ledger, self._clock = root, ledger, clock
+        self._root, self._ledger, self._maps, self._clock = root, ledger, maps, clock
         self._ports: dict[str, _Port] = {}
         self._reads = BlockingReads[tuple[_Occasion, Sample]]()
         self._dumps = BlockingReads[dict[str, list[Reporter]]]()
@@ -138,6 +139,9 @@ class LinkAudit:
         for name, (occasion, sample) in self._reads.run(jobs, _LINGER_SECONDS).items():
             if known := self._ports.get(name):
                 known.occasion, known.quality = occasion, sample.quality
+                if settings := sample.quality.settings:
+                    settings = self._maps.checked(name, settings, in_pod=bool(occasion.namespace))
+                    known.quality = replace(sample.quality, settings=settings)
                 known.trend.add(sample)
 
     def _sample(self, occasion: _Occasion, calls: Calls) -> tuple[_Occasion, Sample]:

@@ -19,7 +19,8 @@ class Settings(NamedTuple):
     """Settings says which priorities are lossless, and how packets get their priority."""
 
     pfc: int  # Bit N is set if priority N is lossless.
-    dscp: tuple[tuple[int, int], ...] = ()  # DSCP and priority. With none, DSCP is not trusted.
+    # Pairs of DSCP and priority. With no pair DSCP is not trusted, and None is an unknown map.
+    dscp: tuple[tuple[int, int], ...] | None = ()
     other_rules: bool = False  # Some traffic gets its priority by EtherType or by port.
 
 

@@ -1,8 +1,12 @@
 """The map, from agents whose switches are samples to the real scheduler."""
 
+import json
+
 import pytest
 
 from dra_driver.demo import objects, switches
+from dra_driver.fabric import documents
+from dra_driver.fabric.api import Nic, RdmaNodeStatus, State
 from dra_driver.fabric.topology.blocks import BLOCK_LABEL, FABRIC_LABEL
 from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIM_TEMPLATES, NODES, PODS, RDMA_NODES, ApiError
@@ -106,3 +110,30 @@ def test_the_controller_and_an_agent_may_write_only_their_own_parts(make_node, c
         intruder.merge(RDMA_NODES, {"metadata": name, "status": {"probes": "off"}}, "status")
     with pytest.raises(ApiError, match="forbidden"):
         intruder.merge(RDMA_NODES, {"metadata": {"name": neighbour.name}, "spec": {"probes": {}}})
+
+
+def test_only_the_node_with_odd_lossless_settings_is_told(cluster, controller):
+    names = [f"qos-{number}" for number in range(4)]
+
+    def publish(name, qos):
+        nic = Nic(rail="77", network="10.77.0.0/24", qos=qos, paths={"qos-0/nic": State.OK})
+        status = documents.write_status(RdmaNodeStatus(nics={"nic": nic}))
+        patch = json.dumps({"status": status})
+        cluster.plane.kubectl(
+            "patch", "rdmanode", name, "--subresource=status", "--type=merge", "-p", patch
+        )
+
+    def usual():
+        specs = (cluster.client.get(RDMA_NODES, name).get("spec", {}) for name in names)
+        return [documents.read_spec(spec).usual_qos for spec in specs]
+
+    kind = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
+    try:
+        for name in names:
+            cluster.client.create(RDMA_NODES, kind | {"metadata": {"name": name}})
+            publish(name, "no PFC" if name == names[-1] else "PFC on priority 3")
+        becomes(usual, [{}, {}, {}, {"nic": "PFC on priority 3"}])
+        publish(names[-1], "PFC on priority 3")
+        becomes(usual, [{}] * 4)
+    finally:
+        cluster.plane.kubectl("delete", "rdmanode", "--ignore-not-found", *names)

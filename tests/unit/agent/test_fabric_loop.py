@@ -14,6 +14,9 @@ from dra_driver.doctor import fabric as doctor
 from dra_driver.fabric.api import PACKET_LOSS, Neighbour, ProbeFault, ProbeSpec, State
 from dra_driver.fabric.documents import write_spec, write_status
 from dra_driver.fabric.probe.pinger import ProbeResult
+from dra_driver.fabric.topology.lldp import Announcement
+from dra_driver.host.link_quality import Quality
+from dra_driver.host.net.dcb import Settings
 from dra_driver.model import Attachment, Grant, Ref, Sandbox
 from tests.support.hosts import ETHERNET, add_rails, add_vf
 from tests.unit.agent.monitor.test_mtu import reasons
@@ -196,3 +199,16 @@ def test_the_prober_lets_go_before_the_network_operator_stops_its_driver_pod(loo
         loop.labels = {UPGRADE_LABEL: state}
         assert not reasons(loop.step())
         assert bool(loop.sources()) == probed
+
+
+def test_the_settings_are_published_and_what_the_switch_and_controller_say_reaches_the_audit(loop):
+    audit, neighbours = loop.rig.parts.audit, loop.fabric.listener.neighbours
+    audit.readings = {NIC: Quality(settings=Settings(0))}
+    neighbours.announce(NIC, Announcement(Neighbour("leaf"), 120, 8), loop.rig.parts.clock.now())
+    neighbours.announce(NIC, Announcement(Neighbour("other"), 120, 1), loop.rig.parts.clock.now())
+    loop.step(usual_qos={NIC: "PFC on priority 3"})
+    assert write_status(loop.fabric.status)["nics"][NIC]["qos"] == "no PFC"
+    assert (audit.switch_pfc, audit.usual_qos) == ({NIC: 8}, {NIC: "PFC on priority 3"})
+    neighbours.link_dropped(NIC)
+    loop.step(usual_qos={})
+    assert not (audit.switch_pfc or audit.usual_qos)

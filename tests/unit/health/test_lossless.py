@@ -10,8 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from dra_driver.agent.monitor.dscp_maps import DscpMaps
 from dra_driver.agent.monitor.link_audit import LinkAudit
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.agent.state_files import StateFiles
 from dra_driver.fabric.api import Nic, State
 from dra_driver.fabric.usual_qos import UsualQos
 from dra_driver.health import checks, qos
@@ -27,7 +29,7 @@ from tests.support.hosts import ETHERNET, add_rails, add_vf, look
 
 DEFAULT_MAP = tuple((dscp, dscp >> 3) for dscp in range(64))
 LOSSLESS = Settings(1 << 3, DEFAULT_MAP)
-USUAL = "PFC on priority 3 for DSCP 24-31"
+USUAL = "PFC on priority 3, for DSCP 24-31"
 
 
 @pytest.fixture
@@ -42,6 +44,9 @@ def states(tree):
     [
         (106, PortQos(LOSSLESS, switch_pfc=8, usual=USUAL), None),
         (None, PortQos(LOSSLESS), None),
+        (106, PortQos(Settings(8, None), usual=USUAL), None),
+        (106, PortQos(LOSSLESS, usual="PFC on priority 3"), None),
+        (106, PortQos(Settings(16, None), usual=USUAL), "most of its fabric"),
         (106, PortQos(Settings(0)), None),
         (106, PortQos(Settings(0, DEFAULT_MAP), switch_pfc=0, usual="no PFC"), None),
         (160, PortQos(LOSSLESS), "(DSCP 40) falls in the lossy priority 5"),
@@ -134,6 +139,26 @@ def test_only_a_clear_majority_makes_a_node_odd(settings, odd):
     assert usual.step(0) == odd and all(usual.of(node) == {"nic": "a"} for node in odd)
 
 
+def test_an_unknown_map_is_compared_by_its_pfc_alone():
+    usual = fabric([*["3, x"] * 3, *["3"] * 9, "3, y", "4"])
+    assert usual.step(0) == {"n12", "n13"}
+    assert (usual.of("n12"), usual.of("n13")) == ({"nic": "3, x"}, {"nic": "3"})
+
+
+@pytest.mark.parametrize(("first", "in_pod"), [(LOSSLESS, False), (Settings(8), True)])
+def test_a_table_that_a_move_may_have_emptied_is_unknown_until_a_boot(tmp_path, first, in_pod):
+    def checked(settings, boot="one", in_pod=False):
+        files = StateFiles(tmp_path)  # Each call is a new agent's.
+        found = DscpMaps(files.dscp, boot).checked("nic", settings, in_pod=in_pod)
+        files.sync()
+        return found.dscp
+
+    assert checked(Settings(8)) == ()
+    assert checked(first, in_pod=in_pod) == (None if in_pod else DEFAULT_MAP)
+    assert checked(Settings(8)) is None and checked(LOSSLESS) == DEFAULT_MAP
+    assert checked(Settings(8), boot="two") == ()
+
+
 def test_a_separate_fabric_is_not_odd_and_a_large_one_tells_only_the_odd_node():
     assert not fabric("aaab", State.NEVER).step(0)
     usual = fabric("a" * 14999 + "b")
@@ -143,7 +168,7 @@ def test_a_separate_fabric_is_not_odd_and_a_large_one_tells_only_the_odd_node():
 
 
 @pytest.fixture
-def driver(tree, states, monkeypatch):
+def driver(tree, states, monkeypatch, tmp_path):
     """A stand-in for mlx5, which counts each call at its estimated cost in firmware commands."""
     rig = SimpleNamespace(now=0, commands=Counter(), error=0)
 
@@ -171,7 +196,7 @@ def driver(tree, states, monkeypatch):
     monkeypatch.setattr(raw_rtnetlink, "links", lambda: [link])
     monkeypatch.setattr(devlink, "reporters", list)
     ledger, clock = SimpleNamespace(holders=lambda _: ()), SimpleNamespace(now=lambda: rig.now)
-    rig.audit = LinkAudit(tree.root, ledger, clock)
+    rig.audit = LinkAudit(tree.root, ledger, DscpMaps(StateFiles(tmp_path).dscp, "boot"), clock)
     rig.make_real = lambda: monkeypatch.setattr(netns, "has_host", lambda _: True)
 
     def run(seconds, each_pass=lambda: None):
