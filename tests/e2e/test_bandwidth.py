@@ -15,7 +15,7 @@ from tests.support.chart import NAMESPACE
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800, func_only=True)]
 
 VARIANT = topology.BANDWIDTH
-RAIL, KILOBITS = "rdma0", 6000
+RAIL, KILOBITS = "rdma0", 4500
 
 
 def shape(node, kilobits=KILOBITS):
@@ -35,7 +35,7 @@ def check(lab, *nodes):
 def lab(own_lab):
     """One rail is enough, and halves the emulated CPUs' work. All else is the chart's default."""
     for node in own_lab.nodes:
-        node.run("rdma link delete rxe1")
+        node.run("! rdma link show rxe1 || rdma link delete rxe1")
         shape(node)
     with fabric.switches(own_lab):
         driver.install(own_lab)

@@ -18,7 +18,6 @@ from dra_driver.host.rdma.endpoint import Endpoint
 from dra_driver.host.rdma.writer import Writer
 
 _MEET_SECONDS, _STAGE_SECONDS = 15.0, 8.0
-_WAIT_SECONDS = 0.005
 
 
 class Exchange:
@@ -33,7 +32,7 @@ class Exchange:
         self.result: BandwidthResult | None = None
         self._endpoint, self._wake = endpoint, wake
         self._heard = Message(test.secret, stage=0)
-        self._stopping = threading.Event()
+        self._stopping, self._news = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
 
@@ -44,11 +43,13 @@ class Exchange:
             return False
         if message.stage > self._heard.stage:
             self._heard = message
+            self._news.set()
         return message.stage < Stage.DONE
 
     def stop(self) -> None:
         """The traffic ends within a poll, since the thread then destroys its queue pairs."""
         self._stopping.set()
+        self._news.set()
 
     def join(self) -> None:
         self._thread.join()
@@ -94,9 +95,10 @@ class Exchange:
         """Waits until the peer has reached a stage."""
         deadline = time.monotonic() + seconds
         while not stage <= self._heard.stage < Stage.STOPPED:
-            self._pause(_WAIT_SECONDS)
-            if time.monotonic() > deadline:
+            self._pause(0)
+            if not self._news.wait(deadline - time.monotonic()):
                 raise OSError(errno.ETIMEDOUT, "its partner did not answer over the fabric")
+            self._news.clear()
 
     def _pause(self, seconds: float) -> None:
         if self._stopping.wait(seconds):

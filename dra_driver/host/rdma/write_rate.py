@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dra_driver.fabric.bandwidth.messages import QUEUE_PAIRS
 from dra_driver.host.rdma.writer import CHAIN, CHAINS, MAX_WRITE_BYTES, Writer
 
-POLL_SECONDS = 0.001
+_FASTEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.001, 0.03
 _MIN_WRITE_BYTES = 1024
 _QUEUED_SECONDS = 0.03  # Writes are sized so that this much work waits in the NIC.
 _WARM_UP_SECONDS, _WARM_UP_STEPS = 0.0125, 4
@@ -23,6 +23,7 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
     unless the link is so slow that time has run out.
     """
     size, deadline = _MIN_WRITE_BYTES, time.monotonic() + _MOST_SECONDS
+    poll = _FASTEST_POLL_SECONDS
     dry = 0.0  # The time before each poll that found all work done.
 
     def run(seconds: float, chains: int) -> float:
@@ -30,7 +31,7 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
         began = now = time.monotonic()
         moved = 0
         while (now - began < seconds or chains > 0) and now < deadline:
-            pause(POLL_SECONDS)
+            pause(poll)
             done = writer.completed()
             polled, now = now, time.monotonic()
             dry += (now - polled) * (len(done) == CHAINS)
@@ -42,15 +43,17 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
     for chain in range(CHAINS):
         writer.post(chain % QUEUE_PAIRS, size)
     for _ in range(_WARM_UP_STEPS):
-        wanted = run(_WARM_UP_SECONDS, QUEUE_PAIRS) * _QUEUED_SECONDS / CHAINS / CHAIN
-        size = min(max(1 << int(wanted).bit_length(), _MIN_WRITE_BYTES), MAX_WRITE_BYTES)
+        rate = run(_WARM_UP_SECONDS, QUEUE_PAIRS) or 1
+        wanted = int(rate * _QUEUED_SECONDS / CHAINS / CHAIN)
+        size = min(max(1 << wanted.bit_length(), _MIN_WRITE_BYTES), MAX_WRITE_BYTES)
+        poll = min(max(CHAIN * size / rate, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
     dry, began = 0.0, time.monotonic()
     found = [run(_WINDOW_SECONDS, _WINDOW_CHAINS)]
     while len(found) < _WINDOWS and _has_room(began, len(found), deadline):
         found.append(run(_WINDOW_SECONDS, _WINDOW_CHAINS))
     starved, waiting = dry > _DRY_SHARE * (time.monotonic() - began), CHAINS
     while waiting and time.monotonic() < deadline:
-        pause(POLL_SECONDS)
+        pause(poll)
         waiting -= len(writer.completed())
     return round(8 * max(found)), starved
 
