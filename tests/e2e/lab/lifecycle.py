@@ -17,7 +17,7 @@ from typing import Any
 
 from dra_driver.demo.process import Process
 from dra_driver.model import Error
-from tests.e2e.lab import cache, cluster, disks, images, toolchain, topology
+from tests.e2e.lab import cache, cluster, disks, images, newer_qemu, toolchain, topology
 
 
 def turn() -> AbstractContextManager[None]:
@@ -27,6 +27,8 @@ def turn() -> AbstractContextManager[None]:
 def build(variant: topology.Variant) -> tuple[Path, list[Path]]:
     """The kernel's directory and the disks, made anew only where they are out of date."""
     toolchain.install()
+    if variant.sriov:
+        newer_qemu.command()
     workloads = [images.workload(images.VERBS), images.workload(images.PAUSE), images.release()]
     driver = images.driver()
     # The driver's last layer is its source, which `reload` brings up to date after the boot.

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from tests.e2e.lab import images, topology
+from tests.e2e.lab import images, newer_qemu, topology
 
 _CONTAINERD = f"""\
 version = 2
@@ -58,6 +58,8 @@ def command(
         f"LAB_NAME={topology.node_name(number)} LAB_ADDRESS={topology.address(number)} "
         f"LAB_RDMA_NETNS={variant.rdma_netns}",
     )
+    if variant.sriov:
+        arguments[:1] = newer_qemu.command()
     for disk in disks:  # with `snapshot`, writes go to a temporary file that has no name
         arguments += ["-drive", f"file={disk},format=raw,if=virtio,snapshot=on,cache=unsafe"]
     arguments += ["-virtfs", f"local,path={variant.share},mount_tag=lab,security_model=none"]
@@ -65,8 +67,8 @@ def command(
         mac = f"52:54:00:00:{index:02x}:{number:02x}"
         model = "virtio-net-pci"
         if variant.sriov and network == topology.NETWORKS[-1]:
-            model = "igb,bus=slot"
-            arguments += ["-device", "pcie-root-port,id=slot,chassis=1"]
+            model = "igb,bus=igb-port"
+            arguments += ["-device", "pcie-root-port,id=igb-port,chassis=1"]
         arguments += [
             *("-netdev", f"tap,id={network},ifname={network}-{number},script=no,downscript=no"),
             *("-device", f"{model},netdev={network},mac={mac},romfile="),
