@@ -17,6 +17,7 @@ from dra_driver.agent.state_files import FabricCache, StateFiles, plugin_directo
 from dra_driver.doctor.aliases import Aliases
 from dra_driver.doctor.capture import Capture
 from dra_driver.host.discovery import Host
+from dra_driver.host.scan import discover
 
 _TOP = "rdma-dra-bundle"
 
@@ -33,7 +34,7 @@ def pack(root: Path, kubelet_dir: Path, findings: str) -> Bundle:
     host, aliases = Host(root), Aliases()
     files = StateFiles(plugin_directory(kubelet_dir))
     known = files.history_of(host)
-    readings = host.discover(known.used_ports())
+    readings = discover(host, known.used_ports())
     capture = Capture(host, aliases)
     stuck = capture.take(readings)
     for name, record in known.records.items():  # A NIC that is missing has no names in the tree.

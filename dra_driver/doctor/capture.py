@@ -10,8 +10,9 @@ from dra_driver.doctor import machine
 from dra_driver.doctor.aliases import Aliases
 from dra_driver.host import pci, sysfs
 from dra_driver.host.blocking_reads import BlockingReads
-from dra_driver.host.discovery import CHAR_CLASSES, SIMULATED_MARKER, Host, Reading
+from dra_driver.host.discovery import SIMULATED_MARKER, Host, Reading
 from dra_driver.host.net import netns
+from dra_driver.host.scan import CHAR_CLASSES
 
 _DEVICE_FILES = ("node_type", "fw_ver", "board_id", "hca_type")
 _PORT_FILES = ("state", "phys_state", "rate", "link_layer")

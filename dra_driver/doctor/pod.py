@@ -15,6 +15,7 @@ from dra_driver.host import ports as port_files
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.libraries import LIBRARIES, NCCL, Nic
+from dra_driver.host.scan import discover
 from dra_driver.model import Device
 
 _NODES = "/dev/infiniband"
@@ -34,7 +35,7 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
     granted = _granted(environment)
     if not nodes and not granted:
         return {"devices": [_NOTHING_REQUESTED]}
-    own = [reading for reading in host.discover() if reading.device.uverbs]
+    own = [reading for reading in discover(host) if reading.device.uverbs]
     own.sort(key=lambda reading: sysfs.natural(reading.device.kernel_name))
     others = _not_held(host, [reading.device for reading in own], nodes, granted)
     if others is not None:

@@ -28,9 +28,17 @@ def rails(blocks, per_block, count, *, probed=False, prefix="n", most=None):
                 address = f"{number * count + rail + 1},2,1,4096"
                 nics[f"nic{rail}"] = nics[f"nic{rail}"]._replace(network="ib:a", address=address)
         statuses[f"{prefix}{number}"] = RdmaNodeStatus(ENFORCE, nics)
-    for name, others in peers.mesh(all_nics(statuses)).items():
+    for name, others in mesh(all_nics(statuses)).items():
         change(statuses, name, paths=dict.fromkeys(others, State.OK))
     return statuses
+
+
+def mesh(nics):
+    """Returns each NIC's peers in a cluster where every NIC with an address answers."""
+    rings = peers.Mesh()
+    for name, each in nics.items():
+        rings.put(name, each, bool(each.address))
+    return {name: found for name in nics if (found := rings.peers(name))}
 
 
 def nic(statuses, name):

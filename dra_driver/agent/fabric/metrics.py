@@ -25,7 +25,7 @@ class FabricCollector(Collector):
         self._reconciler = reconciler
 
     def collect(self) -> Iterator[Metric]:
-        status, cache = self._reconciler.status, self._reconciler.cache
+        status, cache = self._reconciler.status, self._reconciler.saved.latest
         text = "The switch port at the far end of its cable"
         ends = GaugeMetricFamily(
             "rdma_dra_device_neighbour_info", text, labels=["device", "switch", "switch_port"]

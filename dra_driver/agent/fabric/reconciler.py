@@ -15,11 +15,11 @@ from dra_driver.agent.fabric.neighbours import Neighbours
 from dra_driver.agent.fabric.ports import Port
 from dra_driver.agent.fabric.prober import NicConfig, Prober
 from dra_driver.agent.fabric.rdma_node import Publisher
+from dra_driver.agent.fabric.saved_results import SavedResults
 from dra_driver.agent.fabric.switch_queries import SwitchQueries
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.monitor.sources import Sources
-from dra_driver.agent.state_files import FabricCache, SmallMtu
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric import documents
 from dra_driver.fabric.api import (
@@ -29,11 +29,9 @@ from dra_driver.fabric.api import (
     PathTests,
     ProbeSpec,
     RdmaNodeStatus,
-    State,
     StatsByPeer,
     without_pod,
 )
-from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.pinger import ProbeResult
 from dra_driver.fabric.probe.reachability import ReachabilityState
 from dra_driver.host.net.arp_flux import arp_flux
@@ -49,10 +47,6 @@ _TRAINED = (PortState.INIT, PortState.ARMED, PortState.ACTIVE, PortState.ACTIVE_
 # NIC of a pod, and not again for each of the others.
 _CLOSE_SECONDS, _IMPATIENT_SECONDS = 1.0, 5.0
 _NO_CRD = "the cluster has no RdmaNode CRD: upgrade the chart, or apply deploy/install.yaml"
-_NO_PEERS = (
-    "no NIC has been given peers: check that the controller runs, and another node's agent. "
-    "The mode device-plugin has no controller, so use `kubectl rdma check` there"
-)
 
 
 @dataclass
@@ -70,7 +64,7 @@ class FabricReconciler:
 
     def __post_init__(self) -> None:
         self.status = RdmaNodeStatus(self.mode)
-        self.cache = FabricCache()
+        self.saved = SavedResults(self.sources.files, self.sources.boot)
         self.prober = Prober(self.root, self.monitor.scanner.poll_soon)
         self.publisher = Publisher(self.client, self.watches, self.clock)
         self._neighbours = Neighbours()
@@ -93,7 +87,6 @@ class FabricReconciler:
         self._reachability: dict[str, ReachabilityState] = {}
         self._networks: dict[str, str] = {}
         self._switches: dict[str, str] = {}  # The ID of each endpoint's last known switch.
-        self._small_mtus: dict[str, SmallMtu] = {}
         self._arp_flux: set[str] | None = None  # None when it is time to look again.
         self._item: object = None
         self._spec = ProbeSpec()
@@ -103,8 +96,7 @@ class FabricReconciler:
 
     def reconcile(self) -> None:
         if not self._recalled:
-            self.sources.files.fabric.load()  # The previous agent may only just have stopped.
-            saved = self.sources.files.fabric_cache(self.sources.boot)
+            saved = self.saved.load()  # The previous agent may only just have stopped.
             self._neighbours.recall(saved.neighbours, self.clock.now())
             self._recalled = True
         settled = self.watches.rdma_nodes.settled.is_set()
@@ -203,7 +195,6 @@ class FabricReconciler:
                 test_results.setdefault(test, {})[name] = stats_by_peer
         for name in self._reachability.keys() - nics.keys():
             del self._reachability[name], self._networks[name], self._switches[name]
-            self._small_mtus.pop(name, None)
         deaf = [n for n in self._ports if nics[n].outage_id or not self._can_receive(n)]
         self._neighbours.expire(deaf, now)
         self._log_changes(nics)
@@ -212,45 +203,10 @@ class FabricReconciler:
         self.status = RdmaNodeStatus(self.mode, own, test_results, of_pods)
         if settled:
             self.publisher.publish(self.status, self.report(self.monitor.snapshot))
-        self._save(nics, settled)
-
-    def _save(self, nics: Mapping[str, Nic], settled: bool) -> None:
-        """Leaves in a state file what the monitor, doctor and the next agent need."""
-        for name in self._ports:
-            self._compare_mtu(name, nics[name].address)
-        lonely = any(nic.address for nic in nics.values()) and not self._spec.peers
-        found = {name: each.finding for name, each in self._reachability.items() if each.finding}
-        slow = {name: fault for name, nic in nics.items() if (fault := nic.bandwidth_fault)}
-        saved = self.sources.files.fabric_cache(self.sources.boot)
-        self.cache = FabricCache(
-            boot=self.sources.boot,
-            neighbours=self._neighbours.known,
-            faults=found,
-            bandwidth_faults=slow if settled else saved.bandwidth_faults,
-            off=self._off() or self.publisher.refusal or _NO_PEERS * lonely,
-            unprobed={n: self._why_unprobed(n, nic) for n, nic in nics.items() if nic.rail},
-            arp_flux=tuple(name for name in found if nics[name].arp_flux),
-            small_mtus=self._small_mtus.copy(),
-        )
-        self.sources.files.fabric.set(self.cache)
-
-    def _why_unprobed(self, name: str, nic: Nic) -> str:
-        """A prober that is open, and has sent nothing, has shown nothing about its NIC."""
-        if nic.unprobed or any(state is not State.IDLE for state in nic.paths.values()):
-            return nic.unprobed
-        if self._spec.peers.get(name):
-            return "no probe could be sent to any of its peers: see `kubectl rdma fabric -o wide`"
-        return "it has no peer: it needs a probed NIC of another node, on its network"
-
-    def _compare_mtu(self, name: str, address: str) -> None:
-        """Keeps the last comparison while a prober restarts."""
-        peers = filter(None, map(packets.address, self._spec.peers.get(name, {}).values()))
-        own, mtus = packets.address(address), sorted(peer.mtu for peer in peers)
-        most = mtus[(len(mtus) - 1) // 2] if mtus else 0  # Over half of them have at least this.
-        if own and own.mtu < most:
-            self._small_mtus[name] = SmallMtu(own.mtu, most)
-        elif own or self._off():
-            self._small_mtus.pop(name, None)
+        faults = {name: each.finding for name, each in self._reachability.items() if each.finding}
+        off = self._off() or self.publisher.refusal
+        self.saved.compare_mtus(own, self._spec, off=bool(self._off()))
+        self.saved.save(nics, self._spec, self._neighbours.known, faults, off=off, settled=settled)
 
     def _look_for_arp_flux(self, results: Mapping[str, ProbeResult]) -> None:
         known = {nic.outage_id for nic in self.status.endpoints.values()} | {""}
@@ -296,7 +252,7 @@ class FabricReconciler:
         """The paths that worked from another switch say nothing about those from this one."""
         stored = earlier.neighbour.id if earlier.neighbour else ""
         if name not in self._reachability:
-            saved = self.sources.files.fabric_cache(self.sources.boot).faults.get(name)
+            saved = self.saved.stored.faults.get(name)
             self._reachability[name] = ReachabilityState(now, saved)
         reachability, last = self._reachability[name], self._switches.get(name) or stored
         if switch and last and switch != last:

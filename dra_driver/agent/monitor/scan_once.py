@@ -13,6 +13,7 @@ from dra_driver.host import classification, pci
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.net import rdma_netlink
 from dra_driver.host.nic_history import NicHistory, NodeHistory
+from dra_driver.host.scan import discover
 from dra_driver.host.vf_pools import VfPool
 from dra_driver.model import Config, DeviceState, Link, Scope
 
@@ -31,7 +32,7 @@ def scan_once(host: Host, config: Config, directory: Path | None = None) -> list
         pools = files.vf_pools(host.boot_id())
         from_agent = conditions_socket.ask(directory, host)
         cordons = files.cordons.value if from_agent is None else None
-    readings, gpus = host.discover(history.used_ports()), pci.gpus(host.sys)
+    readings, gpus = discover(host, history.used_ports()), pci.gpus(host.sys)
     history.learn(readings, gpus)
     absent = history.records.keys() - {reading.device.name for reading in readings}
     expected = (name for name in sorted(absent) if history.records[name].is_expected)

@@ -11,9 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from queue import SimpleQueue
 
-from dra_driver.host import discovery, pci
+from dra_driver.host import pci
 from dra_driver.host.blocking_reads import BlockingReads
-from dra_driver.host.discovery import Host, Reading, Scan
+from dra_driver.host.discovery import Host, Reading
+from dra_driver.host.scan import Scan, with_unique_names
 from dra_driver.model import Link
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.signals import Signal
@@ -216,7 +217,7 @@ class Scanner:
         for name in before.keys() - set(scan.kernel_names):
             self._host.counters.forget(self._host.directory(name))
         known = {name: reading.device.name for name, reading in before.items()} or names
-        after = {r.device.kernel_name: r for r in discovery.with_unique_names(readings, known)}
+        after = {r.device.kernel_name: r for r in with_unique_names(readings, known)}
         if after != before or scan.gpus != self.gpus:
             self.readings, self.gpus = after, scan.gpus
 

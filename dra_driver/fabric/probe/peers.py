@@ -10,7 +10,7 @@ of its own in the rings.
 import bisect
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from dra_driver.fabric.api import POD, Nic, node_of
@@ -134,11 +134,3 @@ class Mesh:
                     if not live:
                         passed.add((place.rail, name))
         return found
-
-
-def mesh(nics: Mapping[str, Nic]) -> dict[str, set[str]]:
-    """Returns each NIC's peers in a cluster where every NIC with an address answers."""
-    rings = Mesh()
-    for name, nic in nics.items():
-        rings.put(name, nic, bool(nic.address))
-    return {name: found for name in nics if (found := rings.peers(name))}

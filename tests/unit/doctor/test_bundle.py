@@ -18,6 +18,7 @@ from dra_driver.doctor.aliases import Aliases
 from dra_driver.fabric.api import Neighbour, ProbeFault
 from dra_driver.host import nic_history, sysfs
 from dra_driver.host.discovery import Host
+from dra_driver.host.scan import discover
 from tests.support import hosts
 
 REPLACED = ("nodeGUID", "subnetPrefix")
@@ -86,7 +87,7 @@ def test_no_address_or_telling_name_is_saved(tree, tmp_path):
     tree.set_default_route("enxa088c2031234")
     lost = tree.add_nic("mlx5_1", "0000:3b:00.0", netdev="acmestorage")
     known = nic_history.NodeHistory("tree")
-    known.learn(Host(tree.root).discover(), [])
+    known.learn(discover(Host(tree.root)), [])
     store(tmp_path, "nics", known)
     lost.remove()
 

@@ -135,10 +135,10 @@ def test_the_limit_holds_through_a_failover_and_a_freed_place_is_used():
 
 def test_each_nic_has_a_few_peers_of_its_rail_and_a_new_node_disturbs_few():
     nics = all_nics(fabrics.rails(10, 30, 2, probed=True))
-    mesh = peers.mesh(nics)
+    mesh = fabrics.mesh(nics)
     assert mesh.keys() == nics.keys() and {len(each) for each in mesh.values()} <= {2, 3, 4}
     assert all(nics[a].rail == nics[b].rail and a in mesh[b] for a in mesh for b in mesh[a])
-    fewer = peers.mesh({name: nic for name, nic in nics.items() if node_of(name) != "n7"})
+    fewer = fabrics.mesh({name: nic for name, nic in nics.items() if node_of(name) != "n7"})
     assert len({node_of(name) for name in fewer if fewer[name] != mesh[name]}) <= 4
 
 

@@ -13,7 +13,8 @@ from dra_driver.config import native
 from dra_driver.demo import hosts
 from dra_driver.demo.hosts import link, write
 from dra_driver.host import names
-from dra_driver.host.discovery import Host, with_unique_names
+from dra_driver.host.discovery import Host
+from dra_driver.host.scan import discover, with_unique_names
 from dra_driver.model import ATTRIBUTES, NUMA_NODE, PCI_BUS_ID, PCIE_ROOT, device_of
 
 SWITCH = "pci0000:3a/0000:3a:00.0/0000:3b:00.0"
@@ -230,7 +231,7 @@ def test_a_blocked_device_is_listed_by_name(tree):
 def test_two_devices_on_one_function_get_two_names_and_a_newcomer_takes_neither(tree):
     first = tree.add_nic("siw0", "0000:3b:00.0")
     tree.add_nic("rxe0", first.parent)
-    readings = Host(tree.root).discover()
+    readings = discover(Host(tree.root))
     assert len({reading.device.name for reading in readings}) == 2
     clashing = [
         type(r)(type(r.device)(name="same", attributes=r.device.attributes), r.link)

@@ -13,7 +13,8 @@ from dra_driver.cli.main import main
 from dra_driver.demo.hosts import write
 from dra_driver.health import holder_health
 from dra_driver.host import sysfs
-from dra_driver.host.discovery import Host, Scan
+from dra_driver.host.discovery import Host
+from dra_driver.host.scan import Scan
 from dra_driver.model import Grant, GrantedDevice, Ref
 from tests.support import hosts
 from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf, frontend, reasons

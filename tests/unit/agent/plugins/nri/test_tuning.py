@@ -13,6 +13,7 @@ from dra_driver.agent.state_files import StateFiles
 from dra_driver.demo.hosts import write
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import netns_sysfs
+from dra_driver.host.scan import discover
 from dra_driver.model import Attachment, Grant, GrantedDevice, Ref, Sandbox
 from dra_driver.rpc import nri_pb2
 from tests.unit.doctor.test_pod import gid
@@ -47,7 +48,7 @@ class Node:
         self.tuning = Tuning(root, monitor, ledger, self.classes, recorder)
 
     def hold(self, name, address=None, **terms):
-        devices = {r.device.kernel_name: r.device for r in Host(self.tree.root).discover()}
+        devices = {r.device.kernel_name: r.device for r in discover(Host(self.tree.root))}
         device = devices[name]
         attachment = Attachment(sandbox=SANDBOX, addresses=(address,) if address else ())
         granted = GrantedDevice(unit=name, device=device, attachment=attachment, **terms)
