@@ -177,4 +177,4 @@ spec:
           annotations:
             summary: NICs have failed on so many nodes that evictions have stopped
             description: Jobs that asked for a restart are waiting. Run `kubectl rdma fabric` to find the common cause.
-            runbook_url: docs/controller.md#rdmaevictionslimited
+            runbook_url: docs/troubleshooting.md#rdmaevictionslimited
