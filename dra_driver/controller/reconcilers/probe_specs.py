@@ -46,8 +46,9 @@ class ProbeSpecs:
         self.queue.run(stop, self._write)
 
     def detect(self, stop: threading.Event) -> None:
-        recalled = False
-        while not stop.wait(_STEP_SECONDS):
+        recalled, next_step = False, 0.0
+        while not stop.wait(max(0, next_step - time.monotonic())):
+            next_step = time.monotonic() + _STEP_SECONDS
             if not self._items.current:  # With only some statuses, it would undo correct specs.
                 continue
             self._wake.clear()
@@ -65,6 +66,7 @@ class ProbeSpecs:
                 news |= self._bandwidth.step(time.time())
             for name in news | self._detector.step(time.monotonic(), self._bandwidth.faults):
                 self._compare(name)
+            next_step = time.monotonic() + _STEP_SECONDS  # News after a quiet time does not wait.
             self._wake.wait(min(max(0, self._detector.due - time.monotonic()), _IDLE_SECONDS))
 
     def _recall(self, node: str, spec: ProbeSpec) -> None:
