@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from dra_driver.agent.allocator import grants
 from dra_driver.agent.allocator.admission import Admission
+from dra_driver.agent.allocator.batches import Batches, Call
 from dra_driver.agent.allocator.cdi import Specs
 from dra_driver.agent.allocator.claim_request import ClaimRequest
 from dra_driver.agent.allocator.reservations import Reservations
@@ -55,6 +56,7 @@ class Allocator:
     def __post_init__(self) -> None:
         self._serials = itertools.count(1)
         self._last_prepared: dict[str, int] = {}
+        self._claims = Batches(self._commit_claims)
 
     @property
     def in_transaction(self) -> bool:
@@ -75,24 +77,22 @@ class Allocator:
         old = self.store.get(claim_grant_id(ref.uid))
         if request and not old:
             request.parameters  # noqa: B018  # Parsing a tenant's config must not hold the lock.
-
         units = [each.unit for each in (request.results if request else ())]
 
-        def plan() -> tuple[Grant, Snapshot]:
+        def plan(admission: Admission) -> Grant:
             if not still_wanted():
                 raise Error("the kubelet stopped waiting")
-            admission = self._admission()
-            return admission.claim(ref, request), admission.snapshot
+            return admission.claim(ref, request)
 
         with self.vfs.granting(units):
             self.monitor.check_links(units)
-            with self.store.transaction():
-                grant, snapshot = plan()
-                if not any(granted.lacks_address(ref) for granted in grant.holdings):
-                    return self._commit_claim(grant, snapshot)
-            with reserve(grant) as addresses, self.store.transaction():
-                grant, snapshot = plan()
-                return self._commit_claim(grants.with_addresses(grant, ref, addresses), snapshot)
+            grant = self._claims.call(plan)
+            if not _lacks_address(grant):
+                return grant
+            with reserve(grant) as addresses:
+                return self._claims.call(
+                    lambda admission: grants.with_addresses(plan(admission), ref, addresses)
+                )
 
     def allocate_units(self, resource_name: str, units: Sequence[str]) -> list[Grant]:
         """Grants all of these device-plugin units, or raises Error and grants none."""
@@ -205,16 +205,50 @@ class Allocator:
             now=self.clock.wall(),
         )
 
-    def _commit_claim(self, grant: Grant, snapshot: Snapshot) -> Grant:
-        old = self.store.get(grant.id)
-        self.specs.write(grant, snapshot)
+    def _commit_claims(self, calls: Sequence[Call[Admission, Grant]]) -> None:
+        """Writes the grants of these prepares together. One that lacks an address is only planned.
+
+        Admission sees only what is on disk, so two claims of one device are never in one write.
+        """
+        with self.store.transaction():
+            admission, changed = self._admission(), []
+            taken: set[str] = set()  # The IDs and the device names of the grants in `changed`.
+            for call in calls:
+                try:
+                    grant = call.plan(admission)
+                    names = {grant.id, *(each.device.name for each in grant.holdings)}
+                    if _lacks_address(grant):
+                        call.outcome = grant
+                    elif taken.isdisjoint(names):
+                        self.store.check_writable(grant.id)
+                        self.specs.write(grant, admission.snapshot)
+                        if grant == self.store.get(grant.id):
+                            call.outcome = self._note_prepared(grant)
+                        else:
+                            taken |= names
+                            changed.append((call, grant))
+                except Exception as error:  # One bad claim must not fail the others.
+                    call.outcome = error
+            if changed:
+                self._put_claims([grant for _, grant in changed])
+            for call, grant in changed:
+                call.outcome = self._note_prepared(grant)
+
+    def _put_claims(self, changed: Sequence[Grant]) -> None:
         try:
-            if grant != old:
-                self.store.put(grant)
+            self.store.put(*changed)
         except Error:
-            if not old and grant.id not in self.store.damaged():
-                self.specs.remove(grant.id)
+            for grant in changed:
+                if not self.store.get(grant.id) and grant.id not in self.store.damaged():
+                    self.specs.remove(grant.id)
             raise
+
+    def _note_prepared(self, grant: Grant) -> Grant:
         self._last_prepared[grant.id] = next(self._serials)
         log.info("prepared %s: %s", grant.holder, grants.labels(grant))
         return grant
+
+
+def _lacks_address(grant: Grant) -> bool:
+    assert grant.claim
+    return any(granted.lacks_address(grant.claim) for granted in grant.holdings)

@@ -5,6 +5,7 @@ reservation counts as a holder for the device-plugin API, unless that would take
 a pod that was scheduled earlier. Reservations live in memory: the scheduler's record is the truth.
 """
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -20,12 +21,14 @@ from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.watches import Pod, Watches
 from dra_driver.kube.client import CLAIMS, Client
-from dra_driver.model import Grant, claim_grant_id, device_of
+from dra_driver.model import Grant, Ref, claim_grant_id, device_of
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.signals import Signal
 
 # The kubelet admits no other pod while it waits for an answer, so the wait has to be short.
 _CATCH_UP_SECONDS = 2.0
+# A prepare usually comes within a second of the binding. A later one reads its claim again.
+_FRESH_SECONDS = 10.0
 
 
 class Reserved(NamedTuple):
@@ -58,14 +61,17 @@ class Reservations:
         self.changed = Signal()
         # What each pod's claim was given, by the pod's UID and the claim's name.
         self._claims: Mapping[tuple[str, str], ClaimRequest | None] = {}
+        self._read_at: dict[tuple[str, str], float] = {}
 
     def reconcile(self) -> None:
         """Reads each claim once. An allocation cannot change while a pod uses the claim."""
         wanted = {(p.ref.uid, name): p.ref for p in self._pods() for name in p.claim_names}
         self._claims = {key: each for key, each in self._claims.items() if key in wanted}
+        self._read_at = {key: at for key, at in self._read_at.items() if key in wanted}
         try:
             for (uid, name), pod in wanted.items():
                 if self.client and (uid, name) not in self._claims:
+                    self._read_at[uid, name] = self.clock.now()
                     claim = self.client.find(CLAIMS, name, pod.namespace)
                     self._claims = {
                         **self._claims,
@@ -73,6 +79,27 @@ class Reservations:
                     }
         finally:
             self.changed.send()
+
+    def recently_read(self, ref: Ref) -> ClaimRequest | None:
+        """Returns the claim as it was when its pod was bound, if a prepare can rely on that.
+
+        The claim must come from a template, and be reserved for that pod alone. It then keeps its
+        allocation while the pod lasts, and is deleted with it. A claim that pods name themselves
+        can gain a pod or be allocated anew before our watch shows it.
+        """
+        pods = self.watches.pods() if self.watches and self._claims else None
+        users = [
+            pod.ref
+            for pod in (pods or {}).values()
+            if ref.name in pod.claim_names and pod.ref.namespace == ref.namespace
+        ]
+        if len(users) != 1:
+            return None
+        key = users[0].uid, ref.name
+        request, age = self._claims.get(key), self.clock.now() - self._read_at.get(key, -math.inf)
+        if not (request and request.results and request.pod_claim_name and age < _FRESH_SECONDS):
+            return None
+        return request if (request.claim, request.pods) == (ref, tuple(users)) else None
 
     def catch_up(self, resource_name: str) -> None:
         """Waits briefly until the pod being admitted is known, and so every earlier one is too."""

@@ -89,25 +89,38 @@ class LedgerStore(Ledger):
                 if health != (self._disk.problem, self._damaged):
                     self.health_changed.send()
 
-    def put(self, grant: Grant) -> None:
-        """Returns once the grant would survive a power cut."""
-        with self._writing(grant.id):
-            data, copy = grant_format.encode(grant), str(self._copy_path(grant.id))
-            if _needs_copy(grant):
-                files.replace(copy, data, durable=True)
-            files.replace(self._path(grant.id), data, durable=True)
-            files.sync_directory(self._folder)
-            if not _needs_copy(grant):
-                files.remove(copy)
-            self._index(grant.id, grant)
-            self._repair(grant.id)
+    def check_writable(self, grant_id: str) -> None:
+        """Raises Error while the grant's file fails to read, since it may still be whole."""
+        if grant_id in self._unread_since:
+            raise Error(f"the ledger file of {grant_id} cannot be read just now: check the disk")
+
+    def put(self, *grants: Grant) -> None:
+        """Returns once the grants would survive a power cut. They share one directory sync."""
+        with self._writing(*(grant.id for grant in grants)):
+            encoded = {grant.id: grant_format.encode(grant) for grant in grants}
+            copied = [grant.id for grant in grants if _needs_copy(grant)]
+            try:
+                files.replace_all({self._copy_path(i): encoded[i] for i in copied}, durable=True)
+                files.replace_all({self._path(i): encoded[i] for i in encoded}, durable=True)
+                files.sync_directory(self._folder)
+            except OSError:
+                # A new file that stayed would pass for a synced grant when the kubelet asks again.
+                for grant_id in encoded.keys() - self._grants.keys() - self._damaged.keys():
+                    with contextlib.suppress(OSError):
+                        files.remove(self._path(grant_id))
+                raise
+            for grant in grants:
+                if grant.id not in copied:
+                    files.remove(self._copy_path(grant.id))
+                self._index(grant.id, grant)
+                self._repair(grant.id)
 
     def remove(self, grant_id: str) -> None:
         with self.transaction():
             if grant_id not in self._grants and grant_id not in self._damaged:
                 return
             with self._writing(grant_id):
-                files.remove(str(self._copy_path(grant_id)))
+                files.remove(self._copy_path(grant_id))
                 files.remove(self._path(grant_id))
                 self._repair(grant_id)
                 files.sync_directory(self._folder)
@@ -138,12 +151,10 @@ class LedgerStore(Ledger):
         )
 
     @contextlib.contextmanager
-    def _writing(self, grant_id: str) -> Iterator[None]:
+    def _writing(self, *grant_ids: str) -> Iterator[None]:
         with self.transaction():
-            if grant_id in self._unread_since:
-                raise Error(
-                    f"the ledger file of {grant_id} cannot be read just now: check the disk"
-                )
+            for grant_id in grant_ids:
+                self.check_writable(grant_id)
             try:
                 self._stamp = os.urandom(_STAMP_BYTES)
                 os.pwrite(self._lock, self._stamp, 0)
@@ -161,8 +172,8 @@ class LedgerStore(Ledger):
     def _path(self, grant_id: str) -> str:
         return f"{self._folder}/{grant_id}.json"
 
-    def _copy_path(self, grant_id: str) -> Path:
-        return self._copy_folder / f"{grant_id}.json"
+    def _copy_path(self, grant_id: str) -> str:
+        return f"{self._copy_folder}/{grant_id}.json"
 
     def _index(self, grant_id: str, new: Grant | None) -> None:
         old = self._grants.get(grant_id)
@@ -184,7 +195,7 @@ class LedgerStore(Ledger):
         grants: dict[str, Grant] = {}
         damaged: dict[str, DamagedGrant] = {}
         for path in sorted(Path(self._folder).iterdir()):
-            if path.suffix == files.STAGED_SUFFIX:  # Writers hold the lock, so this one's is dead.
+            if path.suffix == files.STAGED_SUFFIX:  # Its writer has died, as we hold the lock.
                 with contextlib.suppress(OSError):
                     path.unlink()
             elif path.suffix == ".json" and (grant := self._read(path)):
@@ -198,6 +209,8 @@ class LedgerStore(Ledger):
             for path in self._copy_folder.iterdir():
                 if path.stem not in wanted:
                     path.unlink()
+        with contextlib.suppress(OSError):  # A writer may have died between its rename and sync.
+            files.sync_directory(self._folder)
         holders: dict[str, list[Holder]] = {}
         for grant in grants.values():
             for holder in _holders_of(grant):
@@ -229,7 +242,7 @@ class LedgerStore(Ledger):
     def _from_copy(self, path: Path) -> Grant | None:
         """Puts the grant's copy in place of its damaged file, if there is a whole one."""
         try:
-            data = self._copy_path(path.stem).read_bytes()
+            data = Path(self._copy_path(path.stem)).read_bytes()
             grant = grant_format.decode(data)
             self._archive_folder.mkdir(mode=0o700, exist_ok=True)
             os.link(path, self._archive_folder / f"{path.stem}.{time.time_ns()}.damaged")

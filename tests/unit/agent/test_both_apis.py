@@ -53,13 +53,13 @@ class BothApis(RuleBasedStateMachine):
         rig.api.before_list = self.before_list
         rig.patch(Kubelet, "pod_resources", lambda _: self.pod_resources())
         rig.patch(store, "_looks_writable", lambda _: not self.disk_full)
-        rig.patch(files, "replace", self.replace)
+        rig.patch(files, "replace_all", self.replace)
         self.restart()
 
-    def replace(self, path, *rest, real=files.replace, **options):
-        if self.disk_full and "/grants/" in path:
+    def replace(self, contents, real=files.replace_all, **options):
+        if self.disk_full and any("/grants/" in path for path in contents):
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(path, *rest, **options)
+        real(contents, **options)
 
     def before_list(self):
         if self.lists_fail:

@@ -85,6 +85,8 @@ class Claims:
     def _fetch(self, ref: Ref) -> ClaimRequest | None:
         """Returns None if the API server is away, but the ledger already has this claim."""
         known = self.ledger.get(claim_grant_id(ref.uid)) is not None
+        if not known and (request := self.allocator.reservations.recently_read(ref)):
+            return request
         if known and self.clock.now() < self._api_away_until:
             return None
         try:
