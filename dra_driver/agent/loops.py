@@ -31,9 +31,12 @@ def start_watches(parts: Parts, runner: Runner) -> None:
 def start_monitoring(parts: Parts, runner: Runner) -> None:
     """Both agents run these, since both serve claims."""
     root, scanner, files = parts.options.host_root, parts.monitor.scanner, parts.files
-    triggers = [scanner.requested, files.nics.changed, *parts.sources.triggers]
+    # A rescan is not urgent: a new device sends many uevents, and is whole only after the last.
+    triggers = [scanner.rescan_requested, files.nics.changed, *parts.sources.triggers]
+    urgent = [scanner.poll_requested, files.fabric.changed]
     # The resync is the fallback poll, for ports that send no netlink event.
-    runner.start(Reconciler("monitor", parts.monitor.reconcile, 1, triggers, debounce=0.1))
+    monitor = parts.monitor.reconcile
+    runner.start(Reconciler("monitor", monitor, 1, triggers, debounce=0.1, urgent=urgent))
     runner.spawn("uevents", partial(uevents.follow, root, scanner.rescan_soon, runner.stopping))
     runner.spawn("link-events", partial(link_events.listen, root, scanner.poll_soon))
     if watch := parts.config_file.watch:
@@ -70,14 +73,23 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
         start(_with_api("allocatable", allocatable.reconcile, 60, triggers))
     if dra := parts.dra:
         slices, status = dra.slices, dra.claim_status
-        triggers = [*both, slices.changed, dra.registered]
-        start(_with_api("slices", slices.reconcile, 60, triggers, last_error=slices.last_error))
+        triggers = [parts.ledger.changed, slices.changed, dra.registered]
+        start(
+            _with_api(
+                "slices",
+                slices.reconcile,
+                60,
+                triggers,
+                urgent=devices,
+                last_error=slices.last_error,
+            )
+        )
         runner.spawn("slice-watch", partial(slices.watch, stop))
         start(_with_api("claim-status", status.reconcile, 60, both, last_error=status.last_error))
     if parts.client and parts.watches and parts.options.mode == "dra":
         remove = partial(stale_resources.remove, parts.client, parts.watches, monitor)
         start(_with_api("stale-resources", remove, 60, [*devices, parts.watches.changed]))
-    start(Reconciler("vfs", parts.vfs.reconcile, 5, both, debounce=0.2))
+    start(Reconciler("vfs", parts.vfs.reconcile, 60, both, debounce=0.2))
     start(Reconciler("unit-gc", parts.unit_gc.reconcile, 10, both, debounce=1))
     start(Reconciler("rdma-cm", parts.traffic_classes.restore_unused, 60, [parts.ledger.changed]))
     start(_with_api("claim-gc", parts.claim_gc.reconcile, 5))
@@ -89,11 +101,13 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
         start(_with_api("event-writer", recorder.write_next, 60, [recorder.changed]))
     if fabric := parts.fabric:
         publisher = fabric.publisher
-        start(Reconciler("fabric", fabric.reconcile, 2, [*both, *fabric.triggers], debounce=0.05))
+        triggers, urgent = [*both, *fabric.triggers], fabric.urgent_triggers
+        start(Reconciler("fabric", fabric.reconcile, 10, triggers, debounce=0.05, urgent=urgent))
         start(_with_api("rdma-node", publisher.reconcile, 5, publisher.triggers, debounce=0))
         start(Reconciler("inspections", Inspector(fabric).reconcile, 60, [fabric.watches.changed]))
         if parts.options.switch_queries:
-            start(Reconciler("switch-queries", fabric.queries.reconcile, 2))
+            triggers = [fabric.endpoints_changed]
+            start(Reconciler("switch-queries", fabric.queries.reconcile, 15, triggers, debounce=1))
         runner.spawn("prober", partial(fabric.prober.run, stop))
         runner.spawn("lldp", partial(fabric.listener.run, stop))
     directory = parts.kubelet.plugin_directory

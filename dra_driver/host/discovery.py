@@ -85,7 +85,7 @@ class Host:
         """Returns a cheap value that changes when a device or a device node comes or goes."""
         devices, nodes = f"{self.sys}/class/infiniband", f"{self.root}/dev/infiniband"
         # A quick reload can bring back the same names. Unlike sysfs, /dev keeps the time of that.
-        return set(sysfs.names(devices)), set(sysfs.names(nodes)), sysfs.modified(nodes)
+        return sysfs.names(devices), sysfs.names(nodes), sysfs.modified(nodes)
 
     def is_away(self, device: Device) -> bool:
         """Returns whether a missing NIC is in a pod's namespace, or may still get its driver."""

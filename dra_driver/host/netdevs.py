@@ -125,7 +125,7 @@ class Reader:
         stack, unvisited = {name}, [directory]
         while unvisited:
             directory = unvisited.pop()
-            names = sysfs.entries(directory)
+            names = sysfs.names(directory)
             uppers = {name.removeprefix("upper_") for name in names if name.startswith("upper_")}
             uppers |= {sysfs.link_name(f"{directory}/master")} - {""}
             unvisited += [f"{self._class}/{upper}" for upper in uppers - stack]

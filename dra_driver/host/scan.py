@@ -1,5 +1,6 @@
 """Turns a host's sysfs into Devices, for any vendor."""
 
+import copy
 import dataclasses
 import os
 import re
@@ -60,6 +61,14 @@ class Scan:
         self.gpus = pci.gpus(host.sys) if self.kernel_names else []
         self._netdevs = netdevs.Reader(host.root)
         self._shortfalls: dict[str, tuple[str, bool]] = {}
+        self._pci_directories: dict[str, str] = {}
+
+    def again(self, used_ports: Mapping[str, Collection[int]]) -> "Scan":
+        """Returns a new pass over the same devices, for a host where none has come or gone."""
+        scan = copy.copy(self)
+        scan._used_ports, scan._shortfalls = used_ports, {}
+        scan._netdevs = netdevs.Reader(self._host.root)
+        return scan
 
     def jobs(self) -> dict[str, Callable[[], Reading]]:
         return {name: partial(self.read, name) for name in self.kernel_names}
@@ -71,13 +80,13 @@ class Scan:
     def read(self, kernel_name: str, *, count: bool = False, last: Device | None = None) -> Reading:
         """Reads a counter of an active port only with `count`, as it may not be on offer.
 
-        With `last`, it looks for new partitions only where a subnet manager would put them.
+        With `last`, it looks for new partitions only where a subnet manager would put them. A VF
+        then also keeps its PCI attributes and device nodes, which last as long as it does.
         """
-        directory, parent = self._host.directory(kernel_name), self._parent(kernel_name)
-        function, numbers = pci.function_of(parent), ports.own(directory)
-        attributes = self._pci_attributes(function) if function else {}
-        outline = self._device(kernel_name, parent, attributes)
-        is_bridge = bool(function) and self._is_bridge(outline, numbers)
+        directory = self._host.directory(kernel_name)
+        outline = last if last and last.virtual else self._identify(kernel_name)
+        numbers = ports.own(directory)
+        is_bridge = self._is_bridge(outline, numbers)
         used = () if is_bridge else self._ports_in_use(outline, numbers)
         number = (
             numbers[0] if len(numbers) == 1 else ports.link(directory, numbers, "", used, None).port
@@ -85,9 +94,9 @@ class Scan:
         port = f"{directory}/ports/{number}"
         layer = ports.link_layer(port)
         infiniband = layer == "InfiniBand"
-        attributes |= {
+        of_port: dict[str, Value] = {
             "linkLayer": layer,
-            "transport": _transport(directory, layer, attributes.get("kernelDriver", "")),
+            "transport": _transport(directory, layer, outline.attributes["kernelDriver"]),
             "ports": len(numbers),
             "firmware": sysfs.text(f"{directory}/fw_ver"),
             "nodeGUID": sysfs.text(f"{directory}/node_guid"),
@@ -97,7 +106,8 @@ class Scan:
         slots = ports.gid_slots(port) if layer == "Ethernet" else 0
         no_roce = layer == "Ethernet" and outline.uverbs and not slots
         device = dataclasses.replace(
-            self._device(kernel_name, parent, attributes),
+            outline,
+            attributes={**outline.attributes, **{k: _fit(v) for k, v in of_port.items()}},
             port=number,
             board=sysfs.text(f"{directory}/board_id")[:MAX_ATTRIBUTE_LENGTH],
             used_ports=used,
@@ -113,6 +123,11 @@ class Scan:
     def glance(self, reading: Reading) -> Reading:
         """Brings the netdev and the PCIe link up to date, and asks nothing of the RDMA driver."""
         return Reading(self._with_surroundings(reading.device), reading.link)
+
+    def _identify(self, kernel_name: str) -> Device:
+        parent = self._parent(kernel_name)
+        function = pci.function_of(parent)
+        return self._device(kernel_name, parent, self._pci_attributes(function) if function else {})
 
     def _with_surroundings(self, device: Device) -> Device:
         directory = self._host.directory(device.kernel_name)
@@ -140,9 +155,10 @@ class Scan:
         )
 
     def _shortfall(self, address: str) -> tuple[str, bool]:
+        if address not in self._pci_directories:
+            self._pci_directories[address] = os.path.realpath(self._host.pci_directory(address))
         if address not in self._shortfalls:  # All VFs have the link of their PF.
-            directory = os.path.realpath(self._host.pci_directory(address))
-            self._shortfalls[address] = pci.shortfall(directory)
+            self._shortfalls[address] = pci.shortfall(self._pci_directories[address])
         return self._shortfalls[address]
 
     def _is_bridge(self, device: Device, numbers: list[int]) -> bool:
@@ -251,9 +267,11 @@ def with_unique_names(readings: Iterable[Reading], known: Mapping[str, str]) -> 
     unique: dict[str, Reading] = {}
     for reading in sorted(readings, key=lambda each: each.device.kernel_name not in known):
         device = reading.device
-        variant = names.distinct(device.name, device.kernel_name)
-        if device.name in unique or known.get(device.kernel_name) == variant:
-            device = dataclasses.replace(device, name=variant)
+        had = known.get(device.kernel_name, device.name)
+        if device.name in unique or had != device.name:
+            variant = names.distinct(device.name, device.kernel_name)
+            if device.name in unique or had == variant:
+                device = dataclasses.replace(device, name=variant)
         unique[device.name] = Reading(device, reading.link)
     return [unique[name] for name in sorted(unique)]
 

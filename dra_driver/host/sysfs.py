@@ -13,6 +13,7 @@ from dra_driver.runtime.exhaustion import raise_if_ours
 
 _PAGE = 4096  # A sysfs file holds no more than this.
 _LEADING_NUMBER = re.compile(r"-?\d{1,20}(?!\d)")
+_DIGITS = re.compile(r"([0-9]+)")
 _RETRY_SECONDS = 600.0
 
 
@@ -119,4 +120,4 @@ def link_name(path: str) -> str:
 
 
 def natural(name: str) -> list[str | int]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+    return [int(part) if n % 2 else part for n, part in enumerate(_DIGITS.split(name))]

@@ -39,6 +39,9 @@ class Reconciler:
     # The wait after a trigger. It folds a burst into one pass, and keeps that pass from competing
     # for the interpreter with the call that caused it.
     debounce: float = 0
+    # Triggers that start a pass at once. Two such passes are still `debounce` apart, so that a
+    # burst of them is folded too.
+    urgent: Sequence[Signal] = ()
     calls_api: bool = False  # Its passes may take longer, and it backs off further.
     last_error: LastError | None = None  # Given if another part reports this loop's failures.
 
@@ -50,6 +53,7 @@ class Task:
         """A task that `blocks` has one endless pass, as a watch does, so it never looks hung."""
         self.reconciler = reconciler
         self.wake = threading.Event()
+        self.hurry = threading.Event()  # Set, with `wake`, by an urgent trigger.
         self.due = -math.inf
         self.failure: Exception | None = None
         self._clock = clock
@@ -59,11 +63,14 @@ class Task:
         self._started: float | None = None  # The heartbeat: when the present pass began.
         self._failing_since = 0.0
         self._backoff = _FIRST_BACKOFF_SECONDS
-        for trigger in reconciler.triggers:
+        for trigger in reconciler.urgent:
+            trigger.connect(self.hurry)
+        for trigger in (*reconciler.triggers, *reconciler.urgent):
             trigger.connect(self.wake)
 
     def run_once(self) -> float:
         """Makes one pass, and returns the seconds until the next one is due."""
+        self.hurry.clear()
         self.wake.clear()
         self._started = self._clock.now()
         try:
@@ -134,7 +141,7 @@ class Runner:
         task = Task(Reconciler(name, run, 0, calls_api=calls_api), self.clock, blocks=True)
         return self._launch(task, self._finish)
 
-    def retry(self, name: str, run: Callable[[], None]) -> None:
+    def retry(self, name: str, run: Callable[[], float | None]) -> None:
         """Calls a function in the caller's thread, until it returns without an error."""
         self._finish(Task(Reconciler(name, run, 0), self.clock))
 
@@ -161,12 +168,15 @@ class Runner:
         return thread
 
     def _repeat(self, task: Task) -> None:
+        debounce, hurried, hurry_from = task.reconciler.debounce, False, -math.inf
         while not self.stopping.is_set():
             delay = task.run_once()
+            if hurried:
+                hurried, hurry_from = False, self.clock.now() + debounce
             if task.failure:  # A trigger must not cut the back-off short.
                 self.stopping.wait(delay)
-            elif task.wake.wait(delay):
-                self.stopping.wait(task.reconciler.debounce)
+            elif task.wake.wait(delay) and (hurried := task.hurry.wait(debounce)):
+                self.stopping.wait(max(0, hurry_from - self.clock.now()))
 
     def _finish(self, task: Task) -> None:
         delay = task.run_once()

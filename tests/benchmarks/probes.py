@@ -32,15 +32,19 @@ def measure(wire, members):
     print(f"Prober of {NICS} NICs, {peers} paths: {own:.2f}% of a core, {rss_mib(prober):.1f} MiB")
     print(f"Its agent: {agents:.2f}% of a core, {rss_mib(node.agent):.1f} MiB")
     delays = {NICS - 1: [], NICS: []}
-    for rail in range(NICS):
+    # Each trial has a node and a rail of its own, since a node that keeps failing is rate-limited.
+    for rail, node in enumerate(members):
         for left, mtu in ((NICS - 1, 0), (NICS, 4096)):
             started = time.monotonic()
             wire.set_mtu(node.host, f"rail{rail}", mtu)
-            becomes(lambda: len(node.schedulable()), left)
+            becomes(lambda node=node: len(node.schedulable()), left)
             delays[left].append(time.monotonic() - started)
         wait_sound(members)
-    for title, times in zip(("Withheld", "Back on offer"), delays.values(), strict=True):
-        print(f"{title}: median {median(times):.1f} s, worst {max(times):.1f} s")
+        time.sleep(3 + rail / NODES)  # The trials are spread over the phase of the probes.
+    for title, times in zip(
+        ("Black hole to unschedulable", "Back on offer"), delays.values(), strict=True
+    ):
+        print(f"{title}: median {median(times):.2f} s, worst {max(times):.2f} s")
 
 
 def main():

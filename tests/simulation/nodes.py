@@ -11,7 +11,7 @@ from dra_driver.fabric.probe.write_budget import WriteBudget
 
 RECEIVE_DEPTH = 64
 FAILED_ARP_SECONDS, ARP_RETRY_SECONDS = 1.2, 1.5
-WRITE_PAUSE_SECONDS = 0.2
+WRITE_PAUSE_SECONDS = 0.05
 _QUIET_TICKS = 8
 
 
@@ -80,6 +80,7 @@ class Card:
         tests = {n: s[self.device] for n, s in spec.confirmation_tests.items() if self.device in s}
         if self.pinger:
             self.pinger.configure(spec.peers.get(self.device, {}), tests)
+            self.pinger.start_tests()
 
     def send(self, to, header, size, label):
         world = self.world
@@ -217,7 +218,7 @@ class Host:
         if (wait := max(self._delay(), self._budget.wait(self.stored_status, status, now))) > 0:
             self._write_later(wait + 0.001)
             return
-        self._budget.spend(now)
+        self._budget.spend(self.stored_status, status, now)
         self.stored_status, self.writes = status, self.writes + 1
         self._paused_until = now + WRITE_PAUSE_SECONDS
         self.world.later(self.world.latency(), self.world.news.add, self.name)

@@ -43,7 +43,7 @@ class LldpListener:
 
     def run(self, stop: threading.Event) -> None:
         due = 0.0
-        while not stop.wait(_PAUSE_SECONDS):
+        while not stop.is_set():
             if self.clock.now() >= due:
                 self._follow_netdevs()
                 due = self.clock.now() + _LOOK_SECONDS
@@ -53,6 +53,7 @@ class LldpListener:
                     poller.register(handle, select.POLLIN)
             if poller.poll(1000 * _LOOK_SECONDS):
                 self._read()
+                stop.wait(_PAUSE_SECONDS)
         for name in list(self._sockets):
             self._close(name)
 

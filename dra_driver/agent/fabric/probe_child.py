@@ -64,6 +64,7 @@ class _Nic:
             self.live.configure(config["peers"], tests)
             orders = {name: BandwidthTest(*each) for name, each in config["bandwidth"].items()}
             self._guard(lambda session: session.order(orders))
+            self._guard(lambda session: session.pinger.start_tests())
 
     def advance(self) -> None:
         """Takes over what a thread has opened, and starts to open if that is due."""

@@ -88,7 +88,7 @@ class Prober:
 
     def result(self, name: str) -> ProbeResult:
         latest = self._latest
-        if latest and time.monotonic() - latest[0] > _FRESH_SECONDS:
+        if self._is_stalled():
             return ProbeResult(problem=_STALLED)
         problem = self._last_error.problem or "its prober is starting"
         return (latest and latest[1].get(name)) or ProbeResult(problem=problem)
@@ -110,6 +110,10 @@ class Prober:
             # Finding a hang takes long enough that it cannot make a tight loop.
             pause = _FIRST_RETRY_SECONDS if lasted or hung else min(2 * pause, _LAST_RETRY_SECONDS)
             stop.wait(pause)
+
+    def _is_stalled(self) -> bool:
+        latest = self._latest
+        return bool(latest and time.monotonic() - latest[0] > _FRESH_SECONDS)
 
     def _run_child(self, stop: threading.Event) -> int | None:
         """Returns the child's exit status, or None if it hung."""
@@ -146,6 +150,8 @@ class Prober:
         while patience and not stop.is_set():
             if not poller.poll(1000):
                 patience -= 1
+                if self._is_stalled():
+                    self.changed.send()
                 continue
             try:
                 message = json.loads(channel.recv(MESSAGE_BYTES))
@@ -155,7 +161,7 @@ class Prober:
                 self._on_port_event(message["event"])
                 continue
             patience, before, raw = _SILENT_BEATS, raw, message["nics"]
-            same = self._latest and raw == before
+            same = self._latest and raw == before and not self._is_stalled()
             self._latest = message["at"], _RESULTS.validate_python(raw)
             if "totals" in message:
                 self.totals = _TOTALS.validate_python(message["totals"])

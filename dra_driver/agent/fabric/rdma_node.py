@@ -15,7 +15,7 @@ from dra_driver.runtime.signals import Signal
 
 log = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = 0.2  # The least time between two writes, whatever has changed.
+_PAUSE_SECONDS = 0.05  # The least time between two writes, whatever has changed.
 _ECHO_SECONDS = 30.0  # The watch should have shown us our own write by then.
 _REFUSED_SECONDS = 60.0
 _LASTING = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -94,7 +94,7 @@ class Publisher:
             if wait := self._budget.wait(old, new, now):
                 self._wait = wait
                 return False
-            self._budget.spend(now)
+            self._budget.spend(old, new, now)
         name = self._watches.node_name
         head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
         if not item:

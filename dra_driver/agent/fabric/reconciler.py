@@ -46,6 +46,7 @@ _TRAINED = (PortState.INIT, PortState.ARMED, PortState.ACTIVE, PortState.ACTIVE_
 # The runtime gives an NRI plugin 2 s for a whole sandbox. So a stalled prober is awaited for one
 # NIC of a pod, and not again for each of the others.
 _CLOSE_SECONDS, _IMPATIENT_SECONDS = 1.0, 5.0
+_TROUBLED_SECONDS = 2.0
 _NO_CRD = "the cluster has no RdmaNode CRD: upgrade the chart, or apply deploy/install.yaml"
 
 
@@ -74,8 +75,10 @@ class FabricReconciler:
             self.sources.ledger, self.watches, self.sources.boot, self.clock
         )
         self._resumed = Signal()
-        own = self.prober.changed, self._neighbours.changed, self._resumed
-        self.triggers = self.watches.changed, self.watches.pods_changed, *own
+        self.endpoints_changed = Signal()
+        own = self._neighbours.changed, self._resumed
+        self.triggers = self.watches.pods_changed, self.sources.config_file.changed, *own
+        self.urgent_triggers = self.watches.changed, self.prober.changed
         self._recalled = False
         self._ports: Mapping[str, Port] = {}
         self._lock = threading.Lock()  # It guards the next three, and the prober's configuration.
@@ -94,7 +97,7 @@ class FabricReconciler:
         self._bandwidth_tests: Mapping[str, BandwidthTest] = {}
         self._earlier = RdmaNodeStatus()
 
-    def reconcile(self) -> None:
+    def reconcile(self) -> float | None:
         if not self._recalled:
             saved = self.saved.load()  # The previous agent may only just have stopped.
             self._neighbours.recall(saved.neighbours, self.clock.now())
@@ -106,6 +109,7 @@ class FabricReconciler:
         audit.switch_pfc, audit.usual_qos = self._neighbours.pfc, self._spec.usual_qos
         self._configure_prober()
         self._conclude(self.clock.now(), settled)
+        return None if settled and self._is_calm() else _TROUBLED_SECONDS
 
     @contextlib.contextmanager
     def paused(self, granted: GrantedDevice) -> Iterator[None]:
@@ -128,6 +132,16 @@ class FabricReconciler:
             with self._lock:
                 self._pauses.remove(granted)
             self._resumed.send()
+
+    def _is_calm(self) -> bool:
+        """Returns whether nothing is under way that can end without sending a trigger."""
+        moving = any(each.unprobed == MOVING for each in self._endpoints.values())
+        faulty = any(
+            nic.down or nic.episodes or nic.bandwidth_fault
+            for nic in self.status.endpoints.values()
+        )
+        unheard = self.publisher.refusal or not self.watches.rdma_nodes.served
+        return not (moving or faulty or unheard or self._bandwidth_tests)
 
     def _follow_object(self) -> None:
         if (item := self.watches.rdma_node) is self._item:
@@ -170,7 +184,9 @@ class FabricReconciler:
                 found[name] = each._replace(
                     unprobed=self._off() or each.unprobed or MOVING * paused
                 )
-            self._endpoints = found
+            before, self._endpoints = self._endpoints, found
+            if found != before:
+                self.endpoints_changed.send()
             self._bandwidth.follow(self._bandwidth_tests, found, self._ports_for)
             self._configs = {n: self._nic_config(n) for n in found if not found[n].unprobed}
             self.prober.configure(self._configs)

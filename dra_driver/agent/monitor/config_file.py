@@ -20,7 +20,7 @@ class ConfigFile:
     """ConfigFile raises for a bad file at start. A later bad edit keeps the last good config."""
 
     def __init__(self, path: Path | None, *, allow_pools: bool = True) -> None:
-        self.changed = Signal()
+        self.changed = Signal()  # Sent when `config` or `state` may have changed.
         self.last_error = LastError(log)
         self.watch: ConfigMapWatch | None = None
         self._path = path
@@ -54,15 +54,16 @@ class ConfigFile:
             self._identity, self._watched = identity, watched
             self._problems = problems = "; ".join(error.problems)
             self.last_error.set(f"keeping the last good config, as {self._path} is bad: {problems}")
+            self.changed.send()
             return
         self._identity, self._watched = identity, watched
         if config != self.config or self.last_error.problem:
             log.info("applied the new config in %s", self._path)
             self.config = config
             self._warn()
-            self.changed.send()
         self._digest, self._problems = agent_report.digest(data), ""
         self.last_error.clear()
+        self.changed.send()
 
     def _parse(self, data: bytes) -> Config:
         config = loader.parse(data, str(self._path))

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from dra_driver.agent.monitor.inventory import Inventory
 from dra_driver.agent.monitor.link_records import LinkRecords
@@ -31,6 +31,7 @@ from dra_driver.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
 
+_POLL_AGAIN_SECONDS = 0.1
 _CHECK_SECONDS, _MOST_CHECKED = 0.5, 32  # These bound what `check_links` adds to a call.
 
 
@@ -58,30 +59,17 @@ class Monitor:
         self._settling: Mapping[str, Reading] = {}
         self._resetting: set[str] = set()
         self._errors_due = 0.0
+        self._openers: holder_health.Openers = {}
 
     def read_first(self) -> None:
         """Fills the snapshot, and waits longer for a slow new device than other passes do."""
         self.reconcile(linger=FIRST_SCAN_SECONDS)
 
-    def reconcile(self, linger: float = 0) -> None:
+    def reconcile(self, linger: float = 0) -> float | None:
         """Reads what is due, and replaces the snapshot if anything has changed."""
         with self._lock:
-            config = self._sources.config()
-            moved = self._read(config, linger)
-            facts, held = self._sources.facts(), set(self._ledger.held())
-            due = self._clock.now() >= self._errors_due
-            inputs = config, facts, set(moved), held, set(self._settling)
-            changed = (self.scanner.readings, inputs) != self._classified_for
-            if not (changed or due or self._is_recovering()):
-                return
-            self._classified_for = None  # If this pass fails, the next one must start again.
-            if changed or (due and self._inventory.vanished):
-                self._inventory.classify(config, facts, moved, self._settling)
-            self._count_errors(due)
-            self._publish(config, facts)
-            self._classified_for = self.scanner.readings, inputs
-            if changed or due:
-                self._inventory.save_history()
+            self._update(linger)
+            return _POLL_AGAIN_SECONDS if self.scanner.to_poll_again else None
 
     def check_links(self, units: Iterable[str]) -> None:
         """Makes a pass now if one of these devices has lost its link since the snapshot.
@@ -123,6 +111,24 @@ class Monitor:
                 self.scanner.rescan_soon()
             self.read_first()
 
+    def _update(self, linger: float) -> None:
+        config = self._sources.config()
+        moved = self._read(config, linger)
+        facts, held = self._sources.facts(), set(self._ledger.held())
+        due = self._clock.now() >= self._errors_due
+        inputs = config, facts, set(moved), held, set(self._settling)
+        changed = (self.scanner.readings, inputs) != self._classified_for
+        if not (changed or due or self._is_recovering()):
+            return
+        self._classified_for = None  # If this pass fails, the next one must start again.
+        if changed := changed or (due and bool(self._inventory.vanished)):
+            self._inventory.classify(config, facts, moved, self._settling)
+        self._count_errors(due)
+        self._publish(config, facts, changed=changed)
+        self._classified_for = self.scanner.readings, inputs
+        if changed or due:
+            self._inventory.save_history()
+
     def _read(self, config: Config, linger: float) -> dict[str, GrantedDevice]:
         """Updates the scanner's readings, and returns the devices that are inside pods."""
         if self._inventory.follow_history_file():
@@ -159,15 +165,28 @@ class Monitor:
         )
         self._links.count_errors(states, self._inventory.history, due)
 
-    def _publish(self, config: Config, facts: NodeFacts) -> None:
+    def _steady(self) -> Collection[str]:
+        """Returns the devices that have no condition, and whose links have had no trouble."""
+        records = self._inventory.history.records
+        troubled = {name for name, record in records.items() if record.errors or record.drops}
+        return {
+            name
+            for name, state in self.snapshot.states.items()
+            if not (state.conditions or (troubled and state.device.function_name in troubled))
+        }
+
+    def _publish(self, config: Config, facts: NodeFacts, *, changed: bool) -> None:
+        """Checks every device if anything has `changed`, and else only those that time affects."""
         states: dict[str, DeviceState] = {}
         boot, inventory = self._sources.boot, self._inventory
         openers = holder_health.openers(self._ledger.grants(), boot)
+        changed = changed or self.scanner.any_blocked or openers != self._openers
+        self._openers, steady = openers, {} if changed else self._steady()
         rail_mtus = mtu.of_rails(
             s for n, (s, _) in inventory.classified.items() if n in inventory.present
         )
         for name, (state, baseline) in sorted(inventory.classified.items()):
-            if name in self._resetting:
+            if name in steady or name in self._resetting:
                 states |= {name: kept} if (kept := self.snapshot.states.get(name)) else {}
                 continue
             if not (presence := inventory.presence(name, facts)):

@@ -31,7 +31,9 @@ class Scanner:
     """
 
     def __init__(self, host: Host, clock: Clock) -> None:
-        self.requested = Signal()  # Sent when another thread has asked for a read.
+        self.rescan_requested = Signal()
+        self.poll_requested = Signal()
+        self.to_poll_again: set[str] = set()  # The next update reads these links once more.
         self.readings: Mapping[str, Reading] = {}
         self.gpus: list[pci.Gpu] = []
         self.watched: Collection[str] = ()
@@ -47,6 +49,7 @@ class Scanner:
         self._outdated: set[str] = set()  # Devices that changed after their late scan began.
         self._outline_at: dict[str, float] = {}  # An unread device is left out until this time.
         self._fingerprint: object = None
+        self._listing: Scan | None = None  # The latest scan that listed the host's devices.
         self._rescan_at = 0.0
         self._turn = 0
         self._missed: Counter[str] = Counter()  # Polls in a row that got no answer.
@@ -57,7 +60,7 @@ class Scanner:
     def rescan_soon(self) -> None:
         """Schedules a full rescan. Any thread may call it."""
         self._requests.put(None)
-        self.requested.send()
+        self.rescan_requested.send()
 
     def poll_soon(self, name: str) -> None:
         """Schedules a read of this device or netdev, or with "" of all. Any thread may call it."""
@@ -65,7 +68,7 @@ class Scanner:
         for each in self.watched:
             if name in ("", each) or (each in readings and name in readings[each].device.netdevs):
                 self._requests.put(each)
-                self.requested.send()
+                self.poll_requested.send()
 
     def watch(self, kernel_names: set[str]) -> bool:
         """Sets the devices to poll. Returns whether any is new, and so has just been polled."""
@@ -95,23 +98,30 @@ class Scanner:
         fingerprint = self._host.fingerprint(), context
         changed = fingerprint != self._fingerprint
         due = self._clock.now() >= self._rescan_at
-        before = self.readings
+        before, gpus = self.readings, self.gpus
         if changed:
             self._outdated |= self._scans.uncollected()
         if changed or due:
             self._fingerprint, self._rescan_at = fingerprint, self._clock.now() + RESCAN_SECONDS
             self._turn += 1
+            if changed or self._turn % _TURNS == 0:  # The fingerprint does not cover the GPUs.
+                self._listing = None
             job = self._thorough if changed else partial(self._routine, everything=everything)
             try:
                 self._scan(job, names, linger)
             except BaseException:
                 self._fingerprint = None
                 raise
-        asked = {*filter(None, requests), *also}
+            if not changed and self.gpus != gpus:  # Each device names its nearest GPU.
+                self.rescan_soon()
+        announced = set(filter(None, requests))
+        asked = {*announced, *self.to_poll_again, *also}
         families = self._group_families()
         stuck = {*self._missed, *(name for name in self._overdue if name in self.watched)}
         unseen = {name for name in families if due and name not in self._read_in_full}
         moved = self._poll({*families, *asked, *stuck}, fully=unseen | asked)
+        # A port's state can change a moment after its netdev's event.
+        self.to_poll_again = announced - moved
         for head in () if changed else families.keys() & before.keys():
             if head in self.readings and before[head].link != self.readings[head].link:
                 moved.update(families[head])
@@ -200,7 +210,11 @@ class Scanner:
         names: Mapping[str, str],
         linger: float = 0,
     ) -> None:
-        scan, before = Scan(self._host, self.used_ports), self.readings
+        if self._listing:
+            scan = self._listing.again(self.used_ports)
+        else:
+            scan = self._listing = Scan(self._host, self.used_ports)
+        before = self.readings
         jobs = {name: job for name in scan.kernel_names if (job := job_for(scan, name))}
         done = self._scans.run(jobs, linger)
         self._read_in_full = {

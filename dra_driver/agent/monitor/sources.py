@@ -55,7 +55,7 @@ class Sources:
             self.files.nri.changed,
             self.files.vfs.changed,
         ]
-        return [*own, self.files.fabric.changed, *([self.watches.changed] if self.watches else [])]
+        return [*own, *([self.watches.changed] if self.watches else [])]
 
     def config(self) -> Config:
         config, node = self.config_file.config, self.watches and self.watches.node

@@ -24,6 +24,7 @@ from dra_driver.runtime.workers import Workers
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60.0  # A failed attempt may have written to the kernel's log.
+_UNFINISHED_SECONDS = 5.0
 _NAMED = 3
 
 
@@ -43,12 +44,16 @@ class Pools:
         self._work: dict[str, Future[None]] = {}
         self._failed: dict[str, tuple[Vfs | None, float]] = {}
 
-    def reconcile(self) -> None:
+    def reconcile(self) -> float | None:
+        """Asks for an early pass only while a pool is unfinished."""
         for name in [name for name, work in self._work.items() if work.done()]:
             self._work.pop(name).result()
         snapshot, pools = self.monitor.snapshot, self.records.all()
         if any(node_selector.is_undecided(snapshot.config, g) for g in snapshot.config.groups):
-            return  # Without the node's labels, it could take a pool for one that is unwanted.
+            return None  # Without the node's labels, it could take a pool for an unwanted one.
+        if not (pools or any(group.vfs for group in snapshot.config.groups)):
+            return None
+        unfinished = bool(self._work)  # Work that is still running may have missed this change.
         for name, pf in snapshot.states.items():
             device, wanted = pf.device, pf.group.vfs if pf.group else None
             if (wanted or name in pools) and device.pci_path and not device.virtual:
@@ -57,6 +62,8 @@ class Pools:
                 resting = failed == wanted and self.clock.now() < due
                 if not (away or resting or name in self._work):
                     self._work[name] = self._workers.submit(self._tend, pf, wanted)
+                unfinished = unfinished or not self._is_complete(pools.get(name), wanted)
+        return _UNFINISHED_SECONDS if unfinished else None
 
     @contextlib.contextmanager
     def granting(self, units: Iterable[str]) -> Iterator[None]:
@@ -80,6 +87,13 @@ class Pools:
                 device.function_name,
                 lambda pool: pool and replace(pool, used=tuple(sorted({*pool.used, address}))),
             )
+
+    def _is_complete(self, pool: VfPool | None, wanted: Vfs | None) -> bool:
+        if not (pool and wanted) or pool.problem or pool.waits_for:
+            return False
+        ready = sum(settings == wanted.settings for settings in pool.ready.values())
+        held = (self.ledger.holders(names.for_function(address, None)) for address in pool.used)
+        return ready == pool.count == wanted.count and all(held)
 
     def _hand_over(self, pf: DeviceState, device: Device) -> None:
         """The kubelet gives an extended resource to the next pod before the last grant has gone."""

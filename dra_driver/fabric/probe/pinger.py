@@ -70,6 +70,10 @@ class _Running:
     paths: dict[str, Path]
     last_sent: float = -math.inf
 
+    @property
+    def rounds(self) -> int:
+        return min(self.test.rounds, MAX_ROUNDS)
+
 
 class Pinger:
     """Pinger probes its peers, answers their probes, and runs path tests."""
@@ -88,6 +92,7 @@ class Pinger:
         self._sequence = address.key << 32
         self._episodes = (f"{address.key:x}-{number}" for number in itertools.count(1))
         self._ticks = self._arrivals = self._answers = 0
+        self._test_room = 0  # How many more test probes may go before the next tick.
         self._ticked_at: float | None = None
         self._heard_at = clock()
         self._unanswered = False  # A probe that should come back was sent after the last answer.
@@ -119,6 +124,12 @@ class Pinger:
             for name, test in own.items()
             if name not in self.test_results
         }
+
+    def start_tests(self) -> None:
+        """Sends the first probes of new tests without waiting for a tick, if there is room."""
+        for running in self._running.values():
+            if not any(path.count for path in running.paths.values()):
+                self._send_test_probes(running)
 
     def result(self) -> ProbeResult:
         paths = self.paths.items()
@@ -168,6 +179,7 @@ class Pinger:
             ):
                 self._probe(path)
         self._ticks += 1
+        self._test_room = _TEST_PROBES_PER_TICK
         if self._running:
             self._advance_tests(now)
 
@@ -252,17 +264,20 @@ class Pinger:
         return any(path.streak >= CLEAN_ANSWERS for path in self.paths.values())
 
     def _advance_tests(self, now: float) -> None:
-        room = _TEST_PROBES_PER_TICK
         for name, running in list(self._running.items()):
-            rounds, paths = min(running.test.rounds, MAX_ROUNDS), running.paths.values()
-            for path in _turns(paths, rounds):
-                if room and self._probe(path) is Sent.YES:
-                    running.last_sent, room = now, room - 1
+            self._send_test_probes(running)
+            rounds, paths = running.rounds, running.paths.values()
             if all(path.refused or path.count >= 2 * rounds for path in paths):
                 complete = all(path.answered == path.sent for path in paths)
                 if complete or now - running.last_sent >= _TEST_WAIT_SECONDS:
                     self.test_results[name] = {n: _stats(p) for n, p in running.paths.items()}
                     del self._running[name]
+
+    def _send_test_probes(self, running: _Running) -> None:
+        for path in _turns(running.paths.values(), running.rounds):
+            if self._test_room and self._probe(path) is Sent.YES:
+                running.last_sent = self._clock()
+                self._test_room -= 1
 
     def _probe(self, path: Path) -> Sent:
         self._sequence += 1

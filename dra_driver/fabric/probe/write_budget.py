@@ -1,8 +1,8 @@
 """Limits how often a node writes its RdmaNode, so that a sick fabric cannot flood the API server.
 
 It is a token bucket. News that can withhold a NIC, or bring one back, may empty it. The states of
-single paths may use only the first few tokens, so they never delay that news. No write waits for
-more than one interval, however many went before it.
+single paths and the results of tests use only the first few tokens, so they never delay that news.
+No write waits for more than one interval, however many went before it.
 """
 
 import math
@@ -26,14 +26,17 @@ class WriteBudget:
                 return 0
         if _bandwidth_tests(new) - _bandwidth_tests(stored):
             return 0
-        burst = _MINOR_BURST if _major(stored) == _major(new) else _BURST
-        due = self._full_at - (burst - 1) * _INTERVAL_SECONDS
+        due = self._full_at - (_burst(stored, new) - 1) * _INTERVAL_SECONDS
         return max(0, min(due, self._written_at + _INTERVAL_SECONDS) - now)
 
-    def spend(self, now: float) -> None:
-        most = now + _BURST * _INTERVAL_SECONDS
-        self._full_at = min(max(self._full_at, now) + _INTERVAL_SECONDS, most)
+    def spend(self, stored: RdmaNodeStatus, new: RdmaNodeStatus, now: float) -> None:
+        most = now + _burst(stored, new) * _INTERVAL_SECONDS
+        self._full_at = max(self._full_at, min(max(self._full_at, now) + _INTERVAL_SECONDS, most))
         self._written_at = now
+
+
+def _burst(stored: RdmaNodeStatus, new: RdmaNodeStatus) -> int:
+    return _MINOR_BURST if _major(stored) == _major(new) else _BURST
 
 
 def _major(status: RdmaNodeStatus) -> object:

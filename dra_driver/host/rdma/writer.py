@@ -91,8 +91,8 @@ class Writer:
 
     def _open(self, context: int) -> None:
         own, resources = library.own, self._resources
-        memory = resources.enter_context(mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE))
-        start = addressof(ctypes.c_char.from_buffer(memory))
+        self.memory = resources.enter_context(mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE))
+        start = addressof(ctypes.c_char.from_buffer(self.memory))
         domain = own(resources, "alloc_pd", "dealloc_pd", context)
         # NCCL asks for relaxed ordering too. Without it, some hosts reach half of the link's rate.
         access = c.IBV_ACCESS_LOCAL_WRITE | c.IBV_ACCESS_REMOTE_WRITE

@@ -56,6 +56,16 @@ def hold(rig, *units, name="claim"):
     return rig.parts.dra.claims.prepare(ref)
 
 
+def test_only_an_unfinished_pool_asks_for_an_early_pass(rig):
+    settle(rig, group())
+    assert rig.parts.vfs.reconcile() is None
+    settle(rig, group(count=3))
+    assert rig.parts.vfs.reconcile() is None
+    hold(rig, VFS[0])
+    settle(rig, group(count=4))
+    assert rig.parts.vfs.reconcile() == 5
+
+
 def test_a_pool_is_offered_in_its_pfs_place_with_identities_that_outlast_a_reboot(rig):
     assert rig.start(group(count=3))["pf"].conditions.blocking.reason == "Reconfiguring"
     states = settle(rig)

@@ -124,6 +124,16 @@ def test_a_path_test_is_answered_only_by_the_prober_that_it_names(bench):
     assert bench.pinger.test_results == {"ours": {"x": PathStats(4, 4, 0)}}
 
 
+def test_a_new_test_starts_before_the_next_tick_within_that_ticks_room(bench):
+    bench.run(1)
+    bench.sent.clear()
+    peers = {f"x{n}": str(PEER._replace(host=str(20 + n))) for n in range(8)}
+    bench.pinger.configure({}, {name: PathTest(str(OWN), peers, 4) for name in "ab"})
+    bench.pinger.start_tests()
+    bench.pinger.start_tests()
+    assert len(bench.sent) == 32 and not bench.pinger.test_results
+
+
 def test_a_test_ends_although_its_peer_is_refused(bench):
     bench.outcome = Sent.REFUSED
     bench.pinger.configure({}, {"t": PathTest(str(OWN), {"x": str(PEER)}, 4)})

@@ -8,6 +8,7 @@ from dra_driver.kube.client import ApiError
 from dra_driver.runtime.runner import HUNG_SECONDS, Reconciler, Runner
 from dra_driver.runtime.signals import Signal
 from tests.support.agent import SteppedRunner
+from tests.support.waiting import becomes, stays
 
 
 def test_a_pass_runs_at_a_trigger_at_its_resync_and_when_it_asks_to():
@@ -46,3 +47,14 @@ def test_a_blocking_function_is_called_again_after_any_error_until_it_returns():
     run = Mock(side_effect=[KeyError(), BlockingIOError(), ImportError(), None])
     Runner().spawn("watch", run).join()
     assert run.call_count == 4
+
+
+def test_an_urgent_trigger_skips_the_debounce_and_a_burst_of_them_is_still_folded():
+    runner, urgent, reconcile = Runner(), Signal(), Mock(return_value=None)
+    runner.start(Reconciler("loop", reconcile, 3600, debounce=3600, urgent=[urgent]))
+    becomes(lambda: reconcile.call_count, 1)
+    urgent.send()
+    becomes(lambda: reconcile.call_count, 2)
+    urgent.send()
+    stays(lambda: reconcile.call_count, 2, 0.3)
+    runner.stopping.set()

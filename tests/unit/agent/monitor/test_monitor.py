@@ -277,6 +277,26 @@ def test_a_vf_follows_its_pf_at_once_and_is_otherwise_read_at_an_event_or_in_tur
     assert set(reasons(rig.after(1))) == set(tree.nics)
 
 
+def test_a_port_whose_state_lags_behind_its_event_is_read_once_more(rig, tree):
+    hosts.add_virtual_functions(tree, cards=1, each=2)
+    rig.start()
+    monitor = rig.parts.monitor
+    monitor.scanner.poll_soon("pf0v1")
+    assert monitor.reconcile() < 1
+    tree.nics["pf0v1"].set_state("DOWN")
+    assert reasons(rig.after(0.1)) == {"pf0v1": "LinkDown"}
+    assert monitor.reconcile() is None
+
+
+def test_a_vf_that_is_read_in_turn_shows_its_new_settings_and_keeps_the_rest(rig, tree):
+    hosts.add_virtual_functions(tree, cards=1, each=1)
+    before = rig.start()["pf0v0"].device
+    write(tree.nics["pf0v0"].directory, {"ports/1/pkeys/1": "0x8001"})
+    after = rig.after(*[10] * 6)["pf0v0"].device
+    assert after.attributes == {**before.attributes, "pkeys": "0xffff,0x8001"}
+    assert after == rig.start()["pf0v0"].device
+
+
 def test_a_rate_or_a_partition_that_changes_under_a_steady_link_is_found(rig, tree):
     nic, _ = add_rails(tree, 2)
     rig.start()
