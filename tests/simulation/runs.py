@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from dra_driver.fabric.api import PACKET_LOSS, UNREACHABLE
-from dra_driver.fabric.probe import failure_detector
+from dra_driver.fabric.probe import failure_detector, limit
 from tests.simulation import faults
 from tests.simulation.world import Design, World
 
@@ -105,7 +105,7 @@ class Run:
                     total.wrongly_blamed.append((self.seed, card.name))
                 else:
                     total.stranded += 1
-        if world.most_withheld > failure_detector.limit(len(world.named), 5):
+        if world.most_withheld > limit.limit(len(world.named), 5):
             total.over_limit.append(self.seed)
         for card, reason in self.sought.items():
             if self._company(card) >= 2 and not card.host.upset:  # Blame needs two witnesses.
