@@ -16,10 +16,16 @@ RUN apt-get update \
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_IGNORE_INSTALLED=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /src
 
+# The driver sends plain JSON, so it loads none of the generated APIs and models of `kubernetes`,
+# which are 110 MB. Each CEL extension that it does not load is 5 to 8 MB.
 # `unchecked-hash` keeps bytecode valid whatever a copy between stages does to timestamps.
 FROM builder AS dependencies
 COPY requirements/runtime.txt .
 RUN pip install --root /out --no-deps --no-compile --only-binary :all: -r runtime.txt \
+    && cd /out/usr/local/lib/python3.*/dist-packages \
+    && rm -r kubernetes/aio cel_expr_python/ext/ext_encoders.* cel_expr_python/ext/ext_lists.* \
+        cel_expr_python/ext/ext_math.* cel_expr_python/ext/ext_proto.* \
+    && find kubernetes/client/api kubernetes/client/models -type f ! -name __init__.py -delete \
     && python3 -m compileall -q -j 0 -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
 
 FROM builder AS source
@@ -32,4 +38,5 @@ FROM python
 COPY --from=dependencies /out /
 # Last, so that a change to the source replaces only this small layer.
 COPY --from=source /out /
+RUN --mount=type=bind,source=deploy,target=/mnt python3 -B /mnt/check_imports.py
 ENTRYPOINT ["rdma-dra"]
