@@ -105,7 +105,7 @@ class Admission:
             granted = grants.granted_device(
                 self._state(result), result.unit, parameters, admin=result.admin
             )
-            tolerates = tuple(filter(result.tolerates, Reason))
+            tolerates = tuple(filter(result.tolerates, Reason)) if result.tolerations else ()
             if not request.pods:  # A PodGroup's claim names no pod, and all of its pods share it.
                 granted = dataclasses.replace(granted, auto_network=None)
             holdings.append(

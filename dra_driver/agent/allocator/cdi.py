@@ -173,9 +173,11 @@ class Specs:
         return f"{self._directory}/{_PREFIX}{spec_id}{suffix}"
 
     def _write(self, spec_id: str, edits: Mapping[str, dict[str, Any]]) -> None:
-        for each in edits.values() if self._nri.required else ():
-            each["mounts"] = [*each.get("mounts", ()), _GUARD]
-        suffix = self._suffix
+        suffix = _SHOWN
+        if self._nri.required:
+            suffix = self._suffix
+            for each in edits.values():
+                each["mounts"] = [*each.get("mounts", ()), _GUARD]
         self._store(self._path(spec_id, suffix), _KIND, edits)
         self._unlink(self._path(spec_id, _SHOWN if suffix == _HIDDEN else _HIDDEN))
 

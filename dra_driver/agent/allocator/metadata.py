@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.kube import fields
@@ -29,7 +30,7 @@ class MetadataFiles:
         if grant.pod_claim_name:
             claim = f"resourceclaimtemplates/{grant.pod_claim_name}"
         return {
-            "hostPath": str(self._directory / grant.id / request),
+            "hostPath": f"{self._directory}/{grant.id}/{request}",
             "containerPath": f"{_IN_CONTAINER}/{claim}/{request}/{DRIVER}-metadata.json",
             "options": ["ro", "bind"],
         }
@@ -39,7 +40,7 @@ class MetadataFiles:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             for request in {_request(granted) for granted in grant.holdings}:
-                self._write(folder / request, grant, snapshot)
+                _store(f"{folder}/{request}", self._document(grant, request, snapshot))
         except OSError as error:
             raise_if_ours(error)
             raise Error(f"cannot write in {folder} ({error.strerror}): check that disk") from error
@@ -52,34 +53,19 @@ class MetadataFiles:
             if folder.name not in grant_ids:
                 self.remove(folder.name)
 
-    def _write(self, path: Path, grant: Grant, snapshot: Snapshot) -> None:
-        stored, generation = b"", 0
-        with contextlib.suppress(FileNotFoundError, ValueError, LookupError, TypeError):
-            stored = path.read_bytes()
-            generation = int(json.loads(stored)["metadata"]["generation"])
-        if self._encode(grant, path.name, snapshot, generation) == stored:
-            return
-        data = self._encode(grant, path.name, snapshot, generation + 1)
-        # A bind mount follows the inode, so the file is written in place and never replaced.
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-            os.fchmod(file.fileno(), 0o644)
-            file.write(data)
-            file.truncate()
-
-    def _encode(self, grant: Grant, request: str, snapshot: Snapshot, generation: int) -> bytes:
+    def _document(self, grant: Grant, request: str, snapshot: Snapshot) -> dict[str, Any]:
         assert grant.claim
         own = [granted for granted in grant.holdings if _request(granted) == request]
         claim = {"name": grant.claim.name, "namespace": grant.claim.namespace}
-        document = {
+        return {
             "apiVersion": "metadata.resource.k8s.io/v1alpha1",
             "kind": "DeviceMetadata",
-            "metadata": claim | {"uid": grant.claim.uid, "generation": generation},
+            "metadata": claim | {"uid": grant.claim.uid},
             **({"podClaimName": grant.pod_claim_name} if grant.pod_claim_name else {}),
             "requests": [
                 {"name": own[0].request, "devices": [self._device(g, snapshot) for g in own]}
             ],
         }
-        return json.dumps(document, indent=2).encode() + b"\n"
 
     def _device(self, granted: GrantedDevice, snapshot: Snapshot) -> dict[str, object]:
         attributes = fields.typed_attributes(snapshot.device(granted).attributes)
@@ -92,6 +78,30 @@ class MetadataFiles:
                 "ips": attachment.addresses,
             }
         return {**device, "attributes": attributes, **network}
+
+
+def _store(path: str, document: dict[str, Any]) -> None:
+    """Writes the document with the next generation, unless the file has it already."""
+
+    def encode(generation: int) -> bytes:
+        metadata = document["metadata"] | {"generation": generation}
+        # With `indent`, Python's encoder would take more time than all the rest of a prepare.
+        return json.dumps(document | {"metadata": metadata}).encode() + b"\n"
+
+    # A bind mount follows the inode, so the file is written in place and never replaced.
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
+        generation = 0
+        if stored := file.read():
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                old = json.loads(stored)
+                generation = int(old["metadata"]["generation"])
+                if old == json.loads(encode(generation)):
+                    return
+            file.seek(0)
+        os.fchmod(file.fileno(), 0o644)
+        file.write(encode(generation + 1))
+        if stored:
+            file.truncate()
 
 
 def _request(granted: GrantedDevice) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -190,3 +191,19 @@ def test_a_copy_does_not_answer_for_another_uid(rig, agent):
     rig.clock.advance(11)
     with pytest.raises(Error, match="was replaced"):
         agent.dra.claims.prepare(old)
+
+
+def test_a_metadata_file_is_rewritten_in_place_and_only_when_its_content_changes(rig, agent):
+    ref = claim(rig, "c", "a")
+    agent.dra.claims.prepare(ref)
+    path = agent.kubelet.plugin_directory / "metadata/claim-c/r"
+    first, inode = json.loads(path.read_text()), path.stat().st_ino
+    path.write_text(indented := json.dumps(first, indent=2))  # as earlier releases wrote it
+    agent.dra.claims.prepare(ref)
+    assert path.read_text() == indented
+
+    claim(rig, "c", "b")
+    agent.dra.claims.prepare(ref)
+    second = json.loads(path.read_text())
+    assert (first["metadata"]["generation"], second["metadata"]["generation"]) == (1, 2)
+    assert (second["requests"][0]["devices"][0]["name"], path.stat().st_ino) == ("b", inode)
