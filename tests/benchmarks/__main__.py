@@ -15,7 +15,7 @@ from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.demo.hosts import link
 from dra_driver.demo.process import Process
 from dra_driver.kube import credentials
-from dra_driver.kube.client import Client
+from dra_driver.kube.client import Client, Resource
 from dra_driver.rpc import device_plugin_pb2
 from tests.benchmarks.contenders import Floor, Ours, Peer
 from tests.benchmarks.usage import cpu_seconds, idle_percent, rss_mib
@@ -23,7 +23,8 @@ from tests.support import hosts
 from tests.support.cluster import Cluster
 from tests.support.node import IB_RESOURCE
 
-CALLS = 400
+# The kubelet prepares a pod's claims after its volumes are mounted, which it polls for this often.
+KUBELET_SECONDS = 0.3
 
 
 def report(measure, ours, other=None, unit="ms", against=""):
@@ -34,28 +35,38 @@ def report(measure, ours, other=None, unit="ms", against=""):
     print(line.rstrip(), flush=True)
 
 
-def prepare_medians(granted, gap=0.02):
-    """The p50 of each (contender, claims held). They take turns, and so share the noise."""
-    with ExitStack() as stack:
-        probes, samples = [], [[] for _ in granted]
-        for contender, held in granted:
-            probe, *others = stack.enter_context(contender).claims(held + 1)
-            probes.append(probe)
-            for claim in others:
-                contender.prepare(claim)
-        time.sleep(3 + max(held for _, held in granted) / 50)  # for the claims' status writes
-        for _ in range(CALLS):
-            for (contender, _), probe, times in zip(granted, probes, samples, strict=True):
-                time.sleep(gap)
-                times.append(contender.prepare(probe))
-                contender.unprepare(probe)
-    return [median(times) for times in samples]
+def time_prepare(contender, claims, *, bound, gap):
+    """With `bound`, each claim gets a pod first. `gap` stands for the kubelet's own work."""
+    pods = claims if bound else ()
+    contender.bind(*pods)
+    time.sleep(gap)
+    seconds = contender.prepare(*claims)
+    contender.unprepare(*claims)
+    contender.delete_pods(*pods)
+    return seconds
+
+
+def compare(bench, measure, claims, rounds, gap):
+    """Reports the median for each contender. They take turns, and so share the noise."""
+    for bound, case in ((True, "pod bound"), (False, "no prefetch")):
+        samples = {contender: [] for contender in claims}
+        for _ in range(rounds):
+            for contender, times in samples.items():
+                times.append(time_prepare(contender, claims[contender], bound=bound, gap=gap))
+        report(f"{measure}, {case}", *map(median, samples.values()), against=bench.rival_name)
 
 
 def prepare(bench):
     for held in (1, 100):
-        pair = [(Ours(bench, 101), held), (bench.rival(bench, 101), held)]
-        report(f"Prepare p50, {held} held", *prepare_medians(pair), against=bench.rival_name)
+        with Ours(bench, 101) as ours, bench.rival(bench, 101) as rival:
+            probes = {}
+            for contender in (ours, rival):
+                probe, *others = contender.claims(held + 1)
+                probes[contender] = [probe]
+                for claim in others:
+                    contender.prepare(claim)
+            time.sleep(3 + held / 50)  # for the claims' status writes
+            compare(bench, f"Prepare p50, {held} held", probes, bench.calls, gap=0.02)
 
 
 def thousand(bench):
@@ -80,13 +91,7 @@ def thousand(bench):
 def burst(bench):
     with Ours(bench, 100) as ours, bench.rival(bench, 100) as rival:
         claims = {contender: contender.claims(100) for contender in (ours, rival)}
-        samples = {contender: [] for contender in claims}
-        for _ in range(9):
-            for contender, batch in claims.items():
-                samples[contender].append(contender.prepare(*batch))
-                contender.unprepare(*batch)
-                time.sleep(1)
-    report("100 prepares at once", *map(median, samples.values()), against=bench.rival_name)
+        compare(bench, "100 prepares at once", claims, rounds=7, gap=KUBELET_SECONDS)
 
 
 def start(bench):
@@ -100,13 +105,19 @@ def start(bench):
     report("Start to slice published", *map(median, samples.values()), against="peer")
 
 
+def memory(bench):
+    with ExitStack() as stack:
+        running = [stack.enter_context(kind(bench, 8)).process for kind in bench.processes]
+        time.sleep(20)
+        report("Idle RSS", *map(rss_mib, running), unit="MiB", against="peer")
+
+
 def idle(bench):
     with ExitStack() as stack:
         running = [stack.enter_context(kind(bench, 8)).process for kind in bench.processes]
         time.sleep(10)
         writes = running[0].metric("rdma_dra_api_writes_total")
         report("Idle CPU, 8 NICs", *idle_percent(running, 20), unit="%", against="peer")
-        report("Idle RSS", *map(rss_mib, running), unit="MiB", against="peer")
         report("Idle API writes", running[0].metric("rdma_dra_api_writes_total") - writes, unit="")
 
 
@@ -178,13 +189,16 @@ def reactions(bench):
             report(f"{name}, worst", max(times))
 
 
-MEASURES = {f.__name__: f for f in (prepare, thousand, burst, start, idle, link_events, reactions)}
+MEASURES = {
+    f.__name__: f for f in (prepare, thousand, burst, start, memory, idle, link_events, reactions)
+}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--peer", type=Path, help="a dra-example-kubeletplugin binary")
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
+    parser.add_argument("--calls", type=int, default=200, help="for each median of `prepare`")
     options = parser.parse_args()
     # As on a node, state is on a disk (/tmp often is not), and CDI specs are in memory.
     with (
@@ -201,10 +215,13 @@ def main():
             plane=plane,
             client=Client(credentials.load(str(plane.kubeconfig))),
             peer=options.peer,
+            calls=options.calls,
             rival=Peer if options.peer else Floor,
             rival_name="peer" if options.peer else "GET + synced file",
             processes=[Ours, Peer] if options.peer else [Ours],
         )
+        account = {"metadata": {"namespace": "default", "name": "default"}}
+        bench.client.create(Resource("v1", "serviceaccounts"), account)  # Pods need it.
         for name in options.only:
             MEASURES[name](bench)
 

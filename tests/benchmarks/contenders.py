@@ -8,7 +8,7 @@ from dra_driver.demo import hosts, objects
 from dra_driver.demo.kubelet import StandInKubelet
 from dra_driver.demo.process import Process
 from dra_driver.kube import fields
-from dra_driver.kube.client import CLAIMS, SLICES
+from dra_driver.kube.client import CLAIMS, PODS, SLICES
 from dra_driver.model import DRIVER
 from dra_driver.rpc import dra_pb2, sockets
 from tests.support.node import Service
@@ -79,12 +79,32 @@ class Contender:
         claims = []
         for device in self.devices()[:count]:
             metadata = {"namespace": "default", "name": f"c{next(_numbers)}"}
+            metadata["annotations"] = {"resource.kubernetes.io/pod-claim-name": "rdma"}
             claim = self.client.create(CLAIMS, {"metadata": metadata, "spec": objects.devices()})
             result = {"request": "nic", "driver": self.driver, "pool": self.node, "device": device}
             claim["status"] = {"allocation": {"devices": {"results": [result]}}}
             ref = fields.ref(self.client.replace(CLAIMS, claim, "status"))
             claims.append(dra_pb2.Claim(namespace=ref.namespace, name=ref.name, uid=ref.uid))
         return claims
+
+    def bind(self, *claims):
+        """Gives each claim a new pod, with the writes of the claim controller and the scheduler."""
+        for claim in claims:
+            metadata = {"namespace": claim.namespace, "name": claim.name}
+            pod = self.client.create(PODS, objects.pod(claim.namespace, claim.name, template="t"))
+            made = {"resourceClaimStatuses": [{"name": "rdma", "resourceClaimName": claim.name}]}
+            self.client.merge(PODS, {"metadata": metadata, "status": made}, "status")
+            user = {"resource": "pods", "name": claim.name, "uid": pod["metadata"]["uid"]}
+            reserved = {"metadata": metadata, "status": {"reservedFor": [user]}}
+            self.client.merge(CLAIMS, reserved, "status")
+            binding = {"metadata": metadata, "target": {"kind": "Node", "name": self.node}}
+            path = PODS.path(claim.namespace, claim.name, "binding")
+            self.client.request("POST", PODS, path, body=binding)
+
+    def delete_pods(self, *claims):
+        for claim in claims:
+            path = PODS.path(claim.namespace, claim.name)
+            self.client.request("DELETE", PODS, path, query={"gracePeriodSeconds": "0"})
 
     def prepare(self, *claims):
         """One call a claim, all at once. Returns the seconds until the last reply."""
