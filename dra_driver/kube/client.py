@@ -169,6 +169,11 @@ class Client:
         found = re.match(r"v(\d+)\.(\d+)", reply.get("gitVersion", ""))
         return (int(found[1]), int(found[2])) if found else (0, 0)
 
+    def text(self, path: str, **query: str) -> str:
+        """Returns a reply that is not JSON, such as a pod's log."""
+        with self._send("GET", path, query=query) as response:
+            return response.read().decode(errors="replace")
+
     def create(self, resource: Resource[T], body: Object, **query: str) -> T:
         path = resource.path(body["metadata"].get("namespace", ""))
         return self.request("POST", resource, path, body=body, query=query)
