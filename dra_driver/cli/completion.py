@@ -58,7 +58,7 @@ def _names(kind: str, options: argparse.Namespace) -> Iterable[str]:
     """`kind` is the name of the flag or operand."""
     if kind == "context":
         return credentials.contexts(options.kubeconfig)
-    if kind not in ("node", "nodes", "namespace", "pod", "device"):
+    if kind not in ("node", "other_node", "nodes", "namespace", "pod", "device"):
         return ()
     with cluster.connect(options, "") as client:
         if kind == "device":

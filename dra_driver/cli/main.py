@@ -23,6 +23,7 @@ CLUSTER_COMMANDS = {
     "diagnose": "Say whether a hung job's trouble is the network's, and where",
     "fabric": "Show switches, rails and nodes, with what is miscabled or unreachable",
     "check": "Probe the NICs of some nodes against each other now",
+    "selftest": "Run pods on two nodes through each API, and move RDMA traffic between them",
     "cordon": "Take one NIC out of service, and leave its holders running",
     "uncordon": "Put a cordoned NIC back in service",
 }
@@ -35,6 +36,7 @@ COMMANDS = {
     "config": "Write a config for this host, check one, or convert a shared-plugin one",
     "forget": "Erase what this node remembers of a NIC that was removed or mended",
     "cleanup": "After an uninstall, remove the driver's IPAddresses and node labels",
+    "peer": "Run one end of `selftest`, which starts this in its pods",
     "demo": "Claim a NIC on this machine, with no cluster, hardware or root",
 }
 _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")

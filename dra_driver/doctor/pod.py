@@ -32,7 +32,7 @@ _GIVE_NETWORK = "give the group's `network` a subnet, or follow the pod's Event 
 def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
     host = Host(root)
     nodes = [n for n in sysfs.entries(host.root + _NODES) if n.startswith("uverbs")]
-    granted = _granted(environment)
+    granted = granted_ports(environment)
     if not nodes and not granted:
         return {"devices": [_NOTHING_REQUESTED]}
     own = [reading for reading in discover(host) if reading.device.uverbs]
@@ -65,7 +65,7 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
     return findings.run(checks)
 
 
-def _granted(environment: Mapping[str, str]) -> dict[str, int]:
+def granted_ports(environment: Mapping[str, str]) -> dict[str, int]:
     """Returns the kernel name and port in each of the driver's variables."""
     values = (v.rpartition(":") for k, v in environment.items() if k.startswith("RDMA_DEVICE_"))
     return {name: int(port) for name, _, port in sorted(values) if name and port.isdecimal()}
