@@ -39,6 +39,7 @@ lint: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python api/generate.py --check
+	"$$($(BIN)/python -c 'from dra_driver.demo import binaries; print(binaries.find("actionlint"))')"
 
 generate: $(DEV)  ## stubs, JSON Schemas and deploy/install.yaml
 	$(BIN)/python api/generate.py

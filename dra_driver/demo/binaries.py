@@ -1,4 +1,4 @@
-"""Finds Kubernetes, etcd, Helm and Prometheus, and installs the missing from conda-forge."""
+"""Finds Kubernetes, etcd, Helm and the test tools, and installs the missing from conda-forge."""
 
 import asyncio
 import fcntl
@@ -22,6 +22,7 @@ class _Package(NamedTuple):
 
 _SERVER = _Package("kubernetes-server", KUBERNETES_VERSION)
 _PACKAGES = {
+    "actionlint": _Package("actionlint", "1.7.12"),
     "etcd": _Package("etcd", "3.4.16"),
     "helm": _Package("kubernetes-helm", "3.19.0"),
     "kube-apiserver": _SERVER,
