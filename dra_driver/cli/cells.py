@@ -16,8 +16,9 @@ def held(device: Object) -> int:
 
 def waiting(device: Object) -> int:
     """Returns how many claims cannot start, because extended resources have the room."""
-    units = sum("resourceName" in each for each in device["holders"])
-    if not (units and device["shares"]):
+    if not (device["holders"] and device["shares"]):
+        return 0
+    if not (units := sum("resourceName" in each for each in device["holders"])):
         return 0
     return max(0, held(device) - max(units, int(device["shares"])))
 

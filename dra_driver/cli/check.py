@@ -26,14 +26,14 @@ _NEEDS = "this needs to get, list and patch rdmanodes.rdma.dra.internal"
 _SECONDS = flags.whole_number(1, 600, "seconds")
 _SILENT = "its node did not answer in time: check the agent there, or raise --timeout"
 _SPLIT = ". Some of these nodes cannot reach each other"
-_ALONE = "no other of these nodes has a NIC that can be probed on its rail"
+_ALONE = "none of the other nodes in this check has a NIC that can be probed on its rail"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     cluster.configure(parser)
-    text = "by default all; one alone is checked against its usual peers"
+    text = "the nodes to check (default: all). A single node is checked against its usual peers"
     parser.add_argument("nodes", nargs="*", type=targets.node_name, metavar="NODE", help=text)
-    text = "measure the idle NICs' bandwidth, each with a like NIC on its leaf"
+    text = "measure each idle NIC's bandwidth to a NIC of the same model on the same leaf switch"
     parser.add_argument("--bandwidth", action="store_true", help=text)
     text = "how long to wait for the nodes, or for each bandwidth test"
     flags.add(parser, "--timeout", type=_SECONDS, default="30", metavar="SECONDS", help=text)
@@ -50,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
         )
         plan = path_tests.plan(nics)
         stats = node_requests.ask(client, plan, {}, options.timeout).stats
-    results = [each for each in path_tests.outcomes(stats) if set(map(node_of, each.ends)) & nodes]
+    outcomes = path_tests.outcomes(stats)
+    results = [each for each in outcomes if set(map(node_of, each.ends)) & nodes]
     compute = {
         name: nic
         for name, nic in nics.items()
@@ -63,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     checked |= set(map(without_pod, checked))
     splits = path_tests.splits(compute)
     unchecked = {n: _why(n, compute[n], plan, stats) for n in sorted(compute.keys() - checked)}
-    causes = splits + path_tests.causes(path_tests.outcomes(stats), nics)
+    causes = splits + path_tests.causes(outcomes, nics)
     # No job can get a cordoned NIC, so that alone is no failure.
     unknown = [why for why in unchecked.values() if why != CORDONED]
     passed = (
@@ -79,6 +80,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choose(items: Mapping[str, RdmaNode], wanted: Sequence[str]) -> set[str]:
+    if wanted and all(name in items and items[name].status.nics for name in wanted):
+        return set(wanted)
     known = {name for name, item in items.items() if item.status.nics}
     if not known:
         raise Error(rdma_nodes.NONE_YET)
@@ -86,7 +89,7 @@ def _choose(items: Mapping[str, RdmaNode], wanted: Sequence[str]) -> set[str]:
         if name not in known:
             hint = did_you_mean(name, known) or ": see `kubectl rdma fabric -o wide`"
             raise UsageError(f"no node {name} has reported a NIC{hint}")
-    return set(wanted) or known
+    return known
 
 
 def _with_partners(items: Mapping[str, RdmaNode], nodes: set[str]) -> set[str]:
@@ -101,7 +104,7 @@ def _why(name: str, nic: Nic, plan: Plan, stats: Mapping[str, StatsByPeer]) -> s
     if not nic.address:
         return nic.unprobed
     if name in stats:
-        return "none of its peers' nodes answered"
+        return "the nodes at the other end of its paths did not answer"
     node, _, device = name.partition("/")
     return _SILENT if device in plan.get(node, {}) else _ALONE
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dra_driver import phrases
 from dra_driver.cli import cluster, rdma_nodes, terminal
 from dra_driver.cli.terminal import Cell
+from dra_driver.controller.cache import shapes
 from dra_driver.controller.cache.rdma_nodes import faults
 from dra_driver.fabric import overview, picture
 from dra_driver.fabric.api import POD, Neighbour, nic_id
@@ -14,7 +15,7 @@ from dra_driver.fabric.bandwidth import rates
 from dra_driver.fabric.overview import Cable, Node, Overview
 from dra_driver.fabric.probe import packets
 from dra_driver.fabric.topology import blocks
-from dra_driver.kube.client import NODES, Client, Object
+from dra_driver.kube.client import Client, Object
 
 _NEEDS = "this needs to list nodes and rdmanodes.rdma.dra.internal"
 _NAMED = 3
@@ -40,9 +41,10 @@ def run(options: argparse.Namespace) -> int:
 def fetch(client: Client) -> Overview:
     labels = {
         node["metadata"]["name"]: blocks.labels_in(node["metadata"].get("labels", {}))
-        for node in client.list(NODES)
+        for node in client.list(shapes.NODE_LABELS)
     }
-    items = {name: item for name, item in rdma_nodes.fetch(client).items() if name in labels}
+    listed = rdma_nodes.fetch(client, shapes.FINDINGS)
+    items = {name: listed[name] for name in listed if name in labels}
     statuses = {name: item.status for name, item in items.items()}
     return overview.build(statuses, faults(items), labels)
 

@@ -18,23 +18,28 @@ class Cell(NamedTuple):
 
 
 def paint(text: str, colour: str = "") -> str:
-    plain = (
-        not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    )
-    text = printable(text)
-    return text if plain or not colour else f"\x1b[{_CODES[colour]}m{text}\x1b[0m"
+    return _coloured(printable(text), colour if colour and _shows_colour() else "")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str | Cell]]) -> str:
-    cells = [[Cell(title, "bold") for title in header]]
-    for row in rows:
-        styled = (cell if isinstance(cell, Cell) else Cell(cell) for cell in row)
-        cells.append([Cell(printable(text) or "-", colour) for text, colour in styled])
-    widths = [max(len(cell.text) for cell in column) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            paint(*cell) + " " * (width - len(cell.text))
-            for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    )
+    """Pads each distinct cell of a column once, since a large cluster repeats most of them."""
+    shows_colour, columns = _shows_colour(), []
+    for column in zip([Cell(title, "bold") for title in header], *rows, strict=True):
+        styled = {cell: cell if isinstance(cell, Cell) else (cell, "") for cell in set(column)}
+        texts = {cell: printable(text) or "-" for cell, (text, _) in styled.items()}
+        width = max(map(len, texts.values()))
+        padded = {
+            cell: _coloured(text, styled[cell][1] * shows_colour) + " " * (width - len(text))
+            for cell, text in texts.items()
+        }
+        columns.append([padded[cell] for cell in column])
+    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _shows_colour() -> bool:
+    refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return sys.stdout.isatty() and not refused
+
+
+def _coloured(text: str, colour: str) -> str:
+    return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if colour else text

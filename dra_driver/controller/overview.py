@@ -121,7 +121,7 @@ def _device(nic: Nic, holds: _Holds, marks: _Marks) -> Object:
         "simulated": nic.simulated,
         **_health(withheld_for or _summary(next(iter(conditions), None))),
         "withheld": bool(withheld_for),
-        "conditions": [each.as_json() for each in conditions],
+        "conditions": list(map(Condition.as_json, conditions)),
         "shares": nic.shares if nic.conditions is not _UNLISTED else None,
         "holders": list(_holders(nic, holds)),
     }
@@ -129,6 +129,8 @@ def _device(nic: Nic, holds: _Holds, marks: _Marks) -> Object:
 
 def _conditions(nic: Nic, holds: _Holds) -> Conditions:
     """Adds Replaced, which the node reports for a holder and not for the device."""
+    if not (nic.conditions or nic.holders) and all(r.ready and r.ready.ok for _, r in holds):
+        return nic.conditions
     of_units = (holder.failure for holder in nic.holders if holder.failure)
     of_claims = (
         Condition(Reason.REPLACED, result.ready.message.removeprefix(f"{nic.label}: "))

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from dra_driver.controller import overview
-from dra_driver.controller.cache import placement, pods
+from dra_driver.controller.cache import placement, pods, shapes
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.explain import answers, explanations, extended_resources
 from dra_driver.controller.explain.answers import Answer
 from dra_driver.controller.explain.view import View
 from dra_driver.controller.reader import Reader
 from dra_driver.kube import device_status, fields
-from dra_driver.kube.client import CLAIMS, NODES, Client, Object
+from dra_driver.kube.client import CLAIMS, Client, Object
 from dra_driver.kube.dra_objects import DeviceStatus
 from dra_driver.kube.objects import Pod
 from dra_driver.model import device_of
@@ -71,7 +71,9 @@ def _waiting(
         served = extended_resources.served_by_class(view.classes, view.nodes)
         claims += extended_resources.implied_claims(wanted, served)
     if not claims:
-        return Answer(None, "", "it has no claim, so the scheduler's own message is exact")
+        return Answer(
+            None, "", "it has no ResourceClaim, so see the scheduler's message for the cause"
+        )
     view = dataclasses.replace(view, release=client.release())
     return answers.answer(view, answers.question(claims, where), _SECONDS)
 
@@ -89,7 +91,7 @@ def _short_of_resources(
     }
     healthy = {
         name
-        for item in client.list(NODES)
+        for item in client.list(shapes.NODES)
         for name, amount in item.get("status", {}).get("allocatable", {}).items()
         if amount != "0" and item["metadata"]["name"] in allowed
     }
@@ -97,13 +99,13 @@ def _short_of_resources(
         lingering = all(name in view.nodes[node].resource_names for node in allowed)
         if allowed and lingering and client.release() == (1, 34):
             cause = f"each node that the pod allows still lists {name} as a device plugin's"
-            cure = "It goes 5 minutes after the node's agent has changed to mode dra"
+            cure = "The kubelet drops that entry 5 minutes after the agent changes to mode dra"
             return Answer(False, "", f"{cause}, so Kubernetes 1.34 does not use its class. {cure}")
     for name in sorted(wanted - healthy - by_class):
         if hint := explanations.near_miss(name, ours=served, served=served):
             return Answer(False, *hint)
         cure = "`kubectl rdma` shows which NICs are held, unhealthy or cordoned"
-        return Answer(False, "", f"no node that the pod allows has {name} to give: {cure}")
+        return Answer(False, "", f"no node that the pod allows has a healthy {name}: {cure}")
     return None
 
 

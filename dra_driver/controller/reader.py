@@ -1,12 +1,13 @@
 """Reads the cluster for a command, which needs no controller."""
 
 import threading
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from dra_driver.controller.cache import claims, devices, nodes
+from dra_driver.controller.cache import claims, devices, nodes, shapes
 from dra_driver.controller.cache.informers import OTHER_SLICES, OUR_SLICES
 from dra_driver.controller.explain.view import View
 from dra_driver.kube import agent_report
@@ -31,6 +32,16 @@ class _Source(NamedTuple):
     selector: str = ""
 
 
+@dataclass(frozen=True)
+class _Deferred:
+    """_Deferred reads the listings only when they are used. Most answers need just the NICs."""
+
+    read: Callable[[], list[devices.Listing]]
+
+    def __iter__(self) -> Iterator[devices.Listing]:
+        return iter(self.read())
+
+
 class Reader:
     """Reader lists the cluster, or `only` one node, at each call until it is told to `watch`.
 
@@ -47,11 +58,12 @@ class Reader:
 
     def view(self, reports: Mapping[str, Report] | None = None) -> View:
         """A caller that has read the `reports` already passes them, which saves a list."""
+        reports = self.reports() if reports is None else reports
         return View(
             nodes=self._read("nodes"),
-            slices=self._slices(self.reports() if reports is None else reports),
+            slices=self._slices(reports),
             claims=self._read("claims").values(),
-            others=self._read("others").values(),
+            others=_Deferred(partial(self._listings, reports)),
             classes=self._read("classes"),
             taint_rules=self._read("taint_rules").values(),
         )
@@ -95,14 +107,18 @@ class Reader:
         classes = client.first_served([api.DEVICE_CLASSES]) if rules else None
         dra = self._serves_dra()
         every = dra and self._every_driver
+        ours = OUR_SLICES + here
         return {
-            "nodes": _Source(api.NODES, nodes.read_node, named),
-            "slices": _Source(api.SLICES if dra else None, nodes.read_slice, OUR_SLICES + here),
-            "claims": _Source(api.CLAIMS if dra else None, claims.read_any_claim),
-            "others": _Source(api.SLICES if every else None, devices.read_listing, OTHER_SLICES),
+            "nodes": _Source(shapes.NODES, nodes.read_node, named),
+            "slices": _Source(shapes.SLICE_NICS if dra else None, nodes.read_nics, ours),
+            "listings": _Source(
+                shapes.SLICES if every or (dra and rules) else None, devices.read_listing, ours
+            ),
+            "claims": _Source(shapes.CLAIMS if dra else None, claims.read_any_claim),
+            "others": _Source(shapes.SLICES if every else None, devices.read_listing, OTHER_SLICES),
             "classes": _Source(api.DEVICE_CLASSES if every else classes, claims.read_class),
             "taint_rules": _Source(rules, devices.read_taint_rule),
-            "reports": _Source(client.first_served([api.RDMA_NODES]), _report, named),
+            "reports": _Source(client.first_served([shapes.REPORTS]), _report, named),
         }
 
     def _slices(self, reports: Mapping[str, Report]) -> list[nodes.Slice]:
@@ -110,6 +126,11 @@ class Reader:
         reported = {name: each.devices for name, each in reports.items() if each.devices}
         listed = (each for each in self._read("slices").values() if each.node not in reported)
         return [*listed, *reported.values()]
+
+    def _listings(self, reports: Mapping[str, Report]) -> list[devices.Listing]:
+        reported = {name for name, each in reports.items() if each.devices}
+        ours = (each for each in self._read("listings").values() if each.pool not in reported)
+        return [*ours, *self._read("others").values()]
 
     def _serves_dra(self) -> bool:
         """Before Kubernetes 1.34 the device plugin runs alone, and RdmaNodes are all there is."""

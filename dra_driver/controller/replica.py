@@ -15,6 +15,7 @@ from dra_driver.controller.leader import Leader, Options
 from dra_driver.kube import credentials
 from dra_driver.kube.client import Client
 from dra_driver.kube.leases import Elector
+from dra_driver.runtime import heap
 from dra_driver.runtime.http import ProbeServer
 from dra_driver.runtime.runner import Runner
 
@@ -72,10 +73,13 @@ class Replica:
 
     def _lead(self, ended: threading.Event) -> None:
         def serve() -> None:
-            term.start()
+            heap.release()  # An earlier term's objects refer to each other.
+            with heap.growing():
+                term.start()
             ended.wait()
             if self._term is term:
-                self._term = None  # a standby has no use for that memory
+                self._term = None  # A standby has no use for that memory.
+            heap.release()
 
         term = self._term = Leader(self._client, self._options, self._runner, ended)
         self._runner.spawn("term", serve)

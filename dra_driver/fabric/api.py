@@ -56,9 +56,17 @@ def switch_name(text: bytes) -> str:
     return "" if name.lower() in _FACTORY_NAMES or name.lower().endswith(_FACTORY_SUFFIX) else name
 
 
+def _cleaned(limit: int) -> Convert:
+    def clean(text: str) -> str:
+        is_plain = text.isascii() and text.isprintable() and len(text) <= limit
+        return intern(text.strip() if is_plain else plain(text, limit))
+
+    return Convert(clean)
+
+
 # Any node may have written an RdmaNode, so its text is cleaned when read. Interning saves memory.
-Text = Annotated[str, Convert(lambda text: intern(plain(text, _MAX_TEXT)))]
-ShortText = Annotated[str, Convert(lambda text: intern(plain(text)))]
+Text = Annotated[str, _cleaned(_MAX_TEXT)]
+ShortText = Annotated[str, _cleaned(MAX_ATTRIBUTE_LENGTH)]
 
 
 @json_object()
@@ -98,7 +106,9 @@ _STATES = frozenset(State)
 
 def _known_states(paths: object) -> object:
     """Drops the states that a later release may add."""
-    return {p: s for p, s in paths.items() if s in _STATES} if isinstance(paths, dict) else paths
+    if not isinstance(paths, dict) or _STATES.issuperset(paths.values()):
+        return paths
+    return {peer: state for peer, state in paths.items() if state in _STATES}
 
 
 KnownNeighbour = Annotated[Neighbour | None, Convert(lambda end: end if end and end.id else None)]

@@ -34,9 +34,10 @@ def json_object(*, omit_empty: bool = False, **keys: str) -> Callable[[T], T]:
 
         types = {keys.get(name, name): hint for name, hint in cls.__annotations__.items()}
         defaults = dict(zip(types, cls(), strict=True))
+        arrays = (list, cls)
 
         def as_dict(value: Any) -> Any:
-            return dict(zip(types, value, strict=True)) if isinstance(value, list | cls) else value
+            return dict(zip(types, value, strict=True)) if isinstance(value, arrays) else value
 
         def write(value: Any) -> Any:
             return {key: each for key, each in as_dict(value).items() if each or not omit_empty}
@@ -44,7 +45,7 @@ def json_object(*, omit_empty: bool = False, **keys: str) -> Callable[[T], T]:
         fields = {key: core.typed_dict_field(handler.generate_schema(types[key])) for key in types}
         document = core.typed_dict_schema(fields, total=False)
         return core.no_info_after_validator_function(
-            lambda found: cls._make((defaults | found).values()),
+            lambda found: tuple.__new__(cls, (defaults | found).values()),
             core.no_info_before_validator_function(as_dict, document),
             serialization=core.plain_serializer_function_ser_schema(write, return_schema=document),
         )

@@ -12,6 +12,8 @@ from dra_driver.fabric.api import (
     ENFORCE,
     LOW_BANDWIDTH,
     PACKET_LOSS,
+    POD,
+    WORKING,
     Neighbour,
     Nic,
     ProbeFault,
@@ -104,7 +106,7 @@ def endpoints(statuses: Mapping[str, RdmaNodeStatus]) -> dict[str, Nic]:
     """Returns the NICs, and the pods' addresses, each with the cable of the NIC that it is on."""
     found = all_endpoints(statuses)
     for name, own in found.items():
-        if (nic := found.get(without_pod(name), own)) is not own:
+        if name.endswith(POD) and (nic := found.get(without_pod(name))):
             found[name] = own._replace(rdma_device=nic.rdma_device, neighbour=nic.neighbour)
     return found
 
@@ -135,10 +137,13 @@ def why_faulty(fault: ProbeFault, neighbour: Neighbour | None, *, arp_flux: bool
 
 def is_silent(name: str, nics: Mapping[str, Nic]) -> bool:
     """Returns whether only the NIC's peers report its paths lost, as when its agent is dead."""
-    reported = [nics[peer].paths.get(name) for peer in nics[name].paths if peer in nics]
-    states = [state for state in reported if state and state is not State.IDLE]
-    own = BROKEN.intersection(nics[name].paths.values())
-    return bool(states) and BROKEN.issuperset(states) and not own
+    paths, lost = nics[name].paths, False
+    for peer in paths:
+        reported = nics[peer].paths.get(name) if peer in nics else None
+        if reported in WORKING:
+            return False
+        lost = lost or reported in BROKEN
+    return lost and BROKEN.isdisjoint(paths.values())
 
 
 def _confirmed(name: str, nic: Nic, fault: ProbeFault) -> Finding:

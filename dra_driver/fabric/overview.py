@@ -1,5 +1,6 @@
 """The whole fabric as one value, which `rdma-dra fabric` prints as a table, JSON or a picture."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -67,6 +68,7 @@ class Overview(NamedTuple):
         return dict(sorted(found.items(), key=lambda each: (not each[0].block, each[0])))
 
 
+@functools.lru_cache(256)  # Every node has the same few rails.
 def natural(text: str) -> str:
     """Returns a key that sorts node-2 before node-10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), text)
@@ -112,6 +114,8 @@ def _why_unprobed(name: str, nics: Mapping[str, Nic], *, blamed: bool) -> str:
         return ""
     if findings.is_silent(name, nics):
         return _SILENT
+    if State.OK in nic.paths.values():
+        return ""
     states = {
         state
         for peer, state in nic.paths.items()

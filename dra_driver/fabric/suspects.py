@@ -39,6 +39,8 @@ class Suspect(NamedTuple):
 
 def common_ends(paths: Paths, states: Collection[State]) -> list[str]:
     """Returns NICs whose paths are all in `states`, if two of their peers are otherwise sound."""
+    if not any(state in states for state in set(paths.values())):
+        return []
     ends: dict[str, dict[str, State]] = defaultdict(dict)
     for (one, other), state in paths.items():
         ends[one][other] = ends[other][one] = state
@@ -53,7 +55,7 @@ def common_ends(paths: Paths, states: Collection[State]) -> list[str]:
 
 def explain(paths: Paths, state: State, nics: Mapping[str, Nic]) -> list[Suspect]:
     """Puts each of one fabric's paths that is in `state` down to one suspect."""
-    bad = [pair for pair in paths if paths[pair] is state]
+    bad = [pair for pair, each in paths.items() if each is state]
     if not bad:
         return []
     leaves = {name: end.id for name in _ends(paths) if (end := nics[name].neighbour)}

@@ -6,9 +6,9 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 import prometheus_client
@@ -42,6 +42,11 @@ class Resource(Generic[T]):
 
     api_version: str
     plural: str
+    shape: Any = field(default=None, compare=False)  # See `only`.
+
+    def only(self, shape: Any) -> "Resource[T]":
+        """Lets lists skip the fields that this TypedDict lacks. Never write such an object back."""
+        return Resource(self.api_version, self.plural, shape)
 
     def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
         parts = ["apis" if "/" in self.api_version else "api", self.api_version]
@@ -119,7 +124,8 @@ class Client:
         self, resource: Resource[T], namespace: str = "", **query: str
     ) -> Iterator[objects.Page[T]]:
         query["limit"] = str(_PAGE)
-        paged = Resource[objects.Page[T]](resource.api_version, resource.plural)
+        shape = resource.shape and cast(Any, objects.Page)[resource.shape]
+        paged = Resource[objects.Page[T]](resource.api_version, resource.plural, shape)
         while True:
             page = self.request("GET", paged, resource.path(namespace), query=query)
             yield page
@@ -223,7 +229,7 @@ class Client:
         has_slot = self._slots.acquire(timeout=_SLOT_SECONDS)
         try:
             with self._send(method, path, **options) as response:
-                reply: T = decoding.loads(response.read())
+                reply: T = decoding.loads(response.read(), resource.shape)
             status = response.status
             return reply
         except ApiError as error:

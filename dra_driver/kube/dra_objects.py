@@ -199,7 +199,7 @@ class SliceDevice(Sharing, total=False):
     """SliceDevice is one device on offer. Each attribute maps its one type tag to its value."""
 
     name: Required[str]
-    attributes: dict[str, dict[str, str | int | bool]]
+    attributes: dict[str, dict[str, Any]]
     taints: list[Taint]
     consumesCounters: list[dict[str, Any]]
     bindingConditions: list[str]

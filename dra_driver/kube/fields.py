@@ -97,7 +97,8 @@ def quantity(text: str) -> float:
 
 def attributes(device: SliceDevice) -> dict[str, Value]:
     """Returns a published device's attributes, without their type tags."""
-    return {key: next(iter(value.values())) for key, value in device.get("attributes", {}).items()}
+    typed = device.get("attributes", {})
+    return {name: tagged[tag] for name, tagged in typed.items() for tag in tagged}
 
 
 def typed_attributes(values: Mapping[str, Value]) -> dict[str, dict[str, Value]]:

@@ -6,6 +6,8 @@ leaves it out when it is empty.
 
 from typing import Any, Generic, Required, TypedDict, TypeVar
 
+from dra_driver.kube.scheduling_objects import NodeSpec
+
 T = TypeVar("T")
 
 
@@ -87,6 +89,7 @@ class NodeStatus(TypedDict, total=False):
 class Node(Stored, total=False):
     """Node is a v1 Node."""
 
+    spec: NodeSpec
     status: NodeStatus
 
 

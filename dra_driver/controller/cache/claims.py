@@ -12,6 +12,7 @@ from dra_driver.controller.cache.selectors import Scope
 from dra_driver.kube import device_status, fields
 from dra_driver.kube import dra_objects as api
 from dra_driver.kube.device_status import CONTROLLER_MANAGER, HEALTHY, READY, ReadyStatus
+from dra_driver.kube.objects import Condition
 from dra_driver.model import DRIVER, Ref
 from dra_driver.runtime.logs import one_line
 
@@ -113,29 +114,39 @@ def read_any_claim(item: api.ResourceClaim) -> Claim | None:
     devices = item.get("spec", {}).get("devices", {})
     allocation = item.get("status", {}).get("allocation")
     configs = list(_configs(devices, "spec.devices"))
-    claim = Claim(fields.ref(item), configured=bool(configs), problems=_problems(configs))
+    problems = _problems(configs) if configs else ()
     if not allocation:
         if "deletionTimestamp" in item["metadata"]:
             return None
-        requests = tuple(map(_alternatives, devices.get("requests") or ()))
         rules = tuple(map(_constraint, devices.get("constraints") or ()))
-        return claim._replace(requests=requests, constrained=bool(rules), constraints=rules)
-    managers = (each.get("manager") for each in item["metadata"].get("managedFields", ()))
-    taken = [
-        ((intern(each["driver"]), intern(each["pool"]), intern(each["device"])), "shareID" in each)
-        for each in allocation.get("devices", {}).get("results") or ()
-        if not each.get("adminAccess")
-    ]
+        return Claim(
+            fields.ref(item),
+            configured=bool(configs),
+            problems=problems,
+            requests=tuple(map(_alternatives, devices.get("requests") or ())),
+            constrained=bool(rules),
+            constraints=rules,
+        )
+    managers = [each.get("manager") for each in item["metadata"].get("managedFields", ())]
+    taken, whole = [], []
+    for each in allocation.get("devices", {}).get("results") or ():
+        if not each.get("adminAccess"):
+            taken.append((intern(each["driver"]), intern(each["pool"]), intern(each["device"])))
+            if "shareID" not in each:
+                whole.append(taken[-1])
     owner = fields.controller_of(item)
-    return claim._replace(
+    return Claim(
+        fields.ref(item),
+        configured=bool(configs),
+        problems=problems,
         owner_uid=owner["uid"] if owner else "",
         results=_results(item),
         pods=fields.consumers(item),
         for_group=fields.is_for_group(item),
         marked=CONTROLLER_MANAGER in managers,
         allocated=True,
-        taken=tuple(key for key, _ in taken),
-        whole=tuple(key for key, shared in taken if not shared),
+        taken=tuple(taken),
+        whole=tuple(whole),
         nodes=placement.terms(allocation.get("nodeSelector")),
     )
 
@@ -207,26 +218,26 @@ def _results(item: api.ResourceClaim) -> tuple[Result, ...]:
     # Kubernetes 1.34 does not copy a request's tolerations to its results.
     requests = item.get("spec", {}).get("devices", {}).get("requests") or ()
     tolerations = {
-        _name(request, each): tuple(map(placement.toleration, each.get("tolerations") or ()))
+        _name(request, each): tuple(map(placement.toleration, each["tolerations"]))
         for request in requests
         for each in _options(request)
+        if each.get("tolerations")
     }
-    return tuple(
-        Result(
-            node=intern(each["pool"]),
-            unit=intern(each["device"]),
-            share_id=each.get("shareID", ""),
-            admin=bool(each.get("adminAccess")),
-            ready=_ready_status(entries.get(device_status.key(each)), READY),
-            healthy=_ready_status(entries.get(device_status.key(each)), HEALTHY),
-            tolerations=tolerations.get(each.get("request", ""), ()),
-        )
-        for each in fields.results(item)
-    )
+    results = []
+    for each in fields.results(item):
+        unit, share_id = key = device_status.key(each)
+        said = {
+            condition["type"]: _ready_status(condition)
+            for condition in (entries[key].get("conditions") if key in entries else None) or ()
+            if condition["type"] in (READY, HEALTHY)
+        }
+        node, admin = intern(each["pool"]), bool(each.get("adminAccess"))
+        ready, healthy = said.get(READY), said.get(HEALTHY)
+        tolerated = tolerations.get(each.get("request", ""), ())
+        results.append(Result(node, intern(unit), share_id, admin, ready, healthy, tolerated))
+    return tuple(results)
 
 
-def _ready_status(entry: api.DeviceStatus | None, kind: str) -> ReadyStatus | None:
-    if not (condition := device_status.find_condition(entry, kind)):
-        return None
+def _ready_status(condition: Condition) -> ReadyStatus:
     reason, message = intern(condition["reason"]), intern(condition.get("message", ""))
     return ReadyStatus(condition["status"] == "True", reason, message)

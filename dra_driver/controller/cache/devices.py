@@ -1,5 +1,6 @@
 """The devices of every driver as the scheduler sees them, and the rules that taint them."""
 
+import functools
 from collections.abc import Mapping
 from sys import intern
 from types import MappingProxyType
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from dra_driver.controller.cache import placement, selectors
 from dra_driver.controller.cache.placement import Taint
 from dra_driver.kube import fields
-from dra_driver.kube.dra_objects import DeviceTaintRule, ResourceSlice, SliceDevice
+from dra_driver.kube.dra_objects import Capacity, DeviceTaintRule, ResourceSlice, SliceDevice
 from dra_driver.model import DRIVER, device_of
 
 # A version is held as bytes and a capacity as a float, so that CEL can tell them from the rest.
@@ -105,36 +106,54 @@ def read_taint_rule(item: DeviceTaintRule) -> TaintRule | None:
 
 
 def _device(driver: str, pool: str, entry: SliceDevice, place: int) -> Device:
-    def full(name: str) -> str:
-        return intern(name if "/" in name else f"{driver}/{name}")
-
-    attributes = {full(name): _fact(each) for name, each in entry.get("attributes", {}).items()}
+    typed, amounts = entry.get("attributes", {}), entry.get("capacity")
+    attributes: dict[str, Fact] = {}
+    lists: tuple[str, ...] = ()
+    # This loop runs millions of times in a large cluster, so the common types come first.
+    for name, tagged in zip(_full_names(driver, *typed), typed.values(), strict=True):
+        if "string" in tagged:
+            attributes[name] = intern(tagged["string"])
+        elif "int" in tagged:
+            attributes[name] = tagged["int"]
+        elif "bool" in tagged:
+            attributes[name] = tagged["bool"]
+        else:
+            attributes[name] = _rare_fact(tagged)
+            lists += (name,) * (list in map(type, tagged.values()))
     replica = attributes.pop(REPLICA, None)
-    amounts = entry.get("capacity", {})
-    typed = entry.get("attributes", {}).items()
-    lists = tuple(full(name) for name, each in typed if list in map(type, each.values()))
-    unread = {
-        "list attributes": bool(lists),
-        "shared counters": "consumesCounters" in entry,
-        "binding conditions": "bindingConditions" in entry,
-    }
     return Device(
         driver,
         pool,
         intern(entry["name"]),
         attributes,
         replica if isinstance(replica, int) else None,
-        {full(name): fields.quantity(each["value"]) for name, each in amounts.items()} or _NOTHING,
-        placement.taints(entry.get("taints", ())),
+        _capacity(driver, amounts) if amounts else _NOTHING,
+        placement.taints(entry["taints"]) if "taints" in entry else (),
         bool(entry.get("allowMultipleAllocations")),
-        next((name for name, present in unread.items() if present), ""),
+        "list attributes" if lists else _unread(entry),
         place,
         lists,
     )
 
 
-def _fact(typed: Mapping[str, object]) -> Fact:
-    kind, value = next(iter(typed.items()), ("", ""))
-    if kind == "version":
-        return str(value).partition("+")[0].encode()
-    return value if isinstance(value, int) else intern(str(value))
+@functools.lru_cache(256)
+def _full_names(driver: str, *names: str) -> tuple[str, ...]:
+    """Adds the driver's domain to each name that has none. Most devices have the same names."""
+    return tuple(intern(name if "/" in name else f"{driver}/{name}") for name in names)
+
+
+def _capacity(driver: str, amounts: Mapping[str, Capacity]) -> dict[str, float]:
+    values = (fields.quantity(each["value"]) for each in amounts.values())
+    return dict(zip(_full_names(driver, *amounts), values, strict=True))
+
+
+def _unread(entry: SliceDevice) -> str:
+    if "consumesCounters" in entry:
+        return "shared counters"
+    return "binding conditions" if "bindingConditions" in entry else ""
+
+
+def _rare_fact(tagged: Mapping[str, object]) -> Fact:
+    """Reads a version, a list, or a type that Kubernetes adds later."""
+    kind, value = next(iter(tagged.items()), ("", ""))
+    return str(value).partition("+")[0].encode() if kind == "version" else intern(str(value))

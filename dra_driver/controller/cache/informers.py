@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dra_driver.controller.cache import claims, devices, nodes, pods, rdma_nodes
+from dra_driver.controller.cache import claims, devices, nodes, pods, rdma_nodes, shapes
 from dra_driver.controller.cache.claims import Claim
 from dra_driver.controller.cache.nodes import Nic, Slice
 from dra_driver.kube import client as api
@@ -45,13 +45,15 @@ class Cache:
     """Cache holds every object that the controller follows. It may lag unless it is `current`."""
 
     def __init__(self, client: Client) -> None:
-        self.claims = Informer(client, api.CLAIMS, claims.read_any_claim)
+        self.claims = Informer(client, shapes.CLAIMS, claims.read_any_claim)
         self.templates = Informer(client, api.CLAIM_TEMPLATES, claims.read_template)
         self.classes = Informer(client, api.DEVICE_CLASSES, claims.read_class)
-        self.slices = Informer(client, api.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
-        self.nodes = Informer(client, api.NODES, nodes.read_node)
+        self.slices = Informer(client, shapes.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
+        self.nodes = Informer(client, shapes.NODES, nodes.read_node)
         self.pods = Informer(client, api.PODS, pods.read_pod, fieldSelector=pods.UNSCHEDULED)
-        self.others = Informer(client, api.SLICES, devices.read_listing, fieldSelector=OTHER_SLICES)
+        self.others = Informer(
+            client, shapes.SLICES, devices.read_listing, fieldSelector=OTHER_SLICES
+        )
         self.others.name = "otherresourceslices"
         self.rejected = Informer(client, api.PODS, pods.read_rejected, fieldSelector=pods.FAILED)
         self.on_taint_rule: Callable[[], None] = lambda: None
@@ -63,7 +65,7 @@ class Cache:
             look_every=_LOOK_SECONDS,
         )
         self.rdma_nodes = OptionalInformer(
-            client, [api.RDMA_NODES], rdma_nodes.read, lambda: None, look_every=_CRD_SECONDS
+            client, [shapes.RDMA_NODES], rdma_nodes.read, lambda: None, look_every=_CRD_SECONDS
         )
         self.kinds: tuple[Informer[Any], ...] = (
             *(self.claims, self.templates, self.classes),

@@ -82,21 +82,26 @@ def read_node(item: objects.Node) -> Node:
     return Node(
         # False would mean that the kubelet is there, and unhappy about something else.
         reachable=conditions.get("Ready") != "Unknown",
-        labels={intern(key): intern(value) for key, value in labels.items()},
+        labels=dict(zip(map(intern, labels), map(intern, labels.values()), strict=True)),
         resource_names=frozenset(intern(n) for n in amounts if "/" in n and amounts[n] != "0"),
         taints=placement.node_taints(item),
     )
 
 
 def read_slice(item: ResourceSlice) -> Slice:
+    return read_nics(item)._replace(listing=devices.read_listing(item))
+
+
+def read_nics(item: ResourceSlice) -> Slice:
+    """Leaves out the `listing`, which costs more than all the rest."""
     spec, nics = item["spec"], list[Nic]()
     for device in spec.get("devices") or ():
-        units = ((intern(device["name"]), _capacity(device)),)
-        nic = _nic(device_of(device["name"]), fields.attributes(device))
-        nics.append(nic._replace(shares=units[0][1], units=units, conditions=_tainted(device)))
+        unit, shares = intern(device["name"]), _capacity(device)
+        attributes, units = fields.attributes(device), ((unit, shares),)
+        nics.append(_nic(device_of(unit), attributes, shares, _tainted(device), units))
     nics += map(_from_entry, withheld.decode(item["metadata"]))
     node, generation = intern(spec["pool"]["name"]), spec["pool"]["generation"]
-    return Slice(node, generation, _merge(nics), devices.read_listing(item))
+    return Slice(node, generation, _merge(nics))
 
 
 def from_entries(node: str, entries: Iterable[withheld.Entry]) -> Slice:
@@ -124,10 +129,19 @@ def absence(name: str, node: Node | None, *, published: bool) -> tuple[str, str]
     return None
 
 
-def _nic(name: str, attributes: Mapping[str, Value]) -> Nic:
+def _nic(
+    name: str,
+    attributes: Mapping[str, Value],
+    shares: int,
+    conditions: Conditions,
+    units: tuple[tuple[str, int], ...] = (),
+) -> Nic:
     rate = attributes.get("rateGbps")
     return Nic(
         name=intern(name),
+        shares=shares,
+        units=units,
+        conditions=conditions,
         rdma_device=intern(str(attributes.get("rdmaDevice", ""))),
         netdev=intern(str(attributes.get("ifName", ""))),
         group=intern(str(attributes.get("group", ""))),
@@ -142,14 +156,18 @@ def _nic(name: str, attributes: Mapping[str, Value]) -> Nic:
 
 
 def _capacity(device: SliceDevice) -> int:
-    quantity = device.get("capacity", {}).get("shares", {}).get("value", "1")
+    if "capacity" not in device:
+        return 1
+    quantity = device["capacity"].get("shares", {}).get("value", "1")
     digits = quantity.rstrip("kKi")
     return int(digits) * _MULTIPLIERS.get(quantity[len(digits) :], 1) if digits.isdecimal() else 1
 
 
 def _tainted(device: SliceDevice) -> Conditions:
     """Keeps a device from looking free when its entry in the annotation cannot be read."""
-    ours = (taint for taint in device.get("taints", ()) if taint["key"] == UNHEALTHY_TAINT)
+    if "taints" not in device:
+        return _HEALTHY
+    ours = (taint for taint in device["taints"] if taint["key"] == UNHEALTHY_TAINT)
     found = [Condition(withheld.reason(each.get("value", "")), _ONLY_TAINTED) for each in ours]
     return Conditions(found) if found else _HEALTHY
 
@@ -160,12 +178,8 @@ def _detail(conditions: Conditions) -> int:
 
 def _from_entry(entry: withheld.Entry) -> Nic:
     holders = (_holder(each) for each in entry["holders"] for _ in range(each.get("units", 1)))
-    return _nic(entry["name"], entry["attributes"])._replace(
-        shares=entry["shares"],
-        for_claims=entry["forClaims"],
-        conditions=withheld.conditions(entry),
-        holders=tuple(holders),
-    )
+    nic = _nic(entry["name"], entry["attributes"], entry["shares"], withheld.conditions(entry))
+    return nic._replace(for_claims=entry["forClaims"], holders=tuple(holders))
 
 
 def _holder(item: withheld.Holder) -> Holder:

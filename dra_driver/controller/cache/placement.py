@@ -6,7 +6,7 @@ from sys import intern
 from typing import NamedTuple, cast
 
 from dra_driver.kube import objects
-from dra_driver.kube.scheduling_objects import NodeSelector, NodeSpec, PodScheduling
+from dra_driver.kube.scheduling_objects import NodeSelector, PodScheduling
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _NAME_FIELD = "metadata.name"
@@ -151,7 +151,7 @@ def taints(items: Iterable[Mapping[str, object]], rule: str = "") -> tuple[Taint
 
 
 def node_taints(item: objects.Node) -> tuple[Taint, ...]:
-    spec = cast(NodeSpec, item.get("spec", {}))
+    spec = item.get("spec", {})
     cordon = [Taint(_UNSCHEDULABLE, "", "NoSchedule")] if spec.get("unschedulable") else []
     return (*cordon, *taints(spec.get("taints", ())))
 

@@ -32,7 +32,10 @@ class Capacity:
         for nic in self._nics:
             states = _states(nic, taken) if reachable else {_UNREACHABLE: nic.shares}
             for group in _groups(nic):
-                self._states.setdefault(group, Counter()).update(states)
+                if (counts := self._states.get(group)) is None:
+                    counts = self._states[group] = Counter()
+                for state, number in states.items():
+                    counts[state] = counts.get(state, 0) + number
 
     @cached_property
     def counts(self) -> Hashable:

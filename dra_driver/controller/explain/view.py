@@ -23,7 +23,7 @@ class View:
     classes: Mapping[str, DeviceClass]
     nodes: Mapping[str, Node]
     slices: Collection[Slice]
-    others: Collection[Listing]
+    others: Iterable[Listing]  # Every listing that is not in one of `slices`.
     claims: Collection[Claim]
     taint_rules: Collection[TaintRule]
     release: tuple[int, int] = (0, 0)  # The version of Kubernetes, where it is known.

@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from dra_driver.fabric.api import Bandwidth, BandwidthResult, Nic, ProbeFault
@@ -14,6 +15,7 @@ _SERIES_SECONDS = 600
 # A NIC may have been repaired while no partner is idle to show it. So a finding ends when no test
 # has followed a boot or a link change within the first time, or no test at all within the second.
 _RETEST_SECONDS, _LAPSE_SECONDS = 300, 24 * 3600
+_SENT, _RECEIVED = attrgetter("sent"), attrgetter("received")
 
 
 class Rates(NamedTuple):
@@ -39,7 +41,7 @@ def best(bandwidth: Bandwidth | None) -> Rates | None:
     """A test shows the slower of its two NICs, so only a NIC's best results are its own."""
     if not (results := measured(bandwidth)):
         return None
-    return Rates(max(each.sent for each in results), max(each.received for each in results))
+    return Rates(max(map(_SENT, results)), max(map(_RECEIVED, results)))
 
 
 def with_result(bandwidth: Bandwidth, new: BandwidthResult) -> Bandwidth:

@@ -142,9 +142,10 @@ def _strays(cables: Mapping[str, _Cable]) -> dict[str, Neighbour]:
     """Returns the right leaf for each NIC that is not on its rail's usual leaf in this block."""
     votes = _votes(cables.values())
     switches = {end.id: end for _, end in cables.values()}
+    commonest = {rail: leaves.most_common(1)[0] for rail, leaves in votes.items()}
     found = {}
     for name, (rail, end) in cables.items():
-        [(usual, count)] = votes[rail].most_common(1)
+        usual, count = commonest[rail]
         own = votes[rail][end.id]
         if count > own and own <= max(1, count // _STRAYS_AMONG):
             found[name] = Neighbour(usual, switches[usual].name)
@@ -155,6 +156,8 @@ def _with_ports(
     miscabled: Mapping[str, Neighbour], cables: Mapping[str, Mapping[str, _Cable]]
 ) -> dict[str, Neighbour]:
     """Finds the right port from the node's other cables, or from the cable that took its place."""
+    if not miscabled:
+        return {}
     ends = {name: end for each in cables.values() for name, (_, end) in each.items()}
     right = {(end.id, end.port) for name, end in ends.items() if name not in miscabled}
     swaps = defaultdict(list)
@@ -238,9 +241,12 @@ def _fabrics(
     strong, weak = {(node, members[0]) for members in blocks for node in members}, set()
     for name, nic in nics.items():
         node = node_of(name)
-        strong.update((node, other) for other in _ties(nic))
+        for other in _ties(nic):
+            strong.add((node, other))
         for peer, state in nic.paths.items():
-            back = nics[peer].paths.get(name) if name < peer and peer in nics else None
+            if name >= peer or peer not in nics:
+                continue
+            back = nics[peer].paths.get(name)
             if state in WORKING and back in WORKING:
                 strong.add((node, node_of(peer)))
             elif state in HAS_WORKED and back in HAS_WORKED:
@@ -256,7 +262,8 @@ def _fabrics(
 def _ties(nic: Nic) -> Iterable[str]:
     """Yields what the NIC connects its node to. The prefixes cannot clash with a node's name."""
     if nic.neighbour:
-        yield from (f"switch {each}" for each in (nic.neighbour.id, *nic.neighbour.uplinks))
+        for each in (nic.neighbour.id, *nic.neighbour.uplinks):
+            yield f"switch {each}"
     if nic.network and not nic.network.startswith(peers.INFINIBAND):  # IB names often repeat.
         yield f"subnet {nic.network}"
 
