@@ -29,15 +29,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "action",
         metavar="init|check|convert",
-        help="print a config for this host, lint FILE, or print the native config for a "
-        "shared-plugin FILE",
+        help="init prints a config for this host, check validates FILE, and convert turns a "
+        "shared-plugin FILE into a NodeConfig",
     )
-    text = (
-        "a config, or Helm values, a ConfigMap or a NicClusterPolicy with one; - for standard input"
-    )
+    text = "a config file, Helm values, a ConfigMap or a NicClusterPolicy; use - for standard input"
     parser.add_argument("file", metavar="FILE", nargs="?", help=text)
     flags.add_host_root(parser)
-    flags.add_switch(parser, "--helm", help="with init, print it as values for the chart")
+    flags.add_switch(parser, "--helm", help="with init, print the config as Helm values")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -89,7 +87,9 @@ def _summary(config: Config, source: str) -> str:
 
 def _converted(config: Config, source: str) -> str:
     if not config.pools:
-        raise UsageError(f"{source} is a NodeConfig already. Only a shared-plugin one is converted")
+        raise UsageError(
+            f"{source} is a NodeConfig already. Only a shared-plugin config can be converted"
+        )
     converted, differences = shared_plugin.convert(config)
     comments = [
         textwrap.fill(difference, 100, initial_indent="# - ", subsequent_indent="#   ")

@@ -17,35 +17,45 @@ _SECONDS, _PERCENT = flags.whole_number(1, 86400, "seconds"), flags.whole_number
 def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_kubeconfig(parser)
     flags.add_http(parser)
-    text = "the agents' config, for the names of their extended resources"
+    text = "the agents' config file, from which the controller reads the extended resources' names"
     flags.add(parser, "--config", type=Path, metavar="FILE", help=text)
-    text = "act only while holding the Lease"
+    text = "elect one leader among the replicas, through a Lease"
     flags.add_switch(parser, "--leader-elect", on=True, help=text)
-    text = "evict an owned pod that has not started, and cannot start with its claim's NIC"
+    text = "evict a pod that cannot start with its claim's NIC, if an owner will create it again"
     flags.add_switch(parser, "--evict-stuck-pods", on=True, help=text)
     text = "evict a running pod whose NIC has failed for as long as its evict-after annotation says"
     flags.add_switch(parser, "--evict-annotated-pods", on=True, help=text)
-    text = "of the Lease; by default the pod's own, or the kubeconfig's"
+    text = "the namespace of the Lease (default: the pod's own, or the kubeconfig's)"
     flags.add(parser, "--namespace", metavar="NAME", help=text)
     for name, default, text in (
-        ("--lease-seconds", "15", "how long a dead leader keeps the Lease"),
-        ("--grace-seconds", "30", "how long a node or agent may be gone before its devices fail"),
-        ("--pending-seconds", "5", "how long a cause of waiting must last to get an Event"),
+        ("--lease-seconds", "15", "how long a standby waits for a silent leader"),
+        (
+            "--grace-seconds",
+            "30",
+            "how long a node or its agent may be away before its NICs count as failed",
+        ),
+        ("--pending-seconds", "5", "how long a pod must be Pending before an Event says why"),
         ("--stuck-seconds", "60", "how long a pod must be unable to start before it is evicted"),
-        ("--quarantine-seconds", "600", "how long a dead holder's address stays reserved"),
+        (
+            "--quarantine-seconds",
+            "600",
+            "how long an IP address stays reserved after its pod is gone",
+        ),
     ):
         flags.add(parser, name, type=_SECONDS, default=default, metavar="N", help=text)
-    text = "the share of the cluster's compute NICs that probes may withhold, beyond the first"
+    text = "probes withhold at most this percentage of the compute NICs, or one NIC if that is more"
     default = str(DEFAULT_PERCENT)
     flags.add(
         parser, "--max-withheld-percent", type=_PERCENT, default=default, metavar="N", help=text
     )
-    text = "how often to test each idle NIC's bandwidth; 0 leaves only `check --bandwidth`"
+    text = "how often to test each idle NIC's bandwidth; with 0, only `check --bandwidth` tests it"
     hours, default = flags.whole_number(0, 8760, "hours"), str(DEFAULT_HOURS)
     flags.add(
         parser, "--bandwidth-interval-hours", type=hours, default=default, metavar="N", help=text
     )
-    text = "the share of the nodes whose running pods one wide fault may evict"
+    text = (
+        "when many NICs fail together, evict running pods from at most this percentage of the nodes"
+    )
     default = str(share.DEFAULT_PERCENT)
     flags.add(
         parser, "--max-evicted-percent", type=_PERCENT, default=default, metavar="N", help=text

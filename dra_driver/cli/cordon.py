@@ -25,9 +25,15 @@ _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.1, 2.0
 
 def configure(parser: argparse.ArgumentParser) -> None:
     targets.configure(parser)
-    flags.add(parser, "--reason", type=_reason, metavar="TEXT", help="why, for `status` to show")
-    flags.add_switch(parser, "--wait", help="return only when the NIC has no holder left")
-    text = "how long to wait: by default 10 s for the agent, and with --wait for ever for holders"
+    flags.add(
+        parser,
+        "--reason",
+        type=_reason,
+        metavar="TEXT",
+        help="why the NIC is cordoned; `status` shows this text",
+    )
+    flags.add_switch(parser, "--wait", help="wait until no pod holds the NIC")
+    text = "how long to wait (default: 10 s for the agent to confirm, and no limit for --wait)"
     flags.add(parser, "--timeout", type=_SECONDS, metavar="SECONDS", help=text)
 
 
@@ -47,7 +53,10 @@ def run(options: argparse.Namespace) -> int:
             news = f"{label} is {'already ' * bool(earlier)}cordoned{'' if lines else ', and free'}"
             print(*map(terminal.paint, [news, *lines]), sep="\n", flush=True)
         if options.wait and not _is_free(node, name):
-            print("Waiting for its holders to end. Ctrl-C leaves it cordoned.", file=sys.stderr)
+            print(
+                "Waiting for those pods to end. If you press Ctrl-C, the NIC stays cordoned.",
+                file=sys.stderr,
+            )
             node = _await(client, options.node, name, deadline, free=True)
             if options.output != "json":
                 print(terminal.paint(f"{label} is free"))
@@ -85,7 +94,10 @@ def _await(client: Client, only: str, name: str, deadline: float, *, free: bool)
             cure = "wait again, or delete those pods"
             raise Error(f"{name} is cordoned, but still held by {holders}: {cure}")
         if time.monotonic() > deadline or not (node["healthy"] or free):
-            cause = node["message"] or "check that its pod is ready, and as new as this command"
+            cause = (
+                node["message"]
+                or "check that the agent's pod is Ready, and that its version is at least 0.2.0"
+            )
             raise Error(
                 f"the cordon of {name} is recorded, but the agent has not confirmed it, so the NIC "
                 f"may be in use: {cause}"

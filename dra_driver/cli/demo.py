@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_switch(
         parser, "--keep", help="leave the cluster up until Ctrl-C, and print a kubeconfig"
     )
-    text = "only write the sample host there, for use with --host-root"
+    text = "write the sample host to this directory and exit; --host-root can then read it"
     flags.add(parser, "--sample-host", type=Path, metavar="DIR", help=text)
     flags.add_choice(parser, "--sample", choices=samples.SAMPLES, help="the machine to simulate")
 
@@ -127,7 +127,7 @@ def _keep(stage: story.Stage) -> None:
 def _write_sample_host(name: str, directory: Path) -> int:
     marked = (directory / SIMULATED_MARKER).exists()
     if (directory / "sys").exists() and not marked:
-        raise Error(f"{directory} has a sys/ that is no sample host's: give an empty directory")
+        raise Error(f"{directory} already has a sys/ of its own: give an empty directory")
     try:
         for part in ("sys", "dev/infiniband", "proc/net") if marked else ():
             shutil.rmtree(directory / part, ignore_errors=True)  # It may be another sample's.

@@ -24,7 +24,13 @@ _HEADER = ("POD", "NODE", "STATE", "NICS", "SWITCH PORTS", "HEALTH", "QUEUE PAIR
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pod", nargs="?", metavar="POD", help=workloads.FORMS)
-    flags.add(parser, "-l", "--selector", metavar="SELECTOR", help="the pods with these labels")
+    flags.add(
+        parser,
+        "-l",
+        "--selector",
+        metavar="SELECTOR",
+        help="diagnose the pods that have these labels",
+    )
     cluster.configure(parser, ("table", "wide", "json"))
     text = "how long to wait for the nodes"
     flags.add(parser, "--timeout", type=_SECONDS, default="20", metavar="SECONDS", help=text)

@@ -27,14 +27,20 @@ _MAX_SUBJECTS = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    flags.add_switch(parser, "--in-pod", help="check this container, and not a node")
-    text = "save this node's devices and findings for a bug report; - is standard output"
+    flags.add_switch(
+        parser, "--in-pod", help="check the container that this runs in, instead of the node"
+    )
+    text = "save this node's devices and findings for a bug report; use - for standard output"
     flags.add(parser, "--bundle", metavar="FILE", help=text)
     flags.add_output(parser)
     flags.add_host(parser)
     flags.add_runtime(parser)
-    flags.add_switch(parser, "--use-cdi", "-use-cdi", help="as given to the agent")
-    flags.add_switch(parser, "--unlimited-memlock", on=True, help="as given to the agent")
+    flags.add_switch(
+        parser, "--use-cdi", "-use-cdi", help="set this to the value that the agent has"
+    )
+    flags.add_switch(
+        parser, "--unlimited-memlock", on=True, help="set this to the value that the agent has"
+    )
 
 
 def run(options: argparse.Namespace) -> int:

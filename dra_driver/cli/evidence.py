@@ -26,8 +26,8 @@ T = TypeVar("T")
 
 _FEW_CLAIMS = 32  # For more, one list of the namespace is quicker than a request each.
 _SILENT = (
-    "its node did not answer in time: check that the agent there runs and is as new as this "
-    "command, or raise --timeout"
+    "its node did not answer in time: check that the agent there is Ready and of version "
+    "0.2.0 or later, or raise --timeout"
 )
 _UNREPORTED = "its node has no RdmaNode: check the agent there"
 
@@ -235,7 +235,7 @@ def _held(node: str, device: nodes.Nic, failure: Failure | None, nics: Mapping[s
 
 def _inspected(rank: Rank, uid: str, answer: Inspection) -> Rank:
     if (pod := answer.pods.get(uid)) is None:
-        return rank._replace(unseen=answer.problem or "its node's answer leaves it out")
+        return rank._replace(unseen=answer.problem or "its node's answer does not list this pod")
     devices = {each.device: each for each in rank.devices}
     for name, use in pod.nics.items():
         known = devices.get(name) or Held(rank.node, name, use.nic or name, use.rdma_device)

@@ -17,7 +17,7 @@ _NEEDS = (
     "resourceslices and resourceclaims"
 )
 _WATCH_SECONDS = 5.0
-_VERDICTS = {False: "cannot be placed", True: "can be placed", None: "waits"}
+_VERDICTS = {False: "cannot be placed", True: "can be placed", None: "is Pending"}
 _COLUMNS = {"DEVICE": "name", "RDMA": "rdmaDevice", "GBPS": "rateGbps", "LEAF": "leafSwitch"}
 _WIDE_COLUMNS = {"NETDEV": "ifName", "GROUP": "group", "ROLE": "role", "RAIL": "rail"}
 

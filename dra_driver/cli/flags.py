@@ -169,19 +169,21 @@ def add_node_name(parser: argparse.ArgumentParser) -> None:
 
 
 def add_kubeconfig(parser: argparse.ArgumentParser) -> None:
-    text = "else $KUBECONFIG, the pod's service account, then ~/.kube/config"
+    text = (
+        "the kubeconfig (default: $KUBECONFIG, then the pod's service account, then ~/.kube/config)"
+    )
     add(parser, "--kubeconfig", metavar="FILE", help=text)
 
 
 def add_http(parser: argparse.ArgumentParser) -> None:
-    text = "serve /healthz, /readyz and /metrics there"
+    text = "serve /healthz, /readyz and /metrics on this address"
     add(parser, "--http-address", type=_address, metavar="HOST:PORT", help=text)
 
 
 def add_logging(parser: argparse.ArgumentParser) -> None:
     levels = ("info", "debug", "warning", "error")
-    add_choice(parser, "--log-level", choices=levels, help="the least that is logged")
-    add_choice(parser, "--log-format", choices=("text", "json"), help="of log lines")
+    add_choice(parser, "--log-level", choices=levels, help="the lowest level to log")
+    add_choice(parser, "--log-format", choices=("text", "json"), help="the format of log lines")
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,11 @@ _NAMED = 16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("device", metavar="DEVICE", help="any of its names, or its PCI address")
+    parser.add_argument(
+        "device",
+        metavar="DEVICE",
+        help="the NIC's device name, RDMA name (such as mlx5_0), netdev or PCI address",
+    )
     flags.add_kubelet_dir(parser)
 
 
@@ -35,5 +39,9 @@ def run(options: argparse.Namespace) -> int:
     file.sync()
     if file.value is not known:  # The agent wrote the file meanwhile, and its version has won.
         return run(options)
-    print(terminal.paint(f"Forgot {label}. If it is present, the agent learns it anew."))
+    print(
+        terminal.paint(
+            f"Forgot {label}. If the NIC is still installed, the agent treats it as a new one."
+        )
+    )
     return 0

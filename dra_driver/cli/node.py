@@ -18,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_runtime(parser)
     flags.add_kubeconfig(parser)
     flags.add_http(parser)
-    text = "the ConfigMap that --config is mounted from, to apply an edit at once"
+    text = (
+        "the ConfigMap that --config is mounted from; the agent watches it to apply edits at once"
+    )
     flags.add(parser, "--config-map", type=_namespaced, metavar="NAMESPACE/NAME", help=text)
     text = "give a shared-plugin pool's devices through CDI"
     flags.add_switch(parser, "--use-cdi", "-use-cdi", help=text)
@@ -26,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_switch(parser, "--unlimited-memlock", help=text, on=True)
     text = "whether to probe other nodes' NICs, and whether to withhold one that fails them"
     flags.add_choice(parser, "--probes", choices=(ENFORCE, REPORT, OFF), help=text)
-    text = "ask each InfiniBand port's switch who it is; turn off on a fabric with an M_Key"
+    text = (
+        "ask each InfiniBand switch for its name and port; turn this off if the fabric has an M_Key"
+    )
     flags.add_switch(parser, "--switch-queries", help=text, on=True)
 
 

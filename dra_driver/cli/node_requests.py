@@ -73,7 +73,7 @@ def ask(
             else:
                 removals[node] = {f: surplus(stored, f, _ROOM[f]) | {name: None} for f in own}
                 return
-        cure = "wait for other checks to end, and see that the chart is as new as this command"
+        cure = "wait for other checks to end, and upgrade the chart if it is older than this CLI"
         raise Error(f"the RdmaNode {node} does not accept another check: {cure}")
 
     def has_answered(node: str) -> bool:

@@ -19,8 +19,8 @@ _NO_NODES = (
     "may list rdmanodes.rdma.dra.internal."
 )
 _CONTENDED = (
-    "the scheduler gave it to a claim while an extended resource had it: `kubectl rdma explain` "
-    "the claim's pod"
+    "the scheduler gave it to a claim while an extended resource had it: run `kubectl rdma "
+    "explain` on the claim's pod"
 )
 _COLUMNS = {
     "DEVICE": "name",
@@ -39,9 +39,11 @@ _NAMED_NODES = 3
 def configure(parser: argparse.ArgumentParser) -> None:
     cluster.configure(parser, ("table", "wide", "json"))
     cluster.add_watch(parser)
-    flags.add(parser, "--node", type=flags.node_name, metavar="NAME", help="only this node")
-    flags.add_switch(parser, "--unhealthy", help="only the devices that are not healthy")
-    flags.add_switch(parser, "--summary", help="one row for the nodes that are in the same state")
+    flags.add(parser, "--node", type=flags.node_name, metavar="NAME", help="show only this node")
+    flags.add_switch(parser, "--unhealthy", help="show only the devices that are not healthy")
+    flags.add_switch(
+        parser, "--summary", help="group nodes that are in the same state into one row"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -134,7 +136,9 @@ def _configs(nodes: list[Object]) -> str:
         lines.append(f"The config in ConfigMap {source} is in force on {share}{rest}")
     for problem, names in list(refusals.items())[:_MOST_NOTES]:
         where = phrases.name_some(names, _NAMED_NODES)
-        lines.append(f"The last good config stays on {where}, as the new one is bad: {problem}")
+        lines.append(
+            f"The new config is invalid, so the previous one stays in force on {where}: {problem}"
+        )
     return "\n".join(map(terminal.paint, lines))
 
 

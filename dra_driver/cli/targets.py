@@ -17,7 +17,7 @@ _NAMED = 8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("node", type=node_name, metavar="NODE", help="the NIC's node")
-    text = "its device name, kernel name, netdev or PCI address"
+    text = "the NIC's device name, RDMA name (such as mlx5_0), netdev or PCI address"
     parser.add_argument("device", metavar="DEVICE", help=text)
     cluster.configure(parser)
 
@@ -40,7 +40,9 @@ def resolve(node: Object, word: str) -> str:
         return name
     if not node["healthy"]:
         cure = "give the NIC's PCI address, which `rdma-dra devices` shows there"
-        raise UsageError(f"{node['name']} publishes no names to look {word} up in: {cure}")
+        raise UsageError(
+            f"{node['name']} does not publish its NICs now, so the name {word} is unknown: {cure}"
+        )
     known = (each[key] for each in devices for key in ("name", "rdmaDevice", "ifName"))
     listed = phrases.name_some([cells.label(each) for each in devices], _NAMED) or "none"
     hint = did_you_mean(word, known) or f". It has {listed}"

@@ -185,6 +185,6 @@ def _unprobed(evidence: Evidence, failed: Collection[str]) -> Iterator[Finding]:
         elif usual == {State.OK}:
             continue
         else:
-            why = "its usual peers do not vouch for it: see `kubectl rdma fabric`"
+            why = "the background probes do not show that it works: see `kubectl rdma fabric`"
         message = f"{held.label} of {rank.pod} was not probed, as {why}"
         yield Finding(Verdict.UNKNOWN, message, (rank.pod,), (held.nic,))

@@ -20,7 +20,7 @@ _OPENINGS = {
 _BLIND_SPOTS = {
     Activity.UNLISTED: "has registered memory and no listed queue pair. It may not have connected "
     "yet, or may use DEVX, as UCX does, whose queue pairs the kernel does not list",
-    Activity.SHARED: "shares its NIC, and its node cannot tell whose the queue pairs are",
+    Activity.SHARED: "shares its NIC, and its node cannot tell which pod owns each queue pair",
 }
 
 

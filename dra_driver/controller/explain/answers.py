@@ -89,7 +89,7 @@ def _misfit(trial: Trial, asked: Question, refusals: Mapping[str, str]) -> Answe
         sentences.append(f"its claims would fit on {names}, but {why}")
     elif not allowed:
         why = _why(refusals, repelling or excluded) or "the cluster has none"
-        sentences.append(f"no node is open to the pod: {why}")
+        sentences.append(f"the pod may not run on any node: {why}")
     message = ". Besides, ".join(sentences)
     if allowed and not repelling and (bound := view.explainer.bound(asked.claims, selector)):
         # The count of the whole class would seem to contradict a count of the selected devices.
@@ -128,7 +128,7 @@ def _fit(trial: Trial, where: Placement, allowed: Sequence[str], fitting: Sequen
         return _unsure(doubt[fitting[0]])
     message = f"its claims fit on {phrases.name_some(sure, _NAMED)}"
     if where.unread:
-        return Answer(None, "", f"{message}. That leaves out its {', '.join(where.unread)}")
+        return Answer(None, "", f"{message}. This did not check its {', '.join(where.unread)}")
     return Answer(True, "", message)
 
 

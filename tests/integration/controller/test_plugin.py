@@ -59,7 +59,7 @@ def test_explain_names_what_is_missing(node, plugin):
     assert "template exists" in explain(objects.pod(node.namespace, "b", template="absent"))
     legacy = objects.pod(node.namespace, "trainer")
     legacy["spec"]["containers"][0]["resources"] = {"limits": {ROCE_RESOURCE: 1}}
-    assert f"no node that the pod allows has {ROCE_RESOURCE}" in explain(legacy)
+    assert f"no node that the pod allows has a healthy {ROCE_RESOURCE}" in explain(legacy)
     metadata = {"namespace": node.namespace, "name": "own"}
     node.client.create(CLAIMS, {"metadata": metadata, "spec": objects.devices()})
     bound = objects.pod(node.namespace, "c", claim="own", nodeName=node.name)

@@ -46,7 +46,7 @@ def test_a_pod_is_explained_before_and_after_the_scheduler_makes_its_claim(alpha
         # As the kubelet leaves its Node for 5 minutes after the device plugin has gone.
         amounts = {"capacity": {ROCE_RESOURCE: "2"}, "allocatable": {ROCE_RESOURCE: "0"}}
         set_status(NODES, {"name": node.name}, **amounts)
-        assert "It goes 5 minutes after" in explain(waiting)["message"]
+        assert "drops that entry 5 minutes after" in explain(waiting)["message"]
 
         message = (
             f"Allocate failed due to cannot allocate unregistered device {ROCE_RESOURCE}, which"

@@ -181,7 +181,7 @@ def test_numbers_that_repeat_name_no_peer():
     [
         (lambda job: job.rank(1, unseen="its node did not answer"), "did not answer"),
         (lambda job: job.silent.add("n1"), "was not probed"),
-        (lambda job: job.use(1, attributed=False), "cannot tell whose"),
+        (lambda job: job.use(1, attributed=False), "cannot tell which pod"),
         (lambda job: job.held(1, use=None), "has not said"),
         (lambda job: job.held(1, failure=Failure("NodeGone", "it is silent")), "NodeGone"),
         (lambda job: fabrics.change(job.statuses, "n1/nic0", address=""), "was not probed"),
