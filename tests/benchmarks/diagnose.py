@@ -22,7 +22,7 @@ from dra_driver.cli import terminal
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.fabric import documents
 from dra_driver.kube.client import RDMA_NODES
-from tests.benchmarks.controller import NODES_A_BLOCK, add_namespace
+from tests.benchmarks.population import NODES_A_BLOCK, add_namespace
 from tests.support import answering, fabrics
 from tests.support.cluster import Cluster
 

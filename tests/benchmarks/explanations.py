@@ -15,7 +15,7 @@ from dra_driver.demo import objects
 from dra_driver.demo.control_plane import ControlPlane
 from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, PODS
-from tests.benchmarks.controller import Population, add_namespace
+from tests.benchmarks.population import REFUSAL, Population, add_namespace
 from tests.benchmarks.usage import rss_mib
 from tests.support import chart
 from tests.support.cluster import Cluster
@@ -24,12 +24,6 @@ from tests.support.node import Service
 from tests.support.scenarios import NIC
 
 TRIES = 5
-REFUSAL = {
-    "type": "PodScheduled",
-    "status": "False",
-    "reason": "Unschedulable",
-    "message": "cannot allocate all claims",
-}
 
 
 def too_fast(number):
@@ -89,7 +83,7 @@ def main():
         ControlPlane(Path(name, "plane"), scheduler=False, controller_manager=False) as plane,
     ):
         cluster = Cluster(plane)
-        Population(cluster, Path(name, "host")).grow(nodes)
+        Population(Path(name, "host"), nodes).create_in(cluster.client)
         kubeconfig = plane.write_kubeconfig(Path(name, "config"), cluster.token("controller"))
         flags = [f"--kubeconfig={kubeconfig}", f"--namespace={chart.NAMESPACE}"]
         with Service(["controller", *flags], Path(name, "controller.log")) as controller:
