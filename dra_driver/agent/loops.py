@@ -4,6 +4,7 @@ A reconciler's row gives its name, its pass, the most seconds between two passes
 that trigger one sooner. A spawned function blocks in a watch, a socket or a child process.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from dra_driver.agent.fabric.inspection.inspector import Inspector
@@ -74,16 +75,8 @@ def start_advertising(parts: Parts, runner: Runner) -> None:
     if dra := parts.dra:
         slices, status = dra.slices, dra.claim_status
         triggers = [parts.ledger.changed, slices.changed, dra.registered]
-        start(
-            _with_api(
-                "slices",
-                slices.reconcile,
-                60,
-                triggers,
-                urgent=devices,
-                last_error=slices.last_error,
-            )
-        )
+        publish = _with_api("slices", slices.reconcile, 60, triggers, last_error=slices.last_error)
+        start(replace(publish, urgent=devices))
         runner.spawn("slice-watch", partial(slices.watch, stop))
         start(_with_api("claim-status", status.reconcile, 60, both, last_error=status.last_error))
     if parts.client and parts.watches and parts.options.mode == "dra":

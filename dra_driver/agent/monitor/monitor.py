@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from dra_driver.agent.monitor.inventory import Inventory
 from dra_driver.agent.monitor.link_records import LinkRecords
@@ -150,6 +150,7 @@ class Monitor:
             (failure := state.conditions.affecting_pods)
             and (failure.rule.alerts or state.link.active)
             for state in self.snapshot.states.values()
+            if state.conditions
         )
 
     def _moved(self) -> dict[str, GrantedDevice]:
@@ -165,7 +166,7 @@ class Monitor:
         )
         self._links.count_errors(states, self._inventory.history, due)
 
-    def _steady(self) -> Collection[str]:
+    def _steady(self) -> set[str]:
         """Returns the devices that have no condition, and whose links have had no trouble."""
         records = self._inventory.history.records
         troubled = {name for name, record in records.items() if record.errors or record.drops}
@@ -181,7 +182,9 @@ class Monitor:
         boot, inventory = self._sources.boot, self._inventory
         openers = holder_health.openers(self._ledger.grants(), boot)
         changed = changed or self.scanner.any_blocked or openers != self._openers
-        self._openers, steady = openers, {} if changed else self._steady()
+        self._openers, steady = openers, set() if changed else self._steady()
+        if not changed and steady == inventory.classified.keys():
+            return
         rail_mtus = mtu.of_rails(
             s for n, (s, _) in inventory.classified.items() if n in inventory.present
         )

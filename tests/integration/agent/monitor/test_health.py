@@ -165,9 +165,10 @@ def test_metrics_join_devices_to_holders_and_cover_the_alerts(node):
     alerts = (chart.ROOT / "deploy/monitoring/alerts.yaml").read_text()
     named = set(re.findall(r"rdma_dra_(?!controller_)\w+", alerts))
     assert named
-    # A path has no samples until it is probed, so its counters are known by their declarations.
-    counters = set(re.findall(r"# TYPE (rdma_dra_probe_\w+) counter", agent.http("/metrics")[1]))
-    assert named <= {sample.name for sample in agent.samples()} | counters
+    # Probes and a real driver's counters give no samples here, so their declarations must do.
+    unsampled = r"# TYPE (rdma_dra_(?:probe|device_pause|device_firmware)_\w+) "
+    declared = set(re.findall(unsampled, agent.http("/metrics")[1]))
+    assert named <= {sample.name for sample in agent.samples()} | declared
 
 
 def test_a_pf_with_many_vfs_has_one_event_for_one_cause(make_node, cluster):
