@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with cluster.connect(options, NEEDS) as client:
         node = cluster.node(client, options.node)
-        name = targets.resolve(node, options.device)
+        name = targets.resolve(client, node, options.device)
         label, earlier = targets.label(node, name), node["cordons"].get(name)
         # Running it again, as with --wait, must not erase who cordoned the NIC and why.
         if not earlier or options.reason not in (None, earlier.get("reason")):

@@ -6,8 +6,9 @@ import re
 from dra_driver import phrases
 from dra_driver.cli import cells, cluster, flags
 from dra_driver.config.schema import did_you_mean
+from dra_driver.fabric import documents
 from dra_driver.host import names
-from dra_driver.kube.client import Object
+from dra_driver.kube.client import RDMA_NODES, Client, Object
 from dra_driver.model import UsageError, device_of
 
 _PCI_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     cluster.configure(parser)
 
 
-def resolve(node: Object, word: str) -> str:
+def resolve(client: Client, node: Object, word: str) -> str:
     """Returns the device name. A PF can be named although only its VFs are on offer."""
     devices, name = node["devices"], device_of(word)
     if address := _PCI_ADDRESS.fullmatch(word.lower()):
@@ -32,6 +33,7 @@ def resolve(node: Object, word: str) -> str:
     found = [
         each["name"] for each in devices if word and word in (each["rdmaDevice"], each["ifName"])
     ]
+    found = found or _unoffered_functions(client, node, word)
     if len(found) == 1:
         return str(found[0])
     if found:
@@ -47,6 +49,13 @@ def resolve(node: Object, word: str) -> str:
     listed = phrases.name_some([cells.label(each) for each in devices], _NAMED) or "none"
     hint = did_you_mean(word, known) or f". It has {listed}"
     raise UsageError(f"{node['name']} has no device {word}{hint}")
+
+
+def _unoffered_functions(client: Client, node: Object, word: str) -> list[str]:
+    """Looks up a PF whose VFs are offered in its place. Only the RdmaNode has its RDMA name."""
+    item = client.find(RDMA_NODES, node["name"]) if node["healthy"] else None
+    nics = documents.read_status(item.get("status", {})).nics if item else {}
+    return [name for name, nic in nics.items() if nic.rdma_device == word and covered(node, name)]
 
 
 def covered(node: Object, name: str) -> list[Object]:

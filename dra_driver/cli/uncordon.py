@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with cluster.connect(options, cordon.NEEDS) as client:
         node = cluster.node(client, options.node)
-        name = targets.resolve(node, options.device)
+        name = targets.resolve(client, node, options.device)
         functions = {targets.function_of(d) for d in node["devices"] if d["name"] == name} - {name}
         recorded = cordons.of(client.find(RDMA_NODES, options.node))
         told = " ".join(c["message"] for each in node["devices"] for c in each["conditions"])

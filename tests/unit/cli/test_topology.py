@@ -42,7 +42,8 @@ def test_the_tree_shows_what_shares_a_switch(tmp_path, capsys):
         "No PCI address",
         "└── NIC rxe0  eth1  Ethernet 10 Gb/s  offered",
     ]
-    assert notes.startswith("mlx5_2: link down")
+    assert notes.startswith("mlx5_0: its VFs are offered in its place")
+    assert "\nmlx5_2: link down" in notes
 
 
 def test_gpus_are_drawn_on_a_host_with_no_nic(tmp_path, capsys):
