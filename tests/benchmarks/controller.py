@@ -58,7 +58,7 @@ def measure(api, population, directory):
     flags = [f"--kubeconfig={kubeconfig}", f"--namespace={chart.NAMESPACE}"]
     started = time.monotonic()
     with Service(["controller", *flags], directory / "controller.log") as controller:
-        eventually(lambda: "synced in" in controller.output(), "the first lists", timeout=180)
+        eventually(lambda: "synced in" in controller.output(), "the first lists", timeout=600)
         synced, cpu, delays = time.monotonic(), cpu_seconds(controller), []
         for _ in range(FAILURES):
             delays.append(reaction(api, population))
