@@ -46,13 +46,14 @@ def time_prepare(contender, claims, *, bound, gap):
     return seconds
 
 
-def compare(bench, measure, claims, rounds, gap):
+def compare(bench, measure, claims, rounds, gap, rest=0):
     """Reports the median for each contender. They take turns, and so share the noise."""
     for bound, case in ((True, "pod bound"), (False, "no prefetch")):
         samples = {contender: [] for contender in claims}
         for _ in range(rounds):
             for contender, times in samples.items():
                 times.append(time_prepare(contender, claims[contender], bound=bound, gap=gap))
+                time.sleep(rest)  # Our status writes must not slow the next contender's burst.
         report(f"{measure}, {case}", *map(median, samples.values()), against=bench.rival_name)
 
 
@@ -91,7 +92,7 @@ def thousand(bench):
 def burst(bench):
     with Ours(bench, 100) as ours, bench.rival(bench, 100) as rival:
         claims = {contender: contender.claims(100) for contender in (ours, rival)}
-        compare(bench, "100 prepares at once", claims, rounds=7, gap=KUBELET_SECONDS)
+        compare(bench, "100 prepares at once", claims, rounds=5, gap=KUBELET_SECONDS, rest=1)
 
 
 def start(bench):
@@ -198,7 +199,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--peer", type=Path, help="a dra-example-kubeletplugin binary")
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
-    parser.add_argument("--calls", type=int, default=200, help="for each median of `prepare`")
+    parser.add_argument("--calls", type=int, default=120, help="for each median of `prepare`")
     options = parser.parse_args()
     # As on a node, state is on a disk (/tmp often is not), and CDI specs are in memory.
     with (
