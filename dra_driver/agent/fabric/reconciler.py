@@ -15,11 +15,11 @@ from dra_driver.agent.fabric.neighbours import Neighbours
 from dra_driver.agent.fabric.ports import Port
 from dra_driver.agent.fabric.prober import NicConfig, Prober
 from dra_driver.agent.fabric.rdma_node import Publisher
+from dra_driver.agent.fabric.saved_results import SavedResults
 from dra_driver.agent.fabric.switch_queries import SwitchQueries
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.monitor.sources import Sources
-from dra_driver.agent.state_files import FabricCache, SmallMtu
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric import documents
 from dra_driver.fabric.api import (
@@ -29,11 +29,9 @@ from dra_driver.fabric.api import (
     PathTests,
     ProbeSpec,
     RdmaNodeStatus,
-    State,
     StatsByPeer,
     without_pod,
 )
-from dra_driver.fabric.probe import packets
 from dra_driver.fabric.probe.pinger import ProbeResult
 from dra_driver.fabric.probe.reachability import ReachabilityState
 from dra_driver.host.net.arp_flux import arp_flux
@@ -48,11 +46,8 @@ _TRAINED = (PortState.INIT, PortState.ARMED, PortState.ACTIVE, PortState.ACTIVE_
 # The runtime gives an NRI plugin 2 s for a whole sandbox. So a stalled prober is awaited for one
 # NIC of a pod, and not again for each of the others.
 _CLOSE_SECONDS, _IMPATIENT_SECONDS = 1.0, 5.0
+_TROUBLED_SECONDS = 2.0
 _NO_CRD = "the cluster has no RdmaNode CRD: upgrade the chart, or apply deploy/install.yaml"
-_NO_PEERS = (
-    "no NIC has been given peers: check that the controller runs, and another node's agent. "
-    "The mode device-plugin has no controller, so use `kubectl rdma check` there"
-)
 
 
 @dataclass
@@ -70,7 +65,7 @@ class FabricReconciler:
 
     def __post_init__(self) -> None:
         self.status = RdmaNodeStatus(self.mode)
-        self.cache = FabricCache()
+        self.saved = SavedResults(self.sources.files, self.sources.boot)
         self.prober = Prober(self.root, self.monitor.scanner.poll_soon)
         self.publisher = Publisher(self.client, self.watches, self.clock)
         self._neighbours = Neighbours()
@@ -80,8 +75,10 @@ class FabricReconciler:
             self.sources.ledger, self.watches, self.sources.boot, self.clock
         )
         self._resumed = Signal()
-        own = self.prober.changed, self._neighbours.changed, self._resumed
-        self.triggers = self.watches.changed, self.watches.pods_changed, *own
+        self.endpoints_changed = Signal()
+        own = self._neighbours.changed, self._resumed
+        self.triggers = self.watches.pods_changed, self.sources.config_file.changed, *own
+        self.urgent_triggers = self.watches.changed, self.prober.changed
         self._recalled = False
         self._ports: Mapping[str, Port] = {}
         self._lock = threading.Lock()  # It guards the next three, and the prober's configuration.
@@ -93,7 +90,6 @@ class FabricReconciler:
         self._reachability: dict[str, ReachabilityState] = {}
         self._networks: dict[str, str] = {}
         self._switches: dict[str, str] = {}  # The ID of each endpoint's last known switch.
-        self._small_mtus: dict[str, SmallMtu] = {}
         self._arp_flux: set[str] | None = None  # None when it is time to look again.
         self._item: object = None
         self._spec = ProbeSpec()
@@ -101,10 +97,9 @@ class FabricReconciler:
         self._bandwidth_tests: Mapping[str, BandwidthTest] = {}
         self._earlier = RdmaNodeStatus()
 
-    def reconcile(self) -> None:
+    def reconcile(self) -> float | None:
         if not self._recalled:
-            self.sources.files.fabric.load()  # The previous agent may only just have stopped.
-            saved = self.sources.files.fabric_cache(self.sources.boot)
+            saved = self.saved.load()  # The previous agent may only just have stopped.
             self._neighbours.recall(saved.neighbours, self.clock.now())
             self._recalled = True
         settled = self.watches.rdma_nodes.settled.is_set()
@@ -114,6 +109,7 @@ class FabricReconciler:
         audit.switch_pfc, audit.usual_qos = self._neighbours.pfc, self._spec.usual_qos
         self._configure_prober()
         self._conclude(self.clock.now(), settled)
+        return None if settled and self._is_calm() else _TROUBLED_SECONDS
 
     @contextlib.contextmanager
     def paused(self, granted: GrantedDevice) -> Iterator[None]:
@@ -136,6 +132,16 @@ class FabricReconciler:
             with self._lock:
                 self._pauses.remove(granted)
             self._resumed.send()
+
+    def _is_calm(self) -> bool:
+        """Returns whether nothing is under way that can end without sending a trigger."""
+        moving = any(each.unprobed == MOVING for each in self._endpoints.values())
+        faulty = any(
+            nic.down or nic.episodes or nic.bandwidth_fault
+            for nic in self.status.endpoints.values()
+        )
+        unheard = self.publisher.refusal or not self.watches.rdma_nodes.served
+        return not (moving or faulty or unheard or self._bandwidth_tests)
 
     def _follow_object(self) -> None:
         if (item := self.watches.rdma_node) is self._item:
@@ -178,7 +184,9 @@ class FabricReconciler:
                 found[name] = each._replace(
                     unprobed=self._off() or each.unprobed or MOVING * paused
                 )
-            self._endpoints = found
+            before, self._endpoints = self._endpoints, found
+            if found != before:
+                self.endpoints_changed.send()
             self._bandwidth.follow(self._bandwidth_tests, found, self._ports_for)
             self._configs = {n: self._nic_config(n) for n in found if not found[n].unprobed}
             self.prober.configure(self._configs)
@@ -203,7 +211,6 @@ class FabricReconciler:
                 test_results.setdefault(test, {})[name] = stats_by_peer
         for name in self._reachability.keys() - nics.keys():
             del self._reachability[name], self._networks[name], self._switches[name]
-            self._small_mtus.pop(name, None)
         deaf = [n for n in self._ports if nics[n].outage_id or not self._can_receive(n)]
         self._neighbours.expire(deaf, now)
         self._log_changes(nics)
@@ -212,45 +219,10 @@ class FabricReconciler:
         self.status = RdmaNodeStatus(self.mode, own, test_results, of_pods)
         if settled:
             self.publisher.publish(self.status, self.report(self.monitor.snapshot))
-        self._save(nics, settled)
-
-    def _save(self, nics: Mapping[str, Nic], settled: bool) -> None:
-        """Leaves in a state file what the monitor, doctor and the next agent need."""
-        for name in self._ports:
-            self._compare_mtu(name, nics[name].address)
-        lonely = any(nic.address for nic in nics.values()) and not self._spec.peers
-        found = {name: each.finding for name, each in self._reachability.items() if each.finding}
-        slow = {name: fault for name, nic in nics.items() if (fault := nic.bandwidth_fault)}
-        saved = self.sources.files.fabric_cache(self.sources.boot)
-        self.cache = FabricCache(
-            boot=self.sources.boot,
-            neighbours=self._neighbours.known,
-            faults=found,
-            bandwidth_faults=slow if settled else saved.bandwidth_faults,
-            off=self._off() or self.publisher.refusal or _NO_PEERS * lonely,
-            unprobed={n: self._why_unprobed(n, nic) for n, nic in nics.items() if nic.rail},
-            arp_flux=tuple(name for name in found if nics[name].arp_flux),
-            small_mtus=self._small_mtus.copy(),
-        )
-        self.sources.files.fabric.set(self.cache)
-
-    def _why_unprobed(self, name: str, nic: Nic) -> str:
-        """A prober that is open, and has sent nothing, has shown nothing about its NIC."""
-        if nic.unprobed or any(state is not State.IDLE for state in nic.paths.values()):
-            return nic.unprobed
-        if self._spec.peers.get(name):
-            return "no probe could be sent to any of its peers: see `kubectl rdma fabric -o wide`"
-        return "it has no peer: it needs a probed NIC of another node, on its network"
-
-    def _compare_mtu(self, name: str, address: str) -> None:
-        """Keeps the last comparison while a prober restarts."""
-        peers = filter(None, map(packets.address, self._spec.peers.get(name, {}).values()))
-        own, mtus = packets.address(address), sorted(peer.mtu for peer in peers)
-        most = mtus[(len(mtus) - 1) // 2] if mtus else 0  # Over half of them have at least this.
-        if own and own.mtu < most:
-            self._small_mtus[name] = SmallMtu(own.mtu, most)
-        elif own or self._off():
-            self._small_mtus.pop(name, None)
+        faults = {name: each.finding for name, each in self._reachability.items() if each.finding}
+        off = self._off() or self.publisher.refusal
+        self.saved.compare_mtus(own, self._spec, off=bool(self._off()))
+        self.saved.save(nics, self._spec, self._neighbours.known, faults, off=off, settled=settled)
 
     def _look_for_arp_flux(self, results: Mapping[str, ProbeResult]) -> None:
         known = {nic.outage_id for nic in self.status.endpoints.values()} | {""}
@@ -296,7 +268,7 @@ class FabricReconciler:
         """The paths that worked from another switch say nothing about those from this one."""
         stored = earlier.neighbour.id if earlier.neighbour else ""
         if name not in self._reachability:
-            saved = self.sources.files.fabric_cache(self.sources.boot).faults.get(name)
+            saved = self.saved.stored.faults.get(name)
             self._reachability[name] = ReachabilityState(now, saved)
         reachability, last = self._reachability[name], self._switches.get(name) or stored
         if switch and last and switch != last:
