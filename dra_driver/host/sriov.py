@@ -25,6 +25,10 @@ class Vf(NamedTuple):
         names = sysfs.entries(f"{self.directory}/infiniband")
         return names[0] if names and sysfs.names(f"{self.directory}/infiniband_verbs") else ""
 
+    @property
+    def mac(self) -> str:
+        return sysfs.text(f"{self.directory}/net/{self.netdev}/address")
+
     def other_user(self) -> str:
         """Says who has the VF, as far as sysfs shows it, or returns ""."""
         if sysfs.link_name(f"{self.directory}/driver").endswith(("vfio-pci", "vfio_pci")):

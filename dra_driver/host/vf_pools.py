@@ -1,7 +1,7 @@
 """What the agent has done to each PF's VFs in this boot. docs/ledger.md has the file's format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dra_driver.model import Device, Vfs, VfSettings
 
@@ -21,6 +21,12 @@ class VfPool:
 
     def is_ready(self, vf: Device, wanted: Vfs) -> bool:
         return self.ready.get(vf.pci_path[-1]) == wanted.settings
+
+    def after_reset(self, address: str, settings: VfSettings | None) -> "VfPool":
+        """With no `settings` the reset has failed, and the VF is not ready."""
+        ready = {key: each for key, each in self.ready.items() if key != address}
+        used = tuple(each for each in self.used if each != address)
+        return replace(self, ready=ready | ({address: settings} if settings else {}), used=used)
 
     def is_complete(self, wanted: Vfs) -> bool:
         return self.count == wanted.count and not (self.waits_for or self.problem)

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1800, func_only=True)]
 VARIANT = topology.SRIOV
 NETDEV = "spare0"
 PF = f"/sys/class/net/{NETDEV}/device"
+RECORDS = "cat /var/lib/kubelet/plugins/rdma.dra.internal/vfs.json"
 
 
 def config(count):
@@ -47,6 +48,7 @@ def wait_pool(lab, count):
             assert [each["attributes"]["isVF"]["bool"] for each in devices] == [True] * count
             given, own = macs(node)
             assert given == own and len(set(own)) == count
+            assert not any(each["used"] for each in json.loads(node.run(RECORDS))["pools"].values())
         return not withheld(lab)
 
     lab.wait_for(complete, f"pools of {count} VFs")

@@ -20,6 +20,7 @@ class Kernel:
     def __init__(self, rig, most=16):
         self.tree, self.steps, self.kill_at, self.makes_at_most = rig.tree, [], None, most
         self.settings, self.bound_with = {}, {}  # by the VF's number
+        self.pf_answers = True  # Otherwise a VF's driver makes up a MAC, as igbvf does.
         self.pf = rig.tree.add_nic("pf", "0000:20:00.0", netdev="pf", **ETHERNET)
         write(self.pf.parent, {"sriov_totalvfs": most, "sriov_numvfs": 0})
         write(self.tree.root, {"proc/sys/kernel/random/boot_id": "first"})
@@ -56,7 +57,9 @@ class Kernel:
         """Each binding gives a new kernel name, which the real kernel may also do."""
         at, name = f"pci0000:20/{self._directory(number).name}", f"vf{next(self._bindings)}"
         nic = self.tree.add_nic(name, at, netdev=f"v{number}", state="DOWN", **ETHERNET)
-        write(nic.parent / f"net/v{number}", {"flags": "0x1002"})
+        given = self.settings.get(number) if self.pf_answers else None
+        mac = given[0].value[4:10].hex(":") if given else "02:00:00:00:00:01"
+        write(nic.parent / f"net/v{number}", {"flags": "0x1002", "address": mac})
         link(nic.parent / "physfn", self.pf.parent)
         self.bound_with[number] = self.settings.get(number)
 

@@ -42,7 +42,7 @@ class Pools:
     def __post_init__(self) -> None:
         self._workers = Workers("vfs", 16)
         self._work: dict[str, Future[None]] = {}
-        self._failed: dict[str, tuple[Vfs | None, float]] = {}
+        self._failed: dict[str, tuple[object, float]] = {}  # What failed, and when to try again.
 
     def reconcile(self) -> float | None:
         """Asks for an early pass only while a pool is unfinished."""
@@ -59,8 +59,9 @@ class Pools:
             if (wanted or name in pools) and device.pci_path and not device.virtual:
                 away = pf.conditions.find(Reason.GONE, Reason.MISSING, Reason.DRIVER_NOT_READY)
                 failed, due = self._failed.get(name, (None, 0))
-                resting = failed == wanted and self.clock.now() < due
+                resting = failed == (wanted, pf.link.active) and self.clock.now() < due
                 if not (away or resting or name in self._work):
+                    self._failed.pop(name, None)
                     self._work[name] = self._workers.submit(self._tend, pf, wanted)
                 unfinished = unfinished or not self._is_complete(pools.get(name), wanted)
         return _UNFINISHED_SECONDS if unfinished else None
@@ -124,7 +125,7 @@ class Pools:
             elif not waits_for:
                 self.records.change(name, lambda _: None)
         except Error as error:
-            self._failed[name] = wanted, self.clock.now() + _RETRY_SECONDS
+            self._failed[name] = (wanted, pf.link.active), self.clock.now() + _RETRY_SECONDS
             log.warning("%s: %s", pf.device.label, error)
             self.records.note(name, problem=str(error))
 
@@ -180,13 +181,13 @@ class Pools:
         return (new or not held) and not vf.other_user()
 
     def _reset(self, pf: DeviceState, vf: Vf, settings: VfSettings) -> None:
-        def note(pool: VfPool | None) -> VfPool | None:
-            used = tuple(each for each in (pool.used if pool else ()) if each != vf.address)
-            return pool and replace(pool, ready={**pool.ready, vf.address: settings}, used=used)
-
         with self.monitor.resetting(names.for_function(vf.address, None)):
-            reset(self.host, pf, vf, settings)
-            self.records.change(pf.device.name, note)
+            try:
+                reset(self.host, pf, vf, settings)
+            except Error:
+                self.records.change(pf.device.name, lambda p: p and p.after_reset(vf.address, None))
+                raise
+            self.records.change(pf.device.name, lambda p: p and p.after_reset(vf.address, settings))
         log.info("%s: VF %d is ready, at %s", pf.device.label, vf.number, vf.address)
 
     def _directory(self, pf: DeviceState) -> str:

@@ -21,7 +21,7 @@ def reset(host: Host, pf: DeviceState, vf: Vf, wanted: VfSettings) -> None:
     """
     device, root = pf.device, Path(host.root or "/")
     own = vf_settings.identity(f"{device.attributes['nodeGUID']} {device.function}", vf.number)
-    if device.attributes["linkLayer"] == "InfiniBand":
+    if infiniband := device.attributes["linkLayer"] == "InfiniBand":
         settings, mtu = vf_settings.for_infiniband(vf.number, own), wanted.mtu
     else:
         settings = vf_settings.for_ethernet(vf.number, own, wanted)
@@ -47,6 +47,9 @@ def reset(host: Host, pf: DeviceState, vf: Vf, wanted: VfSettings) -> None:
             f"VF {vf.number} has no RDMA device or no netdev: load the VF's drivers, and see the "
             "node's kernel log"
         )
+    # A driver that cannot ask its PF, as when that has just gone down, makes up a MAC.
+    if not infiniband and vf.mac != own[:6].hex(":"):
+        raise Error(f"VF {vf.number} did not take its MAC: check that {device.netdev} is up")
     if pf.link.active:  # The health checks report a link that does not come up.
         _wait(lambda: ports.is_active(host.directory(vf.rdma_device), 1), _LINK_SECONDS)
 

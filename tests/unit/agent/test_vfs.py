@@ -177,6 +177,20 @@ def test_a_vf_whose_netdev_was_in_a_pod_is_reset_before_its_next_holder_gets_it(
     assert [bool(state.conditions) for state in seen[0].values() if state.offered] == [False] * 2
 
 
+def test_a_vf_that_was_reset_as_its_pf_went_down_is_withheld_until_it_has_its_mac(rig):
+    used = settle(rig, group(count=2))[VFS[0]].device
+    rig.parts.vfs.note_use(used)
+    rig.kernel.pf_answers = False
+    states = settle(rig)
+    assert usable(states) == [VFS[1]]
+    assert "VF 0 did not take its MAC" in states[PF].conditions.blocking.message
+    rig.kernel.pf.set_state("DOWN")
+    settle(rig)
+    rig.kernel.pf.set_state("ACTIVE")
+    rig.kernel.pf_answers = True
+    assert usable(settle(rig)) == VFS[:2]
+
+
 def test_a_pf_and_its_vfs_are_never_on_offer_together(rig):
     every = {"name": "all"}
     rig.kernel.set_count(2)
