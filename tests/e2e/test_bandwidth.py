@@ -35,7 +35,7 @@ def check(lab, *nodes):
 def lab(own_lab):
     """One rail is enough, and halves the emulated CPUs' work. All else is the chart's default."""
     for node in own_lab.nodes:
-        node.run("! rdma link show rxe1 || rdma link delete rxe1")
+        node.run("[ ! -e /sys/class/infiniband/rxe1 ] || rdma link delete rxe1")
         shape(node)
     with fabric.switches(own_lab):
         driver.install(own_lab)

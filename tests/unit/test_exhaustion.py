@@ -133,9 +133,9 @@ def test_a_netdev_is_listened_to_for_lldp_once_there_is_a_descriptor(tmp_path, m
     write(tmp_path, {"sys/class/net/eth1/ifindex": 7})
     runner, opened, passes = Runner(), [], iter([False, False, True])
     monkeypatch.setattr(lldp_socket, "listen", failing_once(LACK, lambda _, n: opened.append(n)))
-    nic = SimpleNamespace(netdev="eth1", bonded=False)
+    nic = SimpleNamespace(cabled_netdev="eth1")
     listener = LldpListener(tmp_path, lambda: {"nic": nic}, None, Clock())
-    stop = SimpleNamespace(wait=lambda _: bool(opened) or next(passes))
+    stop = SimpleNamespace(is_set=lambda: bool(opened) or next(passes))
     runner.spawn("lldp", lambda: listener.run(stop)).join()
     assert opened == ["eth1"]
 

@@ -98,7 +98,7 @@ def test_silence_finds_a_duplicate_address_which_is_checked_again(port, switch, 
     other.add_nic("eth0", switch)
     other.ip("address add 10.7.0.2/24 dev eth0")
     message = f"{other.link('eth0')['address']} also has its address 10.7.0.2"
-    session = Session(Endpoint(port), lambda: 0)
+    session = Session(Endpoint(port), lambda: 0, lambda: None)
     session.configure({"peer": str(PEER)}, {})
     with pytest.raises(OSError, match=message):
         eventually(lambda: session.tick() or time.sleep(0.1))
