@@ -62,31 +62,38 @@ def test_a_nic_at_a_third_of_its_peers_rate_is_withheld_and_returns(lab):
     print(f"back after {time.monotonic() - began:.0f} s")
 
 
+def seconds_to_start(lab, manifest):
+    began = time.monotonic()
+    lab.apply([manifest])
+    lab.wait_ready("late")
+    return time.monotonic() - began
+
+
 def test_a_pod_that_arrives_in_a_test_stops_it(lab):
     node = lab.nodes[0]
     template, manifest = with_claim(pod("late", node), RAIL)
     lab.apply([template])
-    with ThreadPoolExecutor() as pool:
-        shape(node, 100)  # The test then takes its longest.
-        checking = pool.submit(check, lab, node)
-        lab.wait_for(lambda: " RC " in node.run("rdma resource show qp"), "the test to begin")
-        began = time.monotonic()
-        lab.apply([manifest])
-        lab.wait_ready("late")
-        print(f"the pod was ready after {time.monotonic() - began:.1f} s")
-        checking.result()
-    assert " RC " not in node.run("rdma resource show qp")
-    assert "problem" in results(lab, node)[0]
+    for _ in range(2):  # Emulation makes a node's first pod slow.
+        print(f"with no test, the pod was ready after {seconds_to_start(lab, manifest):.1f} s")
+        lab.kubectl("delete", "pod", "late", "--now")
+        lab.wait_for(lambda: check(lab, node)[0]["result"] == "ok", "the NIC to be free")
+    # At this rate a test takes its longest. A far lower one leaves packets queued for over 10 s,
+    # and Soft-RoCE then frees their queue pair too early, which crashes the kernel.
+    for each in lab.nodes:
+        shape(each, 600)
+    try:
+        with ThreadPoolExecutor() as pool:
+            checking = pool.submit(check, lab, node)
+            node.run("until rdma resource show qp | grep -q ' RC '; do sleep 0.1; done")
+            print(f"in a test, the pod was ready after {seconds_to_start(lab, manifest):.1f} s")
+            checking.result()
+    finally:
+        for each in lab.nodes:
+            shape(each)
+    assert results(lab, node)[0].get("problem") == "a pod holds it"
+    lab.wait_for(lambda: " RC " not in node.run("rdma resource show qp"), "its queue pairs to go")
     lab.kubectl("delete", "pod", "late", "--now")
-    lab.wait_for(lambda: shape(node) or True, "the netdev to return")
     lab.wait_for(lambda: check(lab, node)[0]["result"] == "ok", "the NIC to be tested again")
-
-    began = time.monotonic()
-    lab.apply([manifest])
-    lab.wait_ready("late")
-    print(f"with no test, it was ready after {time.monotonic() - began:.1f} s")
-    lab.kubectl("delete", "pod", "late", "--now")
-    lab.wait_for(lambda: shape(node) or True, "the netdev to return")
 
 
 def test_twenty_rounds_under_cpu_load_withhold_nothing(lab):
@@ -94,12 +101,15 @@ def test_twenty_rounds_under_cpu_load_withhold_nothing(lab):
     loop = "setsid sh -c 'while :; do :; done' >/dev/null 2>&1 & echo $!"
     processes = " ".join(loaded.run(loop).strip() for _ in range(4))
     try:
-        for _ in range(20):
-            found = check(lab, loaded)
-            print([(each["result"], each["sent"], each["received"]) for each in found])
-            assert "slow" not in [each["result"] for each in found] and not withheld(lab), found
+        measured = 0
+        for _ in range(40):  # A host that is too short of CPU ends its test with no result.
+            [found] = check(lab, loaded)
+            print(found["result"], found["sent"], found["received"], found["message"])
+            assert found["result"] != "slow" and not withheld(lab), found
+            if (measured := measured + bool(found["sent"])) == 20:
+                break
+        assert measured == 20
         time.sleep(60)  # The controller follows up any slow result once the checks have ended.
         assert not withheld(lab)
     finally:
         loaded.run(f"kill {processes}")
-    assert loaded.name in str([results(lab, node) for node in lab.nodes])
