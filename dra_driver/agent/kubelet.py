@@ -77,7 +77,8 @@ class Kubelet:
             return [
                 Assignment(Ref(uid=e["PodUID"]), e["ContainerName"], e["ResourceName"], unit)
                 for e in entries or ()
-                for unit in _units(e["DeviceIDs"])
+                for on_numa_node in e["DeviceIDs"].values()
+                for unit in on_numa_node
             ]
         except FileNotFoundError:
             return []
@@ -126,12 +127,6 @@ class Kubelet:
         except grpc.RpcError:
             return None
         return list(reply.pod_resources)
-
-
-def _units(by_numa_node: dict[str, list[str]] | list[str]) -> list[str]:
-    if isinstance(by_numa_node, list):  # The form before Kubernetes 1.20.
-        return by_numa_node
-    return [unit for units in by_numa_node.values() for unit in units]
 
 
 def _assignments(pod: pod_resources_pb2.PodResources) -> list[Assignment]:

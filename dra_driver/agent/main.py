@@ -4,12 +4,13 @@
 that holds one never takes an earlier one:
 
 1. `Sandboxes`' repair lock, which keeps repairs from overlapping.
-2. `Attachments`' lock, which covers changes to the kernel.
-3. The lock of a pool of VFs, which a grant of one of them takes.
-4. The ledger's transaction, which also shuts out the other agent of a rolling update.
-5. Any other lock. Each guards a few fields of one object, which takes no earlier lock under it.
+2. `AutoNetwork`'s lock, which covers the choice of an interface.
+3. `Attachments`' lock, which covers changes to the kernel.
+4. The lock of a pool of VFs, which a grant of one of them takes.
+5. The ledger's transaction, which also shuts out the other agent of a rolling update.
+6. Any other lock. Each guards a few fields of one object, which takes no earlier lock under it.
 
-No request to the API server is made under the second or the fourth.
+No request to the API server is made under the third or the fifth.
 """
 
 import contextlib

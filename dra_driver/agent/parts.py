@@ -178,7 +178,7 @@ class Parts:
         options, monitor, ledger, kubelet = self.options, self.monitor, self.ledger, self.kubelet
         client, name, interfaces = self.client, options.node_name, self.interfaces
         self.ipam = Ipam(client, name, ledger, kubelet, self.clock, interfaces.host_addresses)
-        self.host_addresses = HostAddresses(client, name, monitor, ledger, interfaces)
+        self.host_addresses = HostAddresses(client, name, monitor, ledger, interfaces, self.clock)
         self.attachments = Attachments(
             monitor, ledger, self.allocator, self.ipam, interfaces, self.clock
         )

@@ -1,4 +1,4 @@
-"""The agent's state files besides the ledger. docs/ledger.md has their formats."""
+"""The agent's state files besides the ledger. docs/ledger.md lists them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -95,10 +95,11 @@ class NriRecord:
 
 @dataclass(frozen=True)
 class DscpRecord:
-    """DscpRecord names the ports whose netdev has had a DSCP map or been in a pod, in this boot."""
+    """DscpRecord has each port's last DSCP map in this boot, and those that have moved since."""
 
     boot: str
-    ports: tuple[str, ...]
+    maps: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
+    moved: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Watches:
         """Logs it, and tries once to write an Event on the Node. It does not block."""
         log.warning("%s", message)
         name = self.node_name
-        subject = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
+        subject = events.node_subject(name)
         source = {"component": "rdma-dra", "host": name}
 
         def write() -> None:

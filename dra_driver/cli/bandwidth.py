@@ -21,8 +21,8 @@ _FIELD, _ROOM = "bandwidthChecks", 8
 _MOST_ROWS = 64  # With more NICs than this, the table leaves out those that are fine.
 _OLD_CRD = "the RdmaNode CRD has no bandwidth tests: upgrade the chart to this command's version"
 _UNPROVEN = (
-    "is slow, but three idle NICs on its leaf did not show that the fault is its own: try again "
-    "when more of them are idle, and their hosts are less busy"
+    "is slow, but three other nodes on its leaf did not show that the fault is its own: try again "
+    "when more of them are idle. If its leaf is unknown, turn on LLDP at the switch"
 )
 _COLOURS = {"ok": "green", "slow": "red", "unproven": "yellow", "unknown": "yellow", "skipped": ""}
 

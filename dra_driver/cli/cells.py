@@ -10,17 +10,13 @@ def has_failed(device: Object) -> bool:
     return not device["healthy"] and device["reason"] not in overview.OUT_OF_SERVICE
 
 
-def held(device: Object) -> int:
-    return sum(each.get("shares", 1) for each in device["holders"] if not each.get("adminAccess"))
-
-
 def waiting(device: Object) -> int:
     """Returns how many claims cannot start, because extended resources have the room."""
     if not (device["holders"] and device["shares"]):
         return 0
     if not (units := sum("resourceName" in each for each in device["holders"])):
         return 0
-    return max(0, held(device) - max(units, int(device["shares"])))
+    return max(0, overview.held(device) - max(units, int(device["shares"])))
 
 
 def label(device: Object) -> str:

@@ -72,7 +72,7 @@ def _proposal(host: Host, *, helm: bool) -> str:
     from dra_driver.host.net import host_links  # Only this action needs pyroute2.
 
     names = [o.device.netdev for o in states if o.device.attributes["transport"] == "roce"]
-    root = Path(host.root or "/")
+    root = host.path
     netdevs = {name: host_links.describe(root, name) for name in names if name}
     return proposal.propose(states, netdevs, helm=helm)
 

@@ -8,6 +8,7 @@ import time
 from http import HTTPStatus
 
 from dra_driver.cli import cells, cluster, flags, targets, terminal
+from dra_driver.controller import overview
 from dra_driver.kube import cordons, fields
 from dra_driver.kube.client import CLAIMS, EVENTS, PODS, ApiError, Client, Object
 from dra_driver.model import DRIVER, Error, Reason
@@ -141,7 +142,7 @@ def _holders(node: Object, name: str) -> list[Object]:
 
 def _is_free(node: Object, name: str) -> bool:
     """A monitor with adminAccess never ends, and so does not count."""
-    return not any(map(cells.held, targets.covered(node, name)))
+    return not any(map(overview.held, targets.covered(node, name)))
 
 
 def _reason(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from dra_driver.cli import node_requests, targets
 from dra_driver.cli.node_requests import Answers, on_each
 from dra_driver.cli.workloads import Workload
-from dra_driver.controller.cache import nodes, rdma_nodes
+from dra_driver.controller.cache import nodes, rdma_nodes, shapes
 from dra_driver.controller.cache.informers import OUR_SLICES
 from dra_driver.diagnosis import paths
 from dra_driver.diagnosis.evidence import Evidence, Failure, Held, Rank
@@ -17,7 +17,7 @@ from dra_driver.fabric.api import Nic, nic_id
 from dra_driver.fabric.inspections import MAX_PODS, Inspection, InspectionRequest
 from dra_driver.fabric.probe import path_tests
 from dra_driver.kube import agent_report, device_status, fields
-from dra_driver.kube.client import CLAIMS, NODES, RDMA_NODES, SLICES, ApiError, Client
+from dra_driver.kube.client import CLAIMS, NODES, RDMA_NODES, ApiError, Client
 from dra_driver.kube.dra_objects import ResourceClaim
 from dra_driver.kube.objects import Pod, RdmaNode
 from dra_driver.model import DRIVER, Error, device_of
@@ -150,7 +150,8 @@ class _Gatherer:
         # Version 0 is answered from the API server's cache, and never by a scan of etcd.
         query = {"fieldSelector": f"{OUR_SLICES},spec.nodeName={node}", "resourceVersion": "0"}
         try:
-            return nodes.nics_of(map(nodes.read_slice, self._client.list(SLICES, **query)))
+            slices = self._client.list(shapes.SLICE_NICS, **query)
+            return nodes.nics_of(map(nodes.read_nics, slices))
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:  # Kubernetes before 1.34 has no slices.
                 raise
@@ -221,7 +222,7 @@ def _through_resources(pod: Pod, nics: Iterable[nodes.Nic]) -> Iterator[tuple[st
     for nic in nics:
         for holder in nic.holders:
             if any(str(each) == str(ref) or each.uid == ref.uid for each in holder.pods):
-                found = holder.failure or nic.conditions.affecting_pods
+                found = nic.failure_of(holder)
                 yield nic.name, Failure(str(found.reason), found.message) if found else None
 
 

@@ -41,7 +41,7 @@ COMMANDS = {
 }
 _SHARED_PLUGIN_FLAGS = ("config-file", "use-cdi", "kubelet-root-dir")
 PLUGIN = "kubectl rdma"
-_SWITCHES = ("--unhealthy", "--summary", "--watch", "-w", "--wait", "--help", "-h")
+_SWITCHES = ("--unhealthy", "--summary", "--watch", "-w", "--wait", "--bandwidth", "--help", "-h")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -121,7 +121,7 @@ def _run(arguments: list[str]) -> int:
         hint = (
             ". Flags follow the command" if name.startswith("-") else did_you_mean(name, COMMANDS)
         )
-        raise UsageError(f"unknown command {name}{hint or f'. Use {_names()}'}")
+        raise UsageError(f"unknown command {name}{hint or '. Use ' + ', '.join(COMMANDS)}")
     return _call("rdma-dra", name, rest)
 
 
@@ -141,14 +141,10 @@ def _stands_in_for_shared_plugin(arguments: list[str]) -> bool:
     return first.startswith("-") and first.lstrip("-").partition("=")[0] in _SHARED_PLUGIN_FLAGS
 
 
-def _names() -> str:
-    return ", ".join(COMMANDS)
-
-
 def _usage(program: str, commands: Mapping[str, str]) -> str:
     rows = "\n".join(f"  {name:<12}{summary}" for name, summary in commands.items())
     return (
         f"usage: {program} COMMAND [FLAGS]\n\nGives Kubernetes pods RDMA NICs.\n\n"
         f"{rows}\n\n`{program} COMMAND --help` lists its flags. "
-        "Each is also a variable: --log-level is RDMA_DRA_LOG_LEVEL."
+        "Each that takes a value is also a variable: --log-level is RDMA_DRA_LOG_LEVEL."
     )

@@ -98,7 +98,7 @@ def _table(nodes: list[Object], columns: dict[str, str]) -> str:
         for device in node["devices"]:
             facts = [str(device[key] or "") for key in columns.values()]
             waiting = cells.waiting(device)
-            held = f"{cells.held(device) - waiting}/{device['shares'] or '?'}"
+            held = f"{overview.held(device) - waiting}/{device['shares'] or '?'}"
             held += f", {waiting} waiting" if waiting else ""
             holders = supply.name_holders(map(cells.holder, device["holders"]))
             rows.append([node["name"], *facts, cells.health(device), held, holders])
@@ -149,6 +149,6 @@ def _totals(nodes: list[Object]) -> str:
     states = [
         f"{sum(map(cells.has_failed, devices))} unhealthy",
         *(f"{reasons[r]} {r.lower()}" for r in (Reason.CORDONED, overview.TAINTED) if reasons[r]),
-        f"{sum(bool(cells.held(device)) for device in devices)} held",
+        f"{sum(bool(overview.held(device)) for device in devices)} held",
     ]
     return f"{', '.join(counts)}: {', '.join(states)}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dra_driver import phrases
 from dra_driver.cli import cells, terminal
 from dra_driver.cli.terminal import Cell
+from dra_driver.controller import overview
 from dra_driver.kube.client import Object
 
 _NAMED_NODES = 3
@@ -20,8 +21,8 @@ def table(nodes: Iterable[Object]) -> str:
     rows: list[list[str | Cell]] = []
     for (sound, health, nics), members in sorted(alike.items(), key=lambda e: (e[0][0], len(e[1]))):
         devices = [device for node in members for device in node["devices"]]
-        free = sum(not d["withheld"] and cells.held(d) < d["shares"] for d in devices)
-        held = sum(bool(cells.held(device)) for device in devices)
+        free = sum(not d["withheld"] and overview.held(d) < d["shares"] for d in devices)
+        held = sum(bool(overview.held(device)) for device in devices)
         names = phrases.name_some([node["name"] for node in members], _NAMED_NODES)
         state = Cell(health, "green" if sound else "red")
         rows.append([str(len(members)), nics, state, str(free), str(held), names])

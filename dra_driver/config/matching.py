@@ -80,7 +80,8 @@ def with_group(
         marks |= {"role": group.role} if group.role else {}
     if marks.get("role") == FRONTEND:
         marks.pop("rail", None)
-    room = MAX_ATTRIBUTES - (placed.shares > 1)  # `replica` or the capacity takes one.
+    # A VF has `replica`. A shared device has that too, or else its capacity.
+    room = MAX_ATTRIBUTES - (placed.shares > 1) - device.virtual
     for name in LATER_ATTRIBUTES:
         if name in marks and len(attributes) < room:
             attributes.setdefault(name, marks[name])

@@ -103,6 +103,11 @@ def _taints(view: View, node: str, names: Iterable[str]) -> dict[str, Taint]:
     return found
 
 
+def held(device: Object) -> int:
+    """Returns how many shares of a device of the overview are taken."""
+    return sum(each.get("shares", 1) for each in device["holders"] if not each.get("adminAccess"))
+
+
 def _device(nic: Nic, holds: _Holds, marks: _Marks) -> Object:
     conditions, taint = _conditions(nic, holds), marks.taints.get(nic.name)
     withheld_for = marks.absence or _summary(conditions.blocking)

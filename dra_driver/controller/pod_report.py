@@ -132,7 +132,7 @@ def _own_failure(view: View, pod: Pod, device: str) -> Object:
     """An extended resource has no claim, so the slice tells what is wrong for its holder."""
     nic, name = view.nics[pod["spec"]["nodeName"]][device], str(fields.ref(pod))
     for holder in nic.holders:
-        failure = holder.failure or nic.conditions.affecting_pods
+        failure = nic.failure_of(holder)
         if failure and name in map(str, holder.pods):
             return {"healthy": False, "reason": str(failure.reason), "message": failure.description}
     return {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dra_driver.controller.cache import claims, devices, nodes, shapes
 from dra_driver.controller.cache.informers import OTHER_SLICES, OUR_SLICES
 from dra_driver.controller.explain.view import View
-from dra_driver.kube import agent_report
+from dra_driver.kube import agent_report, cordons
 from dra_driver.kube import client as api
 from dra_driver.kube.agent_report import ConfigState
 from dra_driver.kube.client import ApiError, Client, Resource
@@ -114,7 +114,7 @@ class Reader:
             "listings": _Source(
                 shapes.SLICES if every or (dra and rules) else None, devices.read_listing, ours
             ),
-            "claims": _Source(shapes.CLAIMS if dra else None, claims.read_any_claim),
+            "claims": _Source(shapes.CLAIMS if dra else None, claims.read_claim),
             "others": _Source(shapes.SLICES if every else None, devices.read_listing, OTHER_SLICES),
             "classes": _Source(api.DEVICE_CLASSES if every else classes, claims.read_class),
             "taint_rules": _Source(rules, devices.read_taint_rule),
@@ -158,7 +158,7 @@ class Reader:
 def _report(item: RdmaNode) -> Report:
     entries = agent_report.read_devices(item)
     return Report(
-        cordons=item.get("spec", {}).get("cordons", {}),
+        cordons=cordons.of(item),
         config=agent_report.read_config(item),
         devices=None if entries is None else nodes.from_entries(item["metadata"]["name"], entries),
     )

@@ -70,9 +70,8 @@ class Stage:
         self._kubelet = kubelet
         self._agent = agent
         self._client = Client(credentials.load(str(plane.kubeconfig)))
-        self.grow: Callable[[], None] = lambda: (
-            None
-        )  # This starts the other nodes and the controller.
+        # This starts the other nodes and the controller.
+        self.grow: Callable[[], None] = lambda: None
 
     def set_up(self) -> None:
         objects.add_node(self._client, NODE)

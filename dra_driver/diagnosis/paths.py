@@ -8,7 +8,16 @@ from dra_driver.diagnosis import connections
 from dra_driver.diagnosis.connections import Activity, Connections
 from dra_driver.diagnosis.evidence import Evidence, Finding, Verdict
 from dra_driver.fabric import path_faults, suspects
-from dra_driver.fabric.api import BROKEN, UNREACHABLE, WORKING, Nic, State, node_of, without_pod
+from dra_driver.fabric.api import (
+    BROKEN,
+    UNREACHABLE,
+    WORKING,
+    Nic,
+    State,
+    agreed,
+    node_of,
+    without_pod,
+)
 from dra_driver.fabric.path_faults import NAMED
 from dra_driver.fabric.probe import path_tests, peers
 from dra_driver.fabric.suspects import Pair, Place, Suspect
@@ -79,12 +88,9 @@ def _states(evidence: Evidence, own: Collection[str]) -> dict[Pair, State]:
     found, nics = {}, evidence.nics
     for one in own:
         for other, state in nics[one].paths.items():
-            if one < other and other in own:
-                back = nics[other].paths.get(one)
-                if state in BROKEN and back in BROKEN:
-                    found[one, other] = State.LOST
-                elif state is back is not State.IDLE:
-                    found[one, other] = state
+            inside = one < other and other in own
+            if inside and (both := agreed(state, nics[other].paths.get(one))):
+                found[one, other] = both
     for each in evidence.outcomes:
         # A short test can miss a light loss, and cannot tell lost flows from loss.
         steady = found.get(each.ends) in (State.PARTIAL, State.LOSSY)

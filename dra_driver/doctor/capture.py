@@ -12,6 +12,7 @@ from dra_driver.host import pci, sysfs
 from dra_driver.host.blocking_reads import BlockingReads
 from dra_driver.host.discovery import SIMULATED_MARKER, Host, Reading
 from dra_driver.host.net import netns
+from dra_driver.host.netdevs import host_net
 from dra_driver.host.scan import CHAR_CLASSES
 
 _DEVICE_FILES = ("node_type", "fw_ver", "board_id", "hca_type")
@@ -89,7 +90,7 @@ class Capture:
             port = f"{directory}/ports/{number}"
             self._copy(port, *_PORT_FILES, *(f"pkeys/{n}" for n in sysfs.numbered(f"{port}/pkeys")))
             # NVIDIA's own driver shows a GID only to a reader in the namespace of its netdev.
-            with netns.host_if_allowed(Path(self._host.root or "/")):
+            with netns.host_if_allowed(self._host.path):
                 netdevs |= self._gids(port)
             if reading and not reading.device.unusable and not reading.device.virtual:
                 self._counters(port, every=reading.link.active and reading.link.port == number)
@@ -150,12 +151,7 @@ class Capture:
 
     def _default_routes(self) -> None:
         """Keeps only the netdev, flags and metric of each."""
-        root, name = self._host.root, self._aliases.name
-        net = Path(
-            f"{root}/proc/1/net"
-            if root and os.path.isdir(f"{root}/proc/1/net")
-            else f"{root}/proc/net"
-        )
+        net, name = Path(host_net(self._host.root)), self._aliases.name
         ipv4, ipv6 = (
             map(str.split, machine.read(net / file).splitlines())
             for file in ("route", "ipv6_route")

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.config import cautions
-from dra_driver.doctor import gids
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown, warning
-from dra_driver.host import sysfs
+from dra_driver.host import gids, sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.net import netns
 from dra_driver.model import (
@@ -153,7 +152,7 @@ def _roce_address(host: Host, state: DeviceState) -> Finding:
     if state.device.unusable:
         return unknown("it has no GID table")
     # NVIDIA's own driver shows a GID only to a reader in the namespace of its netdev.
-    with netns.host_if_allowed(Path(host.root or "/")):
+    with netns.host_if_allowed(host.path):
         table, netdev = gids.table(host, state.device), state.device.netdev or "NETDEV"
     if not table:
         return unknown("its GID table cannot be read", f"run `ip address show {netdev}`")

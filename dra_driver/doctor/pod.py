@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from dra_driver.doctor import findings, gids, libraries, memlock, nccl
+from dra_driver.doctor import findings, libraries, memlock, nccl
+from dra_driver.doctor.addresses import local_addresses
 from dra_driver.doctor.findings import Finding, Status, from_message, ok, problem, unknown, warning
 from dra_driver.health import checks
+from dra_driver.host import gids, sysfs
 from dra_driver.host import ports as port_files
-from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host, Reading
 from dra_driver.host.libraries import LIBRARIES, NCCL, Nic
 from dra_driver.host.scan import discover
@@ -41,15 +42,15 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
     if others is not None:
         own = [reading for reading in own if reading.device.kernel_name in granted]
         nodes = [Path(r.device.uverbs.path).name for r in own if r.device.uverbs]
-    checks: dict[str, findings.Check]
+    to_run: dict[str, findings.Check]
     if any(r.device.simulated for r in own) or any(_is_null(host, node) for node in nodes):
         ports = granted or {r.device.kernel_name: r.device.port for r in own}
         message = "simulated: a sample host's device carries no traffic"
         simulated = warning(message, "for real NICs, set the chart value `simulate: false`")
-        checks = {"devices": lambda: [simulated.about(*ports)]}
+        to_run = {"devices": lambda: [simulated.about(*ports)]}
     else:
         ports = {reading.device.kernel_name: reading.device.port for reading in own}
-        checks = {
+        to_run = {
             "devices": partial(_devices, host, [r.device for r in own], nodes, granted),
             "rdma_cm": partial(_rdma_cm, host),
             "link": partial(_links, own),
@@ -59,10 +60,10 @@ def examine(root: Path, environment: Mapping[str, str]) -> findings.Report:
             ),
             "pkey": partial(_partitions, host, [r.device for r in own], environment),
         }
-    checks["memlock"] = memlock.check
+    to_run["memlock"] = memlock.check
     if ports:
-        checks["NCCL_IB_HCA"] = partial(nccl.check, environment.get("NCCL_IB_HCA", ""), ports)
-    return findings.run(checks)
+        to_run["NCCL_IB_HCA"] = partial(nccl.check, environment.get("NCCL_IB_HCA", ""), ports)
+    return findings.run(to_run)
 
 
 def granted_ports(environment: Mapping[str, str]) -> dict[str, int]:
@@ -146,7 +147,7 @@ def _libraries(
         for d in own
         if d.attributes["transport"] == "roce"
     ]
-    yield from libraries.check(nics, gids.local_addresses(host) or (), environment)
+    yield from libraries.check(nics, local_addresses(host) or (), environment)
     yield from libraries.check_confinement(others, environment)
 
 
@@ -190,7 +191,7 @@ def _gid(host: Host, device: Device) -> Finding:
         return unknown("its link layer cannot be read")
     if transport != "roce":
         return ok("use GID index 0: only RoCE needs another", details={"gidIndex": 0})
-    table, local = gids.table(host, device), gids.local_addresses(host)
+    table, local = gids.table(host, device), local_addresses(host)
     if local is None:
         return unknown("this namespace's addresses cannot be read", "mount /proc")
     own = [gid for gid in table if gid.address in local]

@@ -22,7 +22,8 @@ CORDONED = "it is cordoned"  # A cordon is deliberate, so `check` does not fail 
 # Switches leave the factory with these names, so many can have the same one.
 _FACTORY_NAMES = ("cumulus", "localhost", "localhost.localdomain", "sonic", "switch")
 _FACTORY_SUFFIX = "mellanox technologies"
-_MAX_TEXT = 320  # Enough for a NIC's ID, or for the reason why it is not probed.
+HELD = "a pod holds it"  # One of the reasons why a NIC is busy.
+MAX_TEXT = 320  # Enough for a NIC's ID, or for the reason why it is not probed.
 
 
 def nic_id(node: str, device: str) -> str:
@@ -65,7 +66,7 @@ def _cleaned(limit: int) -> Convert:
 
 
 # Any node may have written an RdmaNode, so its text is cleaned when read. Interning saves memory.
-Text = Annotated[str, _cleaned(_MAX_TEXT)]
+Text = Annotated[str, _cleaned(MAX_TEXT)]
 ShortText = Annotated[str, _cleaned(MAX_ATTRIBUTE_LENGTH)]
 
 
@@ -100,6 +101,18 @@ class State(StrEnum):
 
 WORKING = frozenset({State.OK, State.SMALL, State.LOSSY, State.PARTIAL})
 BROKEN = frozenset({State.LOST, State.NEVER})
+_LOSING = frozenset({State.LOSSY, State.PARTIAL})
+
+
+def agreed(state: State, back: State | None) -> State | None:
+    """Returns a path's state if both of its ends report it, since one end's prober may be dead."""
+    if state in BROKEN and back in BROKEN:
+        return State.LOST
+    if state is back is not State.IDLE:
+        return state
+    return State.LOSSY if state in _LOSING and back in _LOSING else None
+
+
 HAS_WORKED = frozenset(State) - {State.NEVER}
 _STATES = frozenset(State)
 

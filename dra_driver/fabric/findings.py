@@ -19,6 +19,7 @@ from dra_driver.fabric.api import (
     ProbeFault,
     RdmaNodeStatus,
     State,
+    agreed,
     all_endpoints,
     all_nics,
     device_in,
@@ -32,7 +33,6 @@ from dra_driver.fabric.suspects import Pair, Paths, Place, Suspect
 from dra_driver.fabric.topology.blocks import Layout
 
 _CLUSTER = "cluster"
-_LOSING = frozenset({State.LOSSY, State.PARTIAL})
 
 
 class Kind(StrEnum):
@@ -155,7 +155,7 @@ def _confirmed(name: str, nic: Nic, fault: ProbeFault) -> Finding:
 def _agreed_paths(
     nics: Mapping[str, Nic], layout: Layout, explained: Collection[str]
 ) -> Mapping[str, Paths]:
-    """Returns each fabric's paths whose ends agree, since one end's prober may be dead."""
+    """Returns each fabric's paths whose ends agree."""
     fabrics = {
         name: layout.labels[node_of(name)].fabric
         for name in nics
@@ -167,14 +167,12 @@ def _agreed_paths(
             if one >= other or (there := fabrics.get(other)) is None:
                 continue
             back, paths = nics[other].paths.get(one), found[here or there]
-            if state in BROKEN and back in BROKEN:
+            if (both := agreed(state, back)) is State.LOST:
                 unrouted = state is back is State.NEVER and nics[one].network != nics[other].network
                 if not unrouted and (here == there or not here or not there):
-                    paths[one, other] = State.LOST
-            elif state is back is not State.IDLE:
-                paths[one, other] = state
-            elif state in _LOSING and back in _LOSING:
-                paths[one, other] = State.LOSSY
+                    paths[one, other] = both
+            elif both:
+                paths[one, other] = both
     return found
 
 

@@ -73,8 +73,8 @@ class LinkHistory:
         seen = before.active and not link.active and link.state is not None
         same_port = before.port == link.port
         pairs = zip(before.downs, link.downs, strict=False) if same_port else ()
-        rises = [_rise(old, new) or 0 for old, new in pairs]
-        physical = _rise(before.physical_downs, link.physical_downs)
+        rises = [rise_of(old, new) or 0 for old, new in pairs]
+        physical = rise_of(before.physical_downs, link.physical_downs)
         if any(rises[1:]) and physical is not None:  # The carrier's other drops were retunings.
             seen, rises = seen and physical > 0, [physical]
         counted = max(rises, default=0)
@@ -84,6 +84,6 @@ class LinkHistory:
         return seen or counted > 0
 
 
-def _rise(old: int | None, new: int | None) -> int | None:
+def rise_of(old: int | None, new: int | None) -> int | None:
     """Returns None if it is unknown. A lower total means that the counter was reset."""
     return None if old is None or new is None or new < old else new - old

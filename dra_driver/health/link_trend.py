@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from dra_driver.health.link_history import rise_of
 from dra_driver.host.link_quality import Quality
 from dra_driver.host.net.ethtool_netlink import Fec
 from dra_driver.host.optics import Optics
@@ -80,9 +81,9 @@ class LinkTrend:
 
     def _add_fec(self, last: Sample, sample: Sample) -> None:
         old, new = last.quality.fec or Fec(), sample.quality.fec or Fec()
-        if _rise(old.uncorrected_blocks, new.uncorrected_blocks):
+        if rise_of(old.uncorrected_blocks, new.uncorrected_blocks):
             self._bursts.append(sample.at)
-        corrected = _rise(old.corrected_bits, new.corrected_bits)
+        corrected = rise_of(old.corrected_bits, new.corrected_bits)
         bits = sample.rate_gbps * 1e9 * (sample.at - last.at)
         if corrected is None or bits <= 0:
             self._ratios.clear()
@@ -112,8 +113,3 @@ class LinkTrend:
                 yield f"lane {lane} receives less than half of the light that it used to"
             else:
                 past.append(watts)
-
-
-def _rise(old: int | None, new: int | None) -> int | None:
-    """Returns None also for a counter that was reset."""
-    return None if old is None or new is None or new < old else new - old

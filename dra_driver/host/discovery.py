@@ -31,11 +31,12 @@ class Host:
 
     def __init__(self, root: Path) -> None:
         self.root = os.path.realpath(root).rstrip("/")
+        self.path = Path(self.root or "/")
         self.sys = f"{self.root}/sys"
         self.counters = sysfs.Counters()
         self._nvswitch_slots: dict[str, bool] = {}
         real = self.identity() == "real"  # No kernel has the netdevs of a captured tree.
-        self._physical_drops = PhysicalDrops(Path(self.root or "/")) if real else None
+        self._physical_drops = PhysicalDrops(self.path) if real else None
 
     def directory(self, kernel_name: str) -> str:
         return f"{self.sys}/class/infiniband/{kernel_name}"
@@ -93,7 +94,7 @@ class Host:
         uptime = sysfs.number(f"{self.root}/proc/uptime")
         if uptime is not None and uptime < _BOOT_SECONDS and os.path.isdir(directory):
             return True
-        exclusive = rdma_netlink.exclusive(Path(self.root or "/"))
+        exclusive = rdma_netlink.exclusive(self.path)
         return bool(exclusive and sysfs.names(f"{directory}/infiniband_verbs"))
 
     def pci_directory(self, address: str) -> str:

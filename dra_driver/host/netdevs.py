@@ -144,11 +144,14 @@ def _numbered_as(netdevs: dict[str, str], port: int) -> list[str]:
     return []
 
 
+def host_net(root: str) -> str:
+    """Below a mounted /proc, net/ shows the reader's own namespace and 1/net/ the host's."""
+    mounted = root and os.path.isdir(f"{root}/proc/1/net")
+    return f"{root}/proc/1/net" if mounted else f"{root}/proc/net"
+
+
 def _default_routes(root: str) -> set[str]:
-    # Below a mounted /proc, net/ shows the reader's own namespace and 1/net/ the host's.
-    net = (
-        f"{root}/proc/1/net" if root and os.path.isdir(f"{root}/proc/1/net") else f"{root}/proc/net"
-    )
+    net = host_net(root)
     ipv4 = [row for row in _rows(f"{net}/route", 8) if row[1] == row[7] == "00000000"]
     ipv6 = [r for r in _rows(f"{net}/ipv6_route", 10) if r[1] == "00" and not _hex(r[8]) & _REJECT]
     uplinks = _preferred((int(row[6]) if row[6].isdecimal() else 0, row[0]) for row in ipv4)

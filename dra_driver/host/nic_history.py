@@ -1,4 +1,4 @@
-"""What a node remembers of its NICs across restarts and reboots. docs/ledger.md has the format.
+"""What a node remembers of its NICs across restarts and reboots. It is stored in nics.json.
 
 It holds facts and no conclusions, so a better rule in a later release applies to old files too.
 """

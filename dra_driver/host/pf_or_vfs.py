@@ -20,10 +20,17 @@ def choose(
         if state.device.virtual and state.group:
             vfs[state.device.function_name].append(state)
     holds = {s.device.function_name for s in states if s.device.virtual and s.device.name in held}
+
+    def order(state: DeviceState) -> tuple[bool, bool, bool, str]:
+        """A claim for a whole node takes each port's first VF, so that must be a usable one."""
+        pool, wanted = pools.get(state.device.function_name), state.group and state.group.vfs
+        unready = bool(wanted and not (pool and pool.is_ready(state.device, wanted)))
+        return not state.offered, is_idle(state), unready, state.device.name
+
     indexes = {
         state.device.name: index
         for family in vfs.values()
-        for index, state in enumerate(sorted(family, key=_vf_order))
+        for index, state in enumerate(sorted(family, key=order))
     }
     chosen = []
     for state in states:
@@ -60,7 +67,3 @@ def _why_not_the_pf(
     if any(each.offered and not is_idle(each) for each in vfs):
         return f"{_HAS_VFS}: {_EXCLUDE}"
     return "a pod holds one of its VFs" * has_holder
-
-
-def _vf_order(state: DeviceState) -> tuple[bool, bool, str]:
-    return not state.offered, is_idle(state), state.device.name

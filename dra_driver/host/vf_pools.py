@@ -1,4 +1,4 @@
-"""What the agent has done to each PF's VFs in this boot. docs/ledger.md has the file's format."""
+"""What the agent has done to each PF's VFs in this boot. It is stored in vfs.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -15,17 +15,21 @@ class VfPool:
     instance: int = 0  # Changes when the VFs are made again, by whomever.
     made: bool = False  # The agent made these VFs, so even one that is held has no user yet.
     ready: Mapping[str, VfSettings] = field(default_factory=dict)  # What each VF has been given.
-    used: tuple[str, ...] = ()  # The VFs whose netdevs have been in a pod since then.
+    used: tuple[str, ...] = ()  # The VFs that are to be reset once they are free.
+    pf_mtu: int = 0
     waits_for: str = ""
     problem: str = ""  # It reads "cause: cure".
 
     def is_ready(self, vf: Device, wanted: Vfs) -> bool:
         return self.ready.get(vf.pci_path[-1]) == wanted.settings
 
+    def with_used(self, *addresses: str) -> "VfPool":
+        return replace(self, used=tuple(sorted({*self.used, *addresses})))
+
     def after_reset(self, address: str, settings: VfSettings | None) -> "VfPool":
         """With no `settings` the reset has failed, and the VF is not ready."""
         ready = {key: each for key, each in self.ready.items() if key != address}
-        used = tuple(each for each in self.used if each != address)
+        used = tuple(each for each in self.used if each != address or not settings)
         return replace(self, ready=ready | ({address: settings} if settings else {}), used=used)
 
     def is_complete(self, wanted: Vfs) -> bool:

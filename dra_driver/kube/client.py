@@ -164,15 +164,24 @@ class Client:
         group = self.find(Resource[Object](resource.api_version, ""), "") or {}
         return any(each["name"] == resource.plural for each in group.get("resources") or ())
 
+    def user(self) -> Object:
+        """Returns whom the server takes this client for."""
+        reviews = Resource[Object]("authentication.k8s.io/v1", "selfsubjectreviews")
+        return dict(self.create(reviews, {"metadata": {}})["status"]["userInfo"])
+
+    def version(self) -> str:
+        reply = self.request("GET", Resource[Object]("", "version"), "/version")
+        return str(reply.get("gitVersion", ""))
+
     def release(self) -> tuple[int, int]:
         """Returns the server's major and minor version, or zeros if it does not tell them."""
         try:
-            reply = self.request("GET", Resource[Object]("", "version"), "/version")
+            version = self.version()
         except ApiError as error:
             if error.transient:
                 raise
             return 0, 0
-        found = re.match(r"v(\d+)\.(\d+)", reply.get("gitVersion", ""))
+        found = re.match(r"v(\d+)\.(\d+)", version)
         return (int(found[1]), int(found[2])) if found else (0, 0)
 
     def text(self, path: str, **query: str) -> str:

@@ -1,7 +1,6 @@
 """The `kubernetes` package's ApiClient, which carries every request."""
 
 import contextlib
-import json
 import ssl
 from collections.abc import Iterator, Mapping
 from urllib.parse import unquote
@@ -47,12 +46,12 @@ class Connections:
     def exchange(
         self, method: str, path: str, body: object, headers: Mapping[str, str], timeout: float
     ) -> Iterator[urllib3.BaseHTTPResponse]:
-        """Raises one of FAILURES. `body` is a JSON value, or its bytes, or None."""
+        """Raises one of FAILURES. `body` is a JSON value or None."""
         response = self._api.call_api(
             method,
             self._api.configuration.host + path,
             header_params=dict(headers),
-            body=json.loads(body) if isinstance(body, bytes) else body,
+            body=body,
             _request_timeout=(_CONNECT_SECONDS, timeout),
         ).response
         try:

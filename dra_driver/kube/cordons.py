@@ -7,10 +7,9 @@ an annotation.
 import re
 from datetime import UTC, datetime
 from http import HTTPStatus
-from typing import Any
 
-from dra_driver.kube import events
-from dra_driver.kube.client import NODES, RDMA_NODES, ApiError, Client, Object, Resource
+from dra_driver.kube import events, fields
+from dra_driver.kube.client import NODES, RDMA_NODES, ApiError, Client, Object
 from dra_driver.kube.objects import Cordon, RdmaNode
 from dra_driver.model import DRIVER
 
@@ -18,13 +17,12 @@ from dra_driver.model import DRIVER
 MAX_REASON, _MAX_USER = 200, 128
 # A tenant whose pod is refused reads this, in place of the operator's name and reason.
 REFUSAL = "an operator has cordoned it"
-_REVIEWS = Resource[dict[str, Any]]("authentication.k8s.io/v1", "selfsubjectreviews")
 _UNCORDONED = f"uncordoned.{DRIVER}/"
 _DEVICE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 
 def add(client: Client, node: str, device: str, reason: str) -> None:
-    user = client.create(_REVIEWS, {"metadata": {}})["status"]["userInfo"]["username"]
+    user = client.user()["username"]
     cordon = {"reason": reason, "by": user[:_MAX_USER], "at": events.timestamp()}
     _write(client, node, device, cordon, None)
 
@@ -63,7 +61,7 @@ def _write(
 ) -> None:
     """Creates the RdmaNode if it is absent, owned by its Node so that both go together."""
     uid = client.get(NODES, node)["metadata"]["uid"]
-    owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}
+    owner = fields.node_owner(node, uid)
     metadata = {"name": node, "ownerReferences": [owner]}
     head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode", "metadata": metadata}
     notes = {_UNCORDONED + device: uncordoned} if _DEVICE_NAME.fullmatch(device) else {}

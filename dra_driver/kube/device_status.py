@@ -6,11 +6,11 @@ itself the controller replaces `Ready` alone, and afterwards copies it back from
 
 from typing import NamedTuple
 
-from dra_driver.kube.client import CLAIMS, Client
+from dra_driver.kube.client import CLAIMS, Client, Object
 from dra_driver.kube.dra_objects import DeviceKey, DeviceStatus, ResourceClaim
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.objects import Condition
-from dra_driver.model import DRIVER, Ref
+from dra_driver.model import DRIVER, Attachment, Ref
 from dra_driver.runtime.logs import one_line
 
 READY, HEALTHY = "Ready", "Healthy"
@@ -88,3 +88,14 @@ def merge(client: Client, claim: ResourceClaim, devices: list[DeviceStatus]) -> 
     metadata = {key: claim["metadata"].get(key) for key in ("namespace", "name", "resourceVersion")}
     patch = {"metadata": metadata, "status": {"devices": others + devices or None}}
     client.merge(CLAIMS, patch, "status")
+
+
+def network_data(attachment: Attachment | None) -> Object:
+    """Describes the pod's interface, and is empty until the pod has one."""
+    if not (attachment and attachment.ready and attachment.interface):
+        return {}
+    return {
+        "interfaceName": attachment.interface,
+        "hardwareAddress": attachment.mac,
+        "ips": list(dict.fromkeys(attachment.addresses))[:16],  # the API's limit
+    }

@@ -97,6 +97,11 @@ class Recorder:
         return _PAUSE_SECONDS
 
 
+def node_subject(name: str) -> dict[str, str]:
+    """`kubectl describe node` looks for the Node's name in `uid`, where the kubelet puts it."""
+    return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
+
+
 def pod_subject(pod: Ref) -> dict[str, str]:
     return {
         "apiVersion": "v1",

@@ -1,5 +1,6 @@
 """What both the agent and the controller read out of claims, pods, Nodes and slices."""
 
+from collections import Counter
 from collections.abc import Mapping
 from sys import intern
 
@@ -108,18 +109,24 @@ def typed_attributes(values: Mapping[str, Value]) -> dict[str, dict[str, Value]]
 
 
 def resource_amounts(pod: Pod) -> dict[str, int]:
-    """Returns how much of each extended resource a pod needs at once."""
+    """Returns how much of each extended resource a pod needs at once.
 
-    def amount(container: Container, name: str) -> int:
-        return int(quantity(container.get("resources", {}).get("limits", {}).get(name, "0")))
+    A plain init container ends before the others start, so they may reuse its devices.
+    """
+    spec, names = pod["spec"], extended_resources(pod)
 
-    spec = pod["spec"]
-    return {
-        name: max(
-            [
-                sum(amount(c, name) for c in spec["containers"]),
-                *(amount(c, name) for c in spec.get("initContainers", ())),
-            ]
-        )
-        for name in extended_resources(pod)
-    }
+    def of(container: Container) -> Counter[str]:
+        limits = container.get("resources", {}).get("limits", {})
+        return Counter({name: int(quantity(limits[name])) for name in names & limits.keys()})
+
+    lasting, peak = Counter[str](), Counter[str]()
+    for container in spec.get("initContainers", ()):
+        peak |= lasting + of(container)
+        if container.get("restartPolicy") == "Always":
+            lasting += of(container)
+    return dict(peak | sum(map(of, spec["containers"]), lasting))
+
+
+def node_owner(name: str, uid: str) -> dict[str, str]:
+    """Returns the owner reference of an object that is to be deleted with its Node."""
+    return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
-from typing import Any
 
-from dra_driver.kube.client import LEASES, ApiError, Client, Object, Resource
+from dra_driver.kube.client import LEASES, ApiError, Client, Object
 from dra_driver.kube.objects import Lease, LeaseSpec
 from dra_driver.runtime.logs import LastError
 
@@ -16,7 +15,6 @@ log = logging.getLogger(__name__)
 
 # As parts of the Lease's duration. A leader gives up well before anyone else may take over.
 _ATTEMPT_EVERY, _GIVE_UP_AFTER = 1 / 5, 2 / 3
-_REVIEWS = Resource[dict[str, Any]]("authentication.k8s.io/v1", "selfsubjectreviews")
 
 
 def owned_by_account(client: Client, namespace: str) -> Object:
@@ -25,7 +23,7 @@ def owned_by_account(client: Client, namespace: str) -> Object:
     The chart owns that account, and a caller can learn its UID with no permission. The result is
     empty for any other user, and for another namespace's account, which cannot be an owner.
     """
-    user = client.create(_REVIEWS, {"metadata": {}})["status"]["userInfo"]
+    user = client.user()
     prefix, _, name = user.get("username", "").rpartition(":")
     if prefix != f"system:serviceaccount:{namespace}" or not user.get("uid"):
         return {}

@@ -10,7 +10,7 @@ from dra_driver.kube.objects import IPAddress
 from dra_driver.model import DRIVER, Ref
 
 _MANAGED_BY = "ipaddress.kubernetes.io/managed-by"
-_NODE, _GRANT, _SUBNET = f"{DRIVER}/node", f"{DRIVER}/grant", f"{DRIVER}/subnet"
+_NODE, _GRANT, SUBNET = f"{DRIVER}/node", f"{DRIVER}/grant", f"{DRIVER}/subnet"
 _CLAIM, _POD, _HOLDER_UID = f"{DRIVER}/claim", f"{DRIVER}/pod", f"{DRIVER}/holder-uid"
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
 
@@ -42,7 +42,7 @@ class Reservation:
         )
 
     def manifest(self, grant_id: str, subnet: str) -> Object:
-        labels = {_MANAGED_BY: DRIVER, _NODE: self.node, _GRANT: grant_id, _SUBNET: subnet}
+        labels = {_MANAGED_BY: DRIVER, _NODE: self.node, _GRANT: grant_id, SUBNET: subnet}
         return {
             "apiVersion": "networking.k8s.io/v1",
             "kind": "IPAddress",
@@ -76,7 +76,7 @@ def of_host(node: str) -> str:
 
 def of_subnet(subnet: str) -> str:
     """Returns a label selector."""
-    return f"{OURS},{_SUBNET}={_label(subnet)}"
+    return f"{OURS},{SUBNET}={_label(subnet)}"
 
 
 def _label(text: str) -> str:

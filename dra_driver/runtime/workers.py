@@ -1,5 +1,6 @@
 """A pool of threads that gives them back after a burst, which the standard library's never does."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -28,13 +29,15 @@ class Workers(Executor):
         with self._added:
             self._calls.append((future, partial(fn, *args, **kwargs)))
             self._added.notify()
-            if len(self._calls) > self._idle and self._threads < self._limit:
-                try:
-                    threading.Thread(target=self._work, name=self._name, daemon=True).start()
-                    self._threads += 1
-                except RuntimeError:
-                    pass
+        self.start_thread()
         return future
+
+    def start_thread(self) -> None:
+        """Starts one if a call needs it. A caller that does not submit again calls this instead."""
+        with self._added, contextlib.suppress(RuntimeError):
+            if len(self._calls) > self._idle and self._threads < self._limit:
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                self._threads += 1
 
     def _work(self) -> None:
         while call := self._take():

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from dra_driver.fabric.bandwidth.messages import Offer
 from dra_driver.fabric.probe.packets import Address
 
+RUN_DOCTOR = "run `rdma-dra doctor` in the agent's pod on that node"
 _PREFIX = "selftest/v1 "
 
 

@@ -7,9 +7,10 @@ from typing import cast
 
 from dra_driver.config import loader
 from dra_driver.controller import overview
+from dra_driver.controller.cache.informers import OUR_SLICES
 from dra_driver.kube import agent_report, fields
 from dra_driver.kube.client import CONFIG_MAPS, DEVICE_CLASSES, NODES, PODS, SLICES, Client, Object
-from dra_driver.model import DRIVER, FRONTEND, Error, Value
+from dra_driver.model import FRONTEND, Error, Value
 from dra_driver.selftest.report import Redactor, StepError
 
 _AGENTS = "app.kubernetes.io/name=rdma-dra,app.kubernetes.io/component=node"
@@ -42,7 +43,7 @@ class Nic:
 
     @property
     def holders(self) -> int:
-        return sum(h.get("shares", 1) for h in self.device["holders"] if not h.get("adminAccess"))
+        return overview.held(self.device)
 
     @property
     def free(self) -> bool:
@@ -109,7 +110,7 @@ def _read_dra(client: Client, name: str) -> tuple[dict[str, str], dict[str, dict
     """Returns each class's extended resource, and the attributes of each NIC in a slice."""
     if not client.first_served([SLICES], required=True):
         return {}, {}
-    slices = client.list(SLICES, fieldSelector=f"spec.driver={DRIVER},spec.nodeName={name}")
+    slices = client.list(SLICES, fieldSelector=f"{OUR_SLICES},spec.nodeName={name}")
     found = (fields.attributes(d) for item in slices for d in item["spec"].get("devices") or ())
     classes = {
         item["metadata"]["name"]: item["spec"].get("extendedResourceName", "")

@@ -11,13 +11,12 @@ from dra_driver import __version__
 from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, EVENTS, PODS, ApiError, Client, Object, Resource
 from dra_driver.selftest import manifests, messages
-from dra_driver.selftest.messages import Order, Stage, State
+from dra_driver.selftest.messages import RUN_DOCTOR, Order, Stage, State
 from dra_driver.selftest.nodes import Nic, Node
 from dra_driver.selftest.report import Redactor, StepError
 
 POLL_SECONDS = 0.5
 _DELETE_ATTEMPTS = 5
-_DOCTOR = "run `rdma-dra doctor` in the agent's pod on that node"
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 
 
@@ -124,7 +123,7 @@ class Pods:
             return StepError(f"the agent's image on {label} is too old for this test", cure)
         reason = status.get("reason") or ended.get("reason") or status["phase"]
         last_line = self._redact(said.rpartition("\n")[2])
-        return StepError(f"the pod on {label} ended with {reason}: {last_line}", _DOCTOR)
+        return StepError(f"the pod on {label} ended with {reason}: {last_line}", RUN_DOCTOR)
 
     def _why_pending(self, pod: Object, label: str) -> StepError:
         cause = f"the pod on {label} is still Pending after {self._seconds} s"
@@ -140,7 +139,7 @@ class Pods:
                 "leave out --namespace, or copy the agent's pull secrets into that namespace",
             )
         if warning := self._last_warning(pod):
-            return StepError(f"{cause}. Its last warning is: {self._redact(warning)}", _DOCTOR)
+            return StepError(f"{cause}. Its last warning is: {self._redact(warning)}", RUN_DOCTOR)
         return StepError(
             f"{cause}, with no warning", "check the node's kubelet, or raise --timeout"
         )

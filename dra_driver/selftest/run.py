@@ -9,7 +9,7 @@ from http import HTTPStatus
 from dra_driver import __version__, phrases
 from dra_driver.controller import overview
 from dra_driver.fabric.bandwidth import rates
-from dra_driver.kube.client import ApiError, Client, Object, Resource
+from dra_driver.kube.client import ApiError, Client
 from dra_driver.selftest import manifests, nodes, plan, pods
 from dra_driver.selftest.messages import Order, Peer, Stage, State
 from dra_driver.selftest.nodes import Node
@@ -50,8 +50,7 @@ class SelfTest:
         self.report.versions["rdma-dra"] = __version__
         pairs: plan.Pairs = {}
         with self._step("nodes"):
-            server = self.client.request("GET", Resource[Object]("", "version"), "/version")
-            self.report.versions["Kubernetes"] = server.get("gitVersion", "")
+            self.report.versions["Kubernetes"] = self.client.version()
             for name, label in zip(self.names, LABELS, strict=True):
                 self._nodes.append(nodes.read(self.client, name, label, self._redact))
                 self.report.nodes[label] = self._nodes[-1].versions

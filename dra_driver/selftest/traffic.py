@@ -22,7 +22,7 @@ from dra_driver.host.rdma.writer import MAX_WRITE_BYTES, Writer
 from dra_driver.host.scan import discover
 from dra_driver.model import Device
 from dra_driver.selftest import facts
-from dra_driver.selftest.messages import Nic, Order, Peer, Stage, State
+from dra_driver.selftest.messages import RUN_DOCTOR, Nic, Order, Peer, Stage, State
 
 T = TypeVar("T")
 
@@ -37,7 +37,6 @@ _CHECKS = {
     errno.EADDRNOTAVAIL: ("gid", "pkey"),
     errno.ENOMEM: ("memlock",),
 }
-_NODE_CURE = "run `rdma-dra doctor` in the agent's pod on that node"
 _FABRIC_CURE = (
     "check this rail's cables, switch ports, MTU and routes. `kubectl rdma check` with both nodes, "
     "and `kubectl rdma fabric`, show which end is at fault"
@@ -175,8 +174,8 @@ def _ask_doctor(report: Report, name: str, error: OSError) -> tuple[str, str]:
         for finding in report.get(check, ()):
             amiss = finding.status in (Status.PROBLEM, Status.WARNING)
             if amiss and name in (finding.subjects or [name]):
-                return finding.message, finding.cure or _NODE_CURE
-    return str(error.strerror), _NODE_CURE
+                return finding.message, finding.cure or RUN_DOCTOR
+    return str(error.strerror), RUN_DOCTOR
 
 
 def _part(index: int) -> slice:

@@ -131,7 +131,7 @@ def test_a_netdev_in_a_pod_is_still_read_and_its_emptied_dscp_table_is_no_fault(
     lab.wait_for(
         lambda: metrics(lab)["optical_power_watts", "receive", "4"] == 0.0007777, "a new reading"
     )
-    lab.wait_for(lambda: nics(lab)[f"node1/{RAIL}"]["qos"] == "PFC on priority 3", "an unknown map")
+    assert nics(lab)[f"node1/{RAIL}"]["qos"] == "PFC on priority 3, for DSCP 26"
     assert "QosMismatch" not in reasons(lab)
 
 

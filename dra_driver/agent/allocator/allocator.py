@@ -132,6 +132,10 @@ class Allocator:
         still_wanted: Callable[[], bool] = lambda: True,
     ) -> bool:
         """Deletes the grant only if it is still what the caller saw. Returns whether it did."""
+        # A holder on the host's network, or with Multus, can change a VF that we never moved.
+        for granted in expected.holdings if isinstance(expected, Grant) else ():
+            if not granted.admin:
+                self.vfs.note_use(granted.device)
         with self.store.transaction():
             if self.current(grant_id) != expected or not still_wanted():
                 return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dra_driver.agent.monitor.snapshot import Snapshot
-from dra_driver.kube import fields
+from dra_driver.kube import device_status, fields
 from dra_driver.model import DRIVER, Error, Grant, GrantedDevice
 from dra_driver.runtime.exhaustion import raise_if_ours
 
@@ -70,13 +70,8 @@ class MetadataFiles:
     def _device(self, granted: GrantedDevice, snapshot: Snapshot) -> dict[str, object]:
         attributes = fields.typed_attributes(snapshot.device(granted).attributes)
         device = {"driver": DRIVER, "pool": self._node_name, "name": granted.unit}
-        attachment, network = granted.attachment, {}
-        if attachment and attachment.ready and attachment.interface:
-            network["networkData"] = {
-                "interfaceName": attachment.interface,
-                "hardwareAddress": attachment.mac,
-                "ips": attachment.addresses,
-            }
+        data = device_status.network_data(granted.attachment)
+        network = {"networkData": data} if data else {}
         return {**device, "attributes": attributes, **network}
 
 

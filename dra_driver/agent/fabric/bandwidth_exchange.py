@@ -11,7 +11,7 @@ from contextlib import closing
 from dra_driver.fabric.api import BandwidthResult, BandwidthTest
 from dra_driver.fabric.bandwidth.messages import Message, Stage
 from dra_driver.fabric.probe.packets import Address
-from dra_driver.host import sysfs
+from dra_driver.host import sriov, sysfs
 from dra_driver.host.cpu_load import CpuLoad
 from dra_driver.host.rdma import traffic, write_rate
 from dra_driver.host.rdma.endpoint import Endpoint
@@ -64,6 +64,9 @@ class Exchange:
     def _exchange(self) -> BandwidthResult:
         endpoint = self._endpoint
         self._await(Stage.ASKED, _MEET_SECONDS)
+        for vf in sriov.vfs_of(f"{endpoint.directory}/../../device"):
+            if user := vf.other_user():
+                raise OSError(errno.EBUSY, f"{user} has one of its VFs")
         if not traffic.is_quiet(endpoint.directory, endpoint.port.netdev, self._pause):
             raise OSError(errno.EBUSY, "it carries other traffic")
         near = _move_near(endpoint.directory)

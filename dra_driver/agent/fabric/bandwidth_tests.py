@@ -8,6 +8,8 @@ from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import (
+    HELD,
+    MAX_TEXT,
     POD,
     Bandwidth,
     BandwidthResult,
@@ -23,7 +25,7 @@ from dra_driver.runtime.clock import Clock
 
 log = logging.getLogger(__name__)
 
-_HELD, _UNPROBED = "a pod holds it", "it is not probed"
+_UNPROBED = "it is not probed"
 _RESTARTED = "its prober has restarted"
 # The monitor gives none of these for the bounce of a netdev that moves into or out of a pod.
 _LINK_CHANGES = Reason.LINK_DOWN, Reason.RECOVERING, Reason.FLAPPING, Reason.GONE
@@ -49,7 +51,7 @@ class BandwidthTests:
         held = filter(None, map(snapshot.states.get, self._held(snapshot)))
         wanted = {state.device.function_name for state in held}
         self._busy = {
-            name: _UNPROBED if each.unprobed else _HELD if name in wanted else _why_unfit(each)
+            name: _UNPROBED if each.unprobed else HELD if name in wanted else _why_unfit(each)
             for name, each in found.items()
             if not name.endswith(POD)
         }
@@ -109,7 +111,7 @@ class BandwidthTests:
             return
         at = max(int(self._clock.wall()), known.changed)
         result = result._replace(
-            test=name, peer=test.peer, at=at, problem=plain(result.problem, 320)
+            test=name, peer=test.peer, at=at, problem=plain(result.problem, MAX_TEXT)
         )
         self._nics[test.device] = rates.with_result(known, result)
         found = f"sent {rates.text(result.sent)} and received {rates.text(result.received)}"

@@ -8,6 +8,7 @@ from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import RdmaNodeStatus
 from dra_driver.fabric.documents import read_status, write_status
 from dra_driver.fabric.probe.write_budget import WriteBudget
+from dra_driver.kube import fields
 from dra_driver.kube.client import RDMA_NODES, ApiError, Client, Object
 from dra_driver.kube.device_status import NODE_MANAGER
 from dra_driver.runtime.clock import Clock
@@ -98,7 +99,7 @@ class Publisher:
         name = self._watches.node_name
         head = {"apiVersion": RDMA_NODES.api_version, "kind": "RdmaNode"}
         if not item:
-            owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
+            owner = fields.node_owner(name, node.uid)
             self._create(head | {"metadata": {"name": name, "ownerReferences": [owner]}})
         body = head | {"metadata": {"name": name}, "status": document}
         self._client.apply(RDMA_NODES, body, NODE_MANAGER, "status")

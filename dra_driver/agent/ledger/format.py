@@ -1,4 +1,4 @@
-"""A grant as the bytes of its ledger file. docs/ledger.md describes the format.
+"""A grant as the bytes of its ledger file. CONTRIBUTING.md describes the format.
 
 Keys are the model's field names, so renaming a field there is a change of format. A new field with
 a default is not: a reader keeps the keys that it does not know, and writes them back.

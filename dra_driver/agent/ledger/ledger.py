@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dra_driver.model import Grant, GrantedDevice
+from dra_driver.model import Grant, GrantedDevice, Netdev
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.logs import LastError
 from dra_driver.runtime.signals import Signal
@@ -46,6 +46,17 @@ class Ledger:
 
     def grants(self) -> list[Grant]:
         return list(self._grants.values())
+
+    def holdings(self) -> list[GrantedDevice]:
+        return [each for grant in self.grants() for each in grant.holdings]
+
+    def netdevs_in_pods(self) -> list[Netdev]:
+        """Returns each moved netdev as it was on the host, and as it will be again."""
+        return [h.attachment.saved for h in self.holdings() if h.attachment and h.attachment.saved]
+
+    def addresses_in_pods(self) -> list[str]:
+        """Returns the host's addresses that have gone into pods with their netdevs."""
+        return [a for each in self.netdevs_in_pods() for a in (*each.addresses, *each.leased)]
 
     def holders(self, device: str) -> tuple[Holder, ...]:
         """Returns the holders that count against a device's shares. adminAccess does not."""

@@ -1,4 +1,4 @@
-"""Decides whether the kernel's table of a netdev still shows the NIC's DSCP map.
+"""Remembers each NIC's DSCP map, which the kernel's table of its netdev can lose.
 
 The kernel empties that table when the netdev changes its namespace, and does not tell the driver.
 So the NIC goes on with a map that nothing shows, also after the netdev is back on the host.
@@ -17,9 +17,17 @@ class DscpMaps:
 
     def checked(self, name: str, settings: Settings, *, in_pod: bool) -> Settings:
         """The table is keyed by interface index alone, so a pod's netdev can show another's."""
-        record = self._file.value
-        known = record.ports if record and record.boot == self._boot else ()
-        if (in_pod or settings.dscp) and name not in known:
-            self._file.set(DscpRecord(self._boot, (*known, name)))
-        lost = in_pod or (name in known and not settings.dscp)
-        return settings._replace(dscp=None) if lost else settings
+        stored = self._file.value
+        old = stored if stored and stored.boot == self._boot else DscpRecord(self._boot)
+        maps, moved = dict(old.maps), set(old.moved)
+        if in_pod:
+            moved.add(name)
+        elif settings.dscp:
+            maps[name] = settings.dscp
+            moved.discard(name)
+        if (new := DscpRecord(self._boot, maps, tuple(sorted(moved)))) != old:
+            self._file.set(new)
+        if name in moved:
+            return settings._replace(dscp=maps.get(name))
+        # Either an operator has removed the map, or another program has moved the netdev.
+        return settings._replace(dscp=None) if name in maps and not settings.dscp else settings

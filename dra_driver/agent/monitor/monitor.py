@@ -116,7 +116,7 @@ class Monitor:
         moved = self._read(config, linger)
         facts, held = self._sources.facts(), set(self._ledger.held())
         due = self._clock.now() >= self._errors_due
-        inputs = config, facts, set(moved), held, set(self._settling)
+        inputs = config, facts, set(moved), held, set(self._settling), self.scanner.gpus
         changed = (self.scanner.readings, inputs) != self._classified_for
         if not (changed or due or self._is_recovering()):
             return
@@ -154,7 +154,7 @@ class Monitor:
         )
 
     def _moved(self) -> dict[str, GrantedDevice]:
-        devices = (each for grant in self._ledger.grants() for each in grant.holdings)
+        devices = self._ledger.holdings()
         return {d.device.name: d for d in devices if d.device_moved or d.netdev_moved}
 
     def _count_errors(self, due: bool) -> None:

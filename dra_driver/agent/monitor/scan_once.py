@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dra_driver.agent.monitor import conditions_socket
 from dra_driver.agent.state_files import StateFiles
-from dra_driver.health import checks
+from dra_driver.health import checks, mtu
 from dra_driver.health.observation import AgentStatus, NodeFacts, Observation, Presence
 from dra_driver.host import classification, pci
 from dra_driver.host.discovery import Host, Reading
@@ -37,9 +37,11 @@ def scan_once(host: Host, config: Config, directory: Path | None = None) -> list
     absent = history.records.keys() - {reading.device.name for reading in readings}
     expected = (name for name in sorted(absent) if history.records[name].is_expected)
     readings += [Reading(history.records[name].device(name), Link()) for name in expected]
-    agent = AgentStatus(exclusive_netns=bool(rdma_netlink.exclusive(Path(host.root or "/"))))
+    agent = AgentStatus(exclusive_netns=bool(rdma_netlink.exclusive(host.path)))
     facts = NodeFacts(cordons=cordons.cordons if cordons else {}, vf_pools=pools, agent=agent)
     states, classified = [], classification.classify(config, readings, history, gpus, pools=pools)
+    links = {each.device.name: each.link for each in readings if each.device.name not in absent}
+    rail_mtus = mtu.of_rails(state for name, (state, _) in classified.items() if name in links)
     for name, (state, baseline) in sorted(classified.items()):
         theirs = (from_agent or {}).get(name)
         if name in absent and (
@@ -51,6 +53,8 @@ def scan_once(host: Host, config: Config, directory: Path | None = None) -> list
             baseline=baseline,
             presence=Presence.MISSING if name in absent else Presence.PRESENT,
             history=history.records.get(state.device.function_name) or NicHistory(),
+            pf_link=links.get(state.device.function_name) if state.device.virtual else None,
+            rail_mtus=rail_mtus,
             node=facts,
             now=time.time(),
         )

@@ -20,7 +20,7 @@ from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.agent.network.ipam import Ipam
 from dra_driver.config import cautions
 from dra_driver.health import holder_health
-from dra_driver.model import Attachment, Error, Grant, GrantedDevice, Netdev, Network, Ref, Sandbox
+from dra_driver.model import Attachment, Error, Grant, GrantedDevice, Network, Ref, Sandbox
 from dra_driver.runtime import exhaustion
 from dra_driver.runtime.clock import Clock
 
@@ -208,7 +208,7 @@ class Attachments:
                 "`shares: 1`, or use hostNetwork"
             )
         moves = network and network.type == "move"
-        saved = self.interfaces.save(device, self._away()) if moves else None
+        saved = self.interfaces.save(device, self.ledger.netdevs_in_pods()) if moves else None
         if moves or exclusive:
             self.allocator.vfs.note_use(device)
         ipoib = self.interfaces.save_ipoib(device) if exclusive else None
@@ -265,16 +265,11 @@ class Attachments:
         moves = self.monitor.moves
         return moves.moving(granted.device) if granted.netdev_moved else contextlib.nullcontext()
 
-    def _away(self) -> list[Netdev]:
-        holdings = (each for grant in self.ledger.grants() for each in grant.holdings)
-        return [h.attachment.saved for h in holdings if h.attachment and h.attachment.saved]
-
     def _is_last_on_vlan(self, granted: GrantedDevice) -> bool:
         def place(each: GrantedDevice) -> object:
             return each.attachment and each.network and (each.device.netdev, each.network.vlan)
 
-        everyone = (each for grant in self.ledger.grants() for each in grant.holdings)
-        return sum(place(each) == place(granted) for each in everyone) == 1
+        return sum(place(each) == place(granted) for each in self.ledger.holdings()) == 1
 
     def _devices(self, grant_id: str) -> list[tuple[int, GrantedDevice]]:
         grant = self.ledger.get(grant_id)

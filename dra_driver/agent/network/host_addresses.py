@@ -2,8 +2,7 @@
 
 import ipaddress
 import logging
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from dra_driver.agent.ledger.ledger import Ledger
@@ -11,10 +10,11 @@ from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.agent.network.ipam import RECHECK_SECONDS, Range, find
 from dra_driver.config import host_subnet
-from dra_driver.kube import reservations
+from dra_driver.kube import fields, reservations
 from dra_driver.kube.client import IP_ADDRESSES, NODES, Client
 from dra_driver.kube.reservations import Reservation
 from dra_driver.model import HOST_SUBNET, Network, Ref
+from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.logs import LastError
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class HostAddresses:
     monitor: Monitor
     ledger: Ledger
     interfaces: Interfaces
-    now: Callable[[], float] = time.monotonic
+    clock: Clock
 
     def __post_init__(self) -> None:
         self._last_error = LastError(log, "this node's addresses are reserved")
@@ -43,8 +43,8 @@ class HostAddresses:
         networks = [network for network in named if network and network.subnet]
         if not self.client or not (networks or self._reserved):
             return
-        wanted = _assignable(self._addresses(), networks)
-        now = self.now()
+        own = [*self.interfaces.host_addresses(), *self.ledger.addresses_in_pods()]
+        wanted, now = _assignable(own, networks), self.clock.now()
         if wanted == self._reserved and (not wanted or now < self._recheck_at):
             return
         selector = reservations.of_host(self.node)
@@ -58,12 +58,6 @@ class HostAddresses:
         self._recheck_at = now + RECHECK_SECONDS
         self._last_error.set(next(filter(None, problems), ""))
 
-    def _addresses(self) -> list[str]:
-        """Includes those of a netdev that is in a pod, which it will have again."""
-        holdings = (each for grant in self.ledger.grants() for each in grant.holdings)
-        away = [each.attachment.saved for each in holdings if each.attachment]
-        return [*self.interfaces.host_addresses(), *(a for n in away if n for a in n.addresses)]
-
     def _reserve(self, client: Client, address: str, subnet: str) -> str:
         if other := find(client, address):
             if (holder := Reservation.read(other).holder).uid:
@@ -73,8 +67,7 @@ class HostAddresses:
         manifest = reservation.manifest(reservations.HOST, subnet)
         # With no holder, no controller sweeps it. It goes with its Node.
         uid = client.get(NODES, self.node)["metadata"]["uid"]
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": uid}
-        manifest["metadata"]["ownerReferences"] = [owner]
+        manifest["metadata"]["ownerReferences"] = [fields.node_owner(self.node, uid)]
         client.create(IP_ADDRESSES, manifest)
         return ""
 

@@ -18,7 +18,7 @@ from dra_driver.kube import reservations
 from dra_driver.kube.client import IP_ADDRESSES, SERVICE_CIDRS, ApiError, Client, Object
 from dra_driver.kube.objects import IPAddress
 from dra_driver.kube.reservations import Reservation
-from dra_driver.model import DRIVER, Error, Grant, Network, Ref, claim_grant_id
+from dra_driver.model import Error, Grant, Network, Ref, claim_grant_id
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.signals import Signal
 
@@ -213,17 +213,14 @@ class Ipam:
 
     def _local(self) -> set[str]:
         """Returns the addresses of this node and its pods, whose objects may be missing."""
-        texts = [*self.host_addresses(), *self._held()]
-        for grant in self.ledger.grants():
-            for saved in (each.attachment and each.attachment.saved for each in grant.holdings):
-                texts += (*saved.addresses, *saved.leased) if saved else ()
+        texts = [*self.host_addresses(), *self._held(), *self.ledger.addresses_in_pods()]
         return {text.partition("/")[0] for text in texts}
 
     def _reserved_beside(self, address: str, network: Network) -> Iterable[str]:
         """Lists the subnet that the address was reserved in, which may since have been widened."""
         item = find(self._api, address)
         labels = item["metadata"].get("labels", {}) if item else {}
-        return self._list(reservations.of_subnet(labels.get(f"{DRIVER}/subnet", network.subnet)))
+        return self._list(reservations.of_subnet(labels.get(reservations.SUBNET, network.subnet)))
 
     def _manifest(self, grant: Grant, holder: Ref, text: str) -> Object:
         address = ipaddress.ip_interface(text)

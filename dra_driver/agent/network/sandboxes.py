@@ -34,9 +34,8 @@ class Sandboxes:
 
     def __post_init__(self) -> None:
         self._audited = False
-        self._live: dict[str, Sandbox] | None = (
-            None  # By pod UID. None until the runtime lists them.
-        )
+        # By pod UID. It is None until the runtime lists them.
+        self._live: dict[str, Sandbox] | None = None
         self._unchecked: dict[str, Sandbox] = {}  # They may have started while NRI was away.
         self._repairing = threading.Lock()
         self._last_error = LastError(log, "every pod's network is in order again")
@@ -117,7 +116,7 @@ class Sandboxes:
         groups = self.monitor.snapshot.config.groups
         networks = [group.network for group in groups if group.network]
         networks += [g.auto_network for g in groups if g.auto_network and g.auto_network.subnet]
-        networks += [d.network for g in self.ledger.grants() for d in g.holdings if d.network]
+        networks += [each.network for each in self.ledger.holdings() if each.network]
         if not self._audited and any(network.subnet for network in networks):
             self.ipam.audit()
             self._audited = True

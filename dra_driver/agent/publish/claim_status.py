@@ -12,7 +12,7 @@ from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.health import holder_health
 from dra_driver.kube import device_status
-from dra_driver.kube.client import CLAIMS, ApiError, Client, Object
+from dra_driver.kube.client import CLAIMS, ApiError, Client
 from dra_driver.kube.device_status import HEALTHY, NODE_MANAGER, READY, Entries, ReadyStatus
 from dra_driver.kube.dra_objects import DeviceStatus
 from dra_driver.model import Condition, DeviceState, Grant, GrantedDevice, Ref
@@ -176,21 +176,11 @@ def _describe(
     conditions = [status.condition(kind, stored) for kind in (READY, HEALTHY)]
     data = {name: device.attributes[name] for name in ("rdmaDevice", "linkLayer", "rateGbps")}
     entry = {**entry, "conditions": conditions, "data": data}
-    if network := {name: value for name, value in _network_data(granted).items() if value}:
+    reserved = {"ips": [granted.address] if granted.address else []}
+    known = device_status.network_data(granted.attachment) or reserved
+    if network := {name: value for name, value in known.items() if value}:
         entry["networkData"] = network
     return entry
-
-
-def _network_data(granted: GrantedDevice) -> Object:
-    """Describes the pod's interface once it has one."""
-    attachment = granted.attachment
-    if attachment and attachment.ready and attachment.interface:
-        return {
-            "interfaceName": attachment.interface,
-            "hardwareAddress": attachment.mac,
-            "ips": list(dict.fromkeys(attachment.addresses))[:16],  # the API's limit
-        }
-    return {"ips": [granted.address] if granted.address else []}
 
 
 def _ours(entry: DeviceStatus) -> DeviceStatus:

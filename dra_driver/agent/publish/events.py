@@ -11,7 +11,7 @@ from dra_driver.agent.monitor.config_file import ConfigFile
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.nri_status import NriStatus
-from dra_driver.kube.events import Recorder, pod_subject
+from dra_driver.kube.events import Recorder, node_subject, pod_subject
 from dra_driver.model import FRONTEND, DeviceState, Reason, Ref, Scope
 
 log = logging.getLogger(__name__)
@@ -36,9 +36,7 @@ class NodeEvents:
     started: float  # The Unix time at which this agent started.
 
     def __post_init__(self) -> None:
-        # `kubectl describe node` looks for the Node's name in `uid`, where the kubelet puts it.
-        name = self.node_name
-        self._subject = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": name}
+        self._subject = node_subject(self.node_name)
         self._snapshot: Snapshot | None = None
         self._reasons: dict[str, Reason | None] = {}
         self._problems: set[tuple[str, str]] = set()

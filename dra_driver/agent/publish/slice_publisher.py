@@ -11,7 +11,7 @@ from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.publish import slices
 from dra_driver.agent.publish.slices import Content, Features
-from dra_driver.kube import withheld
+from dra_driver.kube import fields, withheld
 from dra_driver.kube.client import NODES, SLICES, ApiError, Client, Object
 from dra_driver.kube.dra_objects import ResourceSlice, SliceDevice
 from dra_driver.kube.informer import Informer
@@ -216,8 +216,7 @@ class SlicePublisher:
         if node is None:
             message = f"there is no Node {self.node_name}: correct --node-name or NODE_NAME"
             raise ApiError(HTTPStatus.NOT_FOUND, message)
-        identity = {"name": self.node_name, "uid": node["metadata"]["uid"]}
-        return {"apiVersion": "v1", "kind": "Node", **identity, "controller": True}
+        return {**fields.node_owner(self.node_name, node["metadata"]["uid"]), "controller": True}
 
     def _name(self, index: int) -> str:
         """Returns a fixed name, so that a repeated create conflicts and lists no device twice."""

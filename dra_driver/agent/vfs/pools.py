@@ -15,6 +15,7 @@ from dra_driver.agent.vfs.reset import reset
 from dra_driver.config import node_selector
 from dra_driver.host import names, sriov
 from dra_driver.host.discovery import Host
+from dra_driver.host.net import host_use
 from dra_driver.host.sriov import Vf
 from dra_driver.host.vf_pools import VfPool
 from dra_driver.model import Device, DeviceState, Error, Reason, Vfs, VfSettings, device_of
@@ -46,6 +47,7 @@ class Pools:
 
     def reconcile(self) -> float | None:
         """Asks for an early pass only while a pool is unfinished."""
+        self._workers.start_thread()
         for name in [name for name, work in self._work.items() if work.done()]:
             self._work.pop(name).result()
         snapshot, pools = self.monitor.snapshot, self.records.all()
@@ -81,19 +83,16 @@ class Pools:
             yield
 
     def note_use(self, device: Device) -> None:
-        """Call this before a netdev goes into a pod, where its holder can change it."""
+        """Call this before a VF's netdev goes into a pod, and before its grant is released."""
         if device.attributes["isVF"] and device.function_name in self.records.all():
             address = device.pci_path[-1]
-            self.records.change(
-                device.function_name,
-                lambda pool: pool and replace(pool, used=tuple(sorted({*pool.used, address}))),
-            )
+            self.records.change(device.function_name, lambda pool: pool and pool.with_used(address))
 
     def _is_complete(self, pool: VfPool | None, wanted: Vfs | None) -> bool:
         if not (pool and wanted) or pool.problem or pool.waits_for:
             return False
         ready = sum(settings == wanted.settings for settings in pool.ready.values())
-        held = (self.ledger.holders(names.for_function(address, None)) for address in pool.used)
+        held = (self.ledger.holders(names.for_function(address)) for address in pool.used)
         return ready == pool.count == wanted.count and all(held)
 
     def _hand_over(self, pf: DeviceState, device: Device) -> None:
@@ -109,25 +108,35 @@ class Pools:
                     self._reset(pf, vf, pf.group.vfs.settings)
 
     def _tend(self, pf: DeviceState, wanted: Vfs | None) -> None:
-        name, directory = pf.device.name, self._directory(pf)
-        if name not in self.records.all():
-            self.records.change(name, lambda pool: pool or VfPool(before=sriov.count(directory)))
-        problem = obstacles.before(pf, directory, wanted.count) if wanted else ""
+        name = pf.device.name
         try:
-            count = wanted.count if wanted else self.records.all()[name].before
-            waits_for = "" if problem else self._resize(pf, count)
             if wanted:
-                self.records.note(name, waits_for=waits_for)
-                # VFs that it already has stay in service while it cannot have another count.
-                if not obstacles.before(pf, directory, 1):
-                    self._set_up(pf, wanted.settings)
-                self.records.note(name, count=sriov.count(directory), problem=problem)
-            elif not waits_for:
-                self.records.change(name, lambda _: None)
+                self._fill(pf, wanted)
+            else:
+                self._give_back(pf)
         except Error as error:
             self._failed[name] = (wanted, pf.link.active), self.clock.now() + _RETRY_SECONDS
             log.warning("%s: %s", pf.device.label, error)
             self.records.note(name, problem=str(error))
+
+    def _fill(self, pf: DeviceState, wanted: Vfs) -> None:
+        name, directory = pf.device.name, self._directory(pf)
+        if name not in self.records.all():
+            self.records.change(name, lambda pool: pool or VfPool(before=sriov.count(directory)))
+        problem = obstacles.before(pf, directory, wanted.count)
+        self.records.note(name, waits_for="" if problem else self._resize(pf, wanted.count))
+        # VFs that it already has stay in service while it cannot have another count.
+        if not obstacles.before(pf, directory, 1):
+            self._set_up(pf, wanted.settings)
+        self.records.note(name, count=sriov.count(directory), problem=problem)
+
+    def _give_back(self, pf: DeviceState) -> None:
+        """Restores the count from before the pool, unless its VFs are another program's."""
+        name, directory = pf.device.name, self._directory(pf)
+        pool = self.records.all().get(name, VfPool())
+        ours = pool.made and pool.instance in (0, sriov.instance(directory))
+        if not (ours and sriov.is_writable(directory) and self._resize(pf, pool.before)):
+            self.records.change(name, lambda _: None)
 
     def _resize(self, pf: DeviceState, count: int) -> str:
         """Returns what it waits for, or "" once the PF has that many VFs."""
@@ -139,11 +148,14 @@ class Pools:
             if users := self._users(pf):
                 return phrases.name_some(users, _NAMED)
             log.info("%s: making %s", pf.device.label, phrases.count(count, "VF"))
+            old, instance = self.records.all()[name], sriov.instance(directory)
             self.records.note(name, count=0, instance=0, made=True, ready={}, used=(), waits_for="")
             self.monitor.reconcile()
             try:
                 sriov.set_count(directory, count)
             except OSError as error:
+                if instance and instance == sriov.instance(directory):  # The old VFs remain.
+                    self.records.change(name, lambda _: old)
                 raise Error(obstacles.refused(count, error)) from error
         if (made := sriov.count(directory)) != count:
             raise Error(obstacles.too_few(count, made))
@@ -153,9 +165,10 @@ class Pools:
         """A holder whose VF a reboot or a reload has destroyed waits for the pool, and not it."""
         holders: list[Holder] = list(self.ledger.holders(pf.device.name))
         others: list[str] = []
+        pool = self.records.all()[pf.device.name]
         for vf in sriov.vfs_of(self._directory(pf)):
-            holders += (own := self.ledger.holders(names.for_function(vf.address, None)))
-            others += [] if own else filter(None, [vf.other_user()])
+            holders += (own := self.ledger.holders(names.for_function(vf.address)))
+            others += [] if own else filter(None, [self._other_user(pool, vf)])
         damaged = ["a damaged grant"] if self.ledger.damaged() else []
         return list(dict.fromkeys([*(each.grant.holder for each in holders), *others, *damaged]))
 
@@ -165,23 +178,43 @@ class Pools:
         if pool.instance != instance:
             made = pool.made and not pool.instance
             self.records.note(name, instance=instance, made=made, ready={}, used=())
-        pool = self.records.all()[name]
+        pool, mtu = self.records.all()[name], int(pf.device.attributes["mtu"])
+        if pool.pf_mtu != mtu:
+            follows = not settings.mtu and pf.device.attributes["linkLayer"] == "Ethernet"
+            outdated = tuple(pool.ready) if follows else ()
+            self.records.change(name, lambda p: p and replace(p.with_used(*outdated), pf_mtu=mtu))
+        pool, errors = self.records.all()[name], []
         for vf in sriov.vfs_of(directory):
-            if self._is_due(pool, vf, settings):
-                with self.records.locked(name):
-                    self.refresh_ledger()
-                    if self._is_due(self.records.all()[name], vf, settings):
-                        self._reset(pf, vf, settings)
+            try:
+                if self._is_due(pool, vf, settings):
+                    with self.records.locked(name):
+                        self.refresh_ledger()
+                        if self._is_due(self.records.all()[name], vf, settings):
+                            self._reset(pf, vf, settings)
+            except Error as error:  # One bad VF must not keep the others out of service.
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _other_user(self, pool: VfPool, vf: Vf) -> str:
+        """A VF that another program made may carry the host's own traffic."""
+        state = self.monitor.snapshot.states.get(names.for_function(vf.address))
+        if (user := vf.other_user()) or pool.made or not (state and vf.is_up()):
+            return user
+        with contextlib.suppress(OSError):  # Its netdev has just gone, and so has no user.
+            if use := host_use.why_in_use(self.host.path, state.device, ()):
+                return f"the host, where {vf.netdev} {use}"
+        return ""
 
     def _is_due(self, pool: VfPool, vf: Vf, settings: VfSettings) -> bool:
         if pool.ready.get(vf.address) == settings and vf.address not in pool.used:
             return False
         new = pool.made and vf.address not in pool.ready
-        held = self.ledger.holders(names.for_function(vf.address, None)) or self.ledger.damaged()
-        return (new or not held) and not vf.other_user()
+        held = self.ledger.holders(names.for_function(vf.address)) or self.ledger.damaged()
+        return (new or not held) and not self._other_user(pool, vf)
 
     def _reset(self, pf: DeviceState, vf: Vf, settings: VfSettings) -> None:
-        with self.monitor.resetting(names.for_function(vf.address, None)):
+        with self.monitor.resetting(names.for_function(vf.address)):
             try:
                 reset(self.host, pf, vf, settings)
             except Error:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from dra_driver.host import ports, sriov
 from dra_driver.host.discovery import Host
@@ -19,7 +18,7 @@ def reset(host: Host, pf: DeviceState, vf: Vf, wanted: VfSettings) -> None:
     A driver reads the VF's identity only when it binds. Binding anew also drops all that a holder
     has set on the netdev, which no list of settings to restore could promise.
     """
-    device, root = pf.device, Path(host.root or "/")
+    device, root = pf.device, host.path
     own = vf_settings.identity(f"{device.attributes['nodeGUID']} {device.function}", vf.number)
     if infiniband := device.attributes["linkLayer"] == "InfiniBand":
         settings, mtu = vf_settings.for_infiniband(vf.number, own), wanted.mtu

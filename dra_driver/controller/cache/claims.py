@@ -27,7 +27,6 @@ class Ask(NamedTuple):
     scope: Scope = Scope()
     every: bool = False  # allocationMode All
     admin: bool = False
-    tolerant: bool = False  # it may be given a tainted device
     name: str = ""  # For an alternative, "request/alternative".
     expressions: tuple[str, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
@@ -59,13 +58,12 @@ class Result(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """Claim is a ResourceClaim that is pending, or that has a device or a config of ours."""
+    """Claim is a ResourceClaim that is pending or allocated, of any driver."""
 
     ref: Ref
     results: tuple[Result, ...] = ()
     pods: tuple[Ref, ...] = ()
     requests: tuple[tuple[Ask, ...], ...] = ()  # only while it is pending
-    constrained: bool = False
     configured: bool = False  # it has opaque config for this driver
     problems: tuple[str, ...] = ()  # with that config
     marked: bool = False  # the controller owns a field of its status
@@ -101,15 +99,6 @@ class DeviceClass(NamedTuple):
 
 
 def read_claim(item: api.ResourceClaim) -> Claim | None:
-    """Returns None for a claim that is allocated only to other drivers' devices.
-
-    Every pending claim is kept, since its driver depends on the classes.
-    """
-    claim = read_any_claim(item)
-    return claim if claim and (not claim.allocated or claim.results or claim.problems) else None
-
-
-def read_any_claim(item: api.ResourceClaim) -> Claim | None:
     """Keeps other drivers' allocations too, since a pod can wait for a GPU beside its NIC."""
     devices = item.get("spec", {}).get("devices", {})
     allocation = item.get("status", {}).get("allocation")
@@ -124,7 +113,6 @@ def read_any_claim(item: api.ResourceClaim) -> Claim | None:
             configured=bool(configs),
             problems=problems,
             requests=tuple(map(_alternatives, devices.get("requests") or ())),
-            constrained=bool(rules),
             constraints=rules,
         )
     managers = [each.get("manager") for each in item["metadata"].get("managedFields", ())]
@@ -203,7 +191,6 @@ def _alternatives(request: api.Request) -> tuple[Ask, ...]:
             scope=selectors.scope(each.get("selectors")),
             every=each.get("allocationMode") == "All",
             admin=bool(each.get("adminAccess")),
-            tolerant=bool(each.get("tolerations")),
             name=_name(request, each),
             expressions=selectors.expressions(each.get("selectors")),
             tolerations=tuple(map(placement.toleration, each.get("tolerations") or ())),

@@ -45,7 +45,7 @@ class Cache:
     """Cache holds every object that the controller follows. It may lag unless it is `current`."""
 
     def __init__(self, client: Client) -> None:
-        self.claims = Informer(client, shapes.CLAIMS, claims.read_any_claim)
+        self.claims = Informer(client, shapes.CLAIMS, claims.read_claim)
         self.templates = Informer(client, api.CLAIM_TEMPLATES, claims.read_template)
         self.classes = Informer(client, api.DEVICE_CLASSES, claims.read_class)
         self.slices = Informer(client, shapes.SLICES, nodes.read_slice, fieldSelector=OUR_SLICES)
@@ -93,8 +93,11 @@ class Cache:
         """Returns how many nodes publish slices of ours."""
         return len(self._slices)
 
-    def claims_on(self, node: str) -> list[Key]:
+    def claim_keys_on(self, node: str) -> list[Key]:
         return self._claims.keys(node)
+
+    def claims_on(self, node: str) -> list[Claim]:
+        return list(filter(None, map(self.claims.get, self.claim_keys_on(node))))
 
     def slices_on(self, node: str) -> list[Slice]:
         return list(filter(None, map(self.slices.get, self._slices.keys(node))))

@@ -64,6 +64,9 @@ class Nic(NamedTuple):
     def label(self) -> str:
         return f"{self.name} ({', '.join(filter(None, (self.rdma_device, self.netdev)))})"
 
+    def failure_of(self, holder: Holder) -> Condition | None:
+        return holder.failure or self.conditions.affecting_pods
+
 
 class Slice(NamedTuple):
     """Slice is one ResourceSlice of ours, with the NICs that it lists or withholds."""

@@ -1,7 +1,6 @@
 """The fields that the controller keeps of pods that wait, or that a kubelet has rejected."""
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
 from dra_driver.controller.cache import placement
@@ -24,7 +23,6 @@ class Pod(NamedTuple):
     ref: Ref
     claim_names: tuple[str, ...]
     resource_names: frozenset[str]  # the extended resources that it asks for
-    node_selector: Labels
     refused: bool  # the scheduler says that it cannot allocate the claims
     placement: Placement = Placement()
     tried: bool = False  # The scheduler has failed to place it, for whatever cause.
@@ -43,7 +41,7 @@ class Rejected(NamedTuple):
 
 def read_pod(item: objects.Pod) -> Pod | None:
     """Returns None unless it asks for a claim or an extended resource."""
-    spec, status = item["spec"], item.get("status", {})
+    status = item.get("status", {})
     names, resources = fields.claim_names(item), fields.extended_resources(item)
     if not names and not resources:
         return None
@@ -52,11 +50,10 @@ def read_pod(item: objects.Pod) -> Pod | None:
         ref=fields.ref(item),
         claim_names=names,
         resource_names=resources,
-        node_selector=frozenset(spec.get("nodeSelector", {}).items()),
         refused=any(words in message for message in messages for words in _REFUSALS),
         placement=placement.of_pod(item),
         tried=any(each.get("reason") in _FAILURES for each in status.get("conditions", ())),
-        amounts=_amounts(spec, resources),
+        amounts=tuple(sorted(fields.resource_amounts(item).items())),
         evict_after_problem=evict_after.problem(item),
     )
 
@@ -74,18 +71,3 @@ def read_rejected(item: objects.Pod) -> Rejected | None:
     mappings = status.get("extendedResourceClaimStatus", {}).get("requestMappings", ())
     by_claim = any(each["resourceName"] == name for each in mappings)
     return Rejected(fields.ref(item), item["spec"].get("nodeName", ""), name, by_claim)
-
-
-def _amounts(spec: objects.PodSpec, names: frozenset[str]) -> tuple[tuple[str, int], ...]:
-    """A plain init container ends before the others start, so they may reuse its devices."""
-
-    def of(container: objects.Container) -> Counter[str]:
-        limits = container.get("resources", {}).get("limits", {})
-        return Counter({name: int(fields.quantity(limits[name])) for name in names & limits.keys()})
-
-    lasting, peak = Counter[str](), Counter[str]()
-    for container in spec.get("initContainers", ()):
-        peak |= lasting + of(container)
-        if container.get("restartPolicy") == "Always":
-            lasting += of(container)
-    return tuple(sorted((peak | sum(map(of, spec["containers"]), lasting)).items()))

@@ -28,12 +28,9 @@ class Scope(NamedTuple):
 
     ours: bool = False  # only this driver's devices
     group: str = ""  # only that group's
-    narrowed: bool = False  # there are further conditions
 
     def within(self, other: "Scope") -> "Scope":
-        clash = bool(self.group and other.group and self.group != other.group)
-        narrowed = self.narrowed or other.narrowed or clash
-        return Scope(self.ours or other.ours, self.group or other.group, narrowed)
+        return Scope(self.ours or other.ours, self.group or other.group)
 
 
 def expressions(selectors: Iterable[Selector] | None) -> tuple[str, ...]:
@@ -51,7 +48,7 @@ def scope(selectors: Iterable[Selector] | None) -> Scope:
             elif match := _GROUP.fullmatch(clause):
                 result = result.within(Scope(ours=True, group=match[1]))
             else:
-                result = result.within(Scope(bool(_COMPARISON.fullmatch(clause)), narrowed=True))
+                result = result.within(Scope(bool(_COMPARISON.fullmatch(clause))))
     return result
 
 

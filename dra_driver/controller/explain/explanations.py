@@ -57,20 +57,16 @@ class Explainer:
         claims: Sequence[Claim],
         selector: Labels = frozenset(),
         *,
-        refused: bool = False,
         budget: Budget | None = None,
     ) -> Explanation | None:
-        """Says why the claims cannot be allocated together. `refused`: the scheduler has tried."""
+        """Says why the claims cannot be allocated together."""
         requests = tuple(request for claim in claims for request in claim.requests)
         configured = any(claim.configured for claim in claims)
-        constrained = any(claim.constrained for claim in claims)
-        key = requests, configured, constrained, selector, refused
+        key = requests, configured, selector
         if key not in self._answers:
-            self._answers[key] = (
-                self._missing_class(requests, configured)
-                or self._shortage(requests, selector, budget or Budget(math.inf))
-                or (self._undecided(requests, selector, constrained) if refused else None)
-            )
+            missing = self._missing_class(requests, configured)
+            budget = budget or Budget(math.inf)
+            self._answers[key] = missing or self._shortage(requests, selector, budget)
         return self._answers[key]
 
     def is_ours(self, claims: Sequence[Claim]) -> bool:
@@ -159,28 +155,6 @@ class Explainer:
             cause = f"no node runs the driver {DRIVER}"
         cure = "check that the rdma-dra agent's pods are ready, in mode both or dra"
         return Explanation(NO_DRIVER, f"needs {wanted}; {cause}: {cure}")
-
-    def _undecided(
-        self, requests: Sequence[Request], selector: Labels, constrained: bool
-    ) -> Explanation | None:
-        asks = [request[0] for request in self._ours(requests) if len(request) == 1]
-        unread = {
-            "CEL selectors": any(ask.scope.narrowed for ask in asks),
-            "constraints": constrained,
-            "allocationMode: All": any(ask.every for ask in asks),
-        }
-        if not asks or not any(unread.values()):
-            return None
-        wanted = supply.demands(asks)
-        capacity = supply.best(self._select(selector), wanted)
-        names = " and ".join(name for name, present in unread.items() if present)
-        return Explanation(
-            UNDECIDED,
-            f"needs {_join(wanted)}; node {capacity.node} has {_describe(capacity, wanted)}, "
-            "which is "
-            f"enough by count. That leaves out the {names}, which only the scheduler evaluates, "
-            "and the pod's other needs: compare them with `kubectl get resourceslices -o yaml`",
-        )
 
     def _select(self, selector: Labels) -> list[Capacity]:
         """Returns the first by name of each set of nodes that have the same counts."""

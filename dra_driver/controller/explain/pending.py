@@ -140,7 +140,7 @@ def _waiting(view: View, claims: Mapping[Key, Claim], pods: list[Pod]) -> Iterat
         placements = {pod.placement for pod in users}
         agreed = len(placements) == 1
         thorough = agreed and any(pod.tried for pod in users) and view.explainer.is_ours(together)
-        selectors = [pod.node_selector for pod in users] or [frozenset()]
+        selectors = [pod.placement.selector for pod in users] or [frozenset()]
         where = placements.pop() if agreed else Placement(frozenset.intersection(*selectors))
         question = answers.question(together, where, thorough=thorough)
         return _Waiting(kind, subject, question, thorough and any(pod.refused for pod in users))

@@ -94,7 +94,7 @@ def demands(asks: Sequence[Ask]) -> list[Demand]:
             amounts = [ask.amount for ask in members]
             classes = " and ".join(dict.fromkeys(ask.class_name for ask in members))
             what = f"of {classes}" if all(a.scope.group == group for a in members) else "in all"
-            tolerant = any(ask.tolerant for ask in members)
+            tolerant = any(ask.tolerations for ask in members)
             result.append(Demand(group, (max if admin else sum)(amounts), what, admin, tolerant))
     return result
 

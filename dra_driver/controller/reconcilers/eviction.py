@@ -76,8 +76,7 @@ class StuckPods:
             self.queue.add_after(node, _BEHIND_SECONDS)
             return
         # The kubelet cannot finish deleting a pod whose driver is gone, so such a pod stays.
-        keys = () if self.cache.absence(node) else self.cache.claims_on(node)
-        here = list(filter(None, map(self.cache.claims.get, keys)))
+        here = [] if self.cache.absence(node) else self.cache.claims_on(node)
         nics, taken = self.cache.nics(node), _taken(here)
         # The pod's replacement would return to the same NIC through a claim that outlives the pod.
         own = (c for c in here if [pod.uid for pod in c.pods] == [c.owner_uid])
@@ -99,7 +98,7 @@ class StuckPods:
             self._look_at(each.node)
 
     def _look_at(self, node: str) -> None:
-        if node in self._stuck or self.cache.claims_on(node):
+        if node in self._stuck or self.cache.claim_keys_on(node):
             self.queue.add(node)
 
     def _hand_back(self, claim: Claim, nics: Mapping[str, Nic], taken: Counter[str]) -> float:
@@ -127,7 +126,7 @@ class StuckPods:
             owner = fields.controller_of(item) if item else None
             if item and owner and owner["uid"] == ref.uid:
                 item["status"] = {}
-                anew.append(claims.read_any_claim(item))
+                anew.append(claims.read_claim(item))
         view = View(
             classes={name: each for (_, name), each in cache.classes.items().items()},
             nodes={name: each for (_, name), each in cache.nodes.items().items() if name == node},

@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dra_driver.controller import events
 from dra_driver.controller.cache.claims import Claim, Result
 from dra_driver.controller.cache.informers import Cache
 from dra_driver.controller.cache.nodes import Nic, Slice
-from dra_driver.controller.events import DesiredEvent, EventWriter
+from dra_driver.controller.events import FAILED, RECOVERED, DesiredEvent, EventWriter
 from dra_driver.kube import fields
 from dra_driver.kube.client import PODS, Client
 from dra_driver.kube.device_status import ReadyStatus
@@ -19,7 +18,6 @@ from dra_driver.kube.objects import Pod
 from dra_driver.kube.work_queue import WorkQueue
 from dra_driver.model import Ref, device_of
 
-FAILED, RECOVERED = events.FAILED, events.RECOVERED
 _GROUP_SECONDS = 15.0  # Nothing that we watch changes as a pod joins or leaves a PodGroup.
 
 
@@ -73,7 +71,7 @@ class FailedDevices:
     def _reconcile(self, node: str) -> None:
         nics, desired = self.cache.nics(node), list[DesiredEvent]()
         pods_in = functools.cache(functools.partial(self._running, node))
-        for key in self.cache.claims_on(node):
+        for key in self.cache.claim_keys_on(node):
             if claim := self.cache.claims.get(key):
                 news = list(_news(claim, nics))
                 members = self._group_pods(claim, news, pods_in) if claim.for_group else []
@@ -101,7 +99,7 @@ class FailedDevices:
     def _of_nic(self, node: str, nic: Nic) -> Iterator[DesiredEvent]:
         about = f"extended/{node}/{nic.name}"
         for holder in dict.fromkeys(nic.holders):
-            failure = holder.failure or nic.conditions.affecting_pods
+            failure = nic.failure_of(holder)
             # Finding a pod's UID costs a request, which a NIC that never failed does not need.
             if failure or self.writer.has_warned(about):
                 words = (

@@ -63,7 +63,7 @@ class Outages:
             self._revisit(key[1])
 
     def _revisit(self, node: str) -> None:
-        for key in self.cache.claims_on(node):
+        for key in self.cache.claim_keys_on(node):
             self.queue.add(key)
 
     def _reconcile(self, key: Key) -> None:

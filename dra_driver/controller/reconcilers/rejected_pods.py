@@ -70,7 +70,7 @@ class RejectedPods:
 
     def _causes(self, node: str, groups: Collection[str]) -> Iterator[str]:
         """Leaves out the holders of the resource itself, since the scheduler has counted those."""
-        claims = list(filter(None, map(self.cache.claims.get, self.cache.claims_on(node))))
+        claims = self.cache.claims_on(node)
         for name, nic in sorted(self.cache.nics(node).items()):
             if nic.group not in groups:
                 continue

@@ -90,7 +90,7 @@ class SplitJobs:
 
     def _held(self, node: str) -> dict[Ref, Rails]:
         nics, held = self.cache.nics(node), defaultdict[Ref, set[str]](set)
-        for claim in filter(None, map(self.cache.claims.get, self.cache.claims_on(node))):
+        for claim in self.cache.claims_on(node):
             devices = (nics.get(device_of(each.unit)) for each in claim.results if not each.admin)
             rails = {nic.rail for nic in devices if nic and nic.rail}
             for pod in claim.pods if rails else ():
@@ -111,11 +111,8 @@ def job_of(pod: objects.Pod) -> str:
     metadata = pod["metadata"]
     labels = metadata.get("labels", {})
     names = [labels[key] for key in _JOB_LABELS if labels.get(key)]
-    names += [
-        str(owner["name"])
-        for owner in metadata.get("ownerReferences", ())
-        if owner.get("controller") and owner["kind"] not in _INDEPENDENT
-    ]
+    if (owner := fields.controller_of(pod)) and owner["kind"] not in _INDEPENDENT:
+        names.append(owner["name"])
     return f"{metadata.get('namespace')}/{names[0]}" if names else ""
 
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from enum import IntEnum, auto
 
-from dra_driver.fabric.api import POD, Bandwidth, Nic, ProbeFault, node_of
+from dra_driver.fabric.api import HELD, POD, Bandwidth, Nic, ProbeFault, node_of
 from dra_driver.fabric.bandwidth import confirmation, rates
 from dra_driver.fabric.bandwidth.rates import MENDED_SHARE, PARTNERS, SLOW_SHARE
 from dra_driver.fabric.bandwidth.runs import Run, Runs
@@ -49,9 +49,9 @@ class Scheduler:
         self.runs = Runs(term, nics, seconds)
         self.due = 0.0  # When `step` next has work, if no status changes before.
         self._term, self._nics, self._absent, self._interval = term, nics, absent, interval
-        self._alike: dict[
-            object, list[str]
-        ] = {}  # The idle NICs that can be each other's partners.
+        # The idle NICs that can be each other's partners.
+        self._alike: dict[object, list[str]] = {}
+        self._in_use: set[str] = set()  # The leaves on which a pod holds a NIC.
         self._waiting: dict[str, list[str]] = {}  # by leaf
         self._retries: dict[tuple[str, Need], tuple[int, float]] = {}  # Attempts, and the next one.
 
@@ -79,9 +79,12 @@ class Scheduler:
         self.due = now + max(_SCAN_SECONDS, _SCAN_SECONDS_PER_NIC * len(self._nics))
         self.expected = rates.expected(self._nics.values())
         alike, waiting, needs = defaultdict(list), defaultdict(list), {}
+        self._in_use = set()
         for name, nic in self._nics.items():
             if self._is_idle(name):
                 alike[_kind(nic)].append(name)
+            elif nic.bandwidth and nic.bandwidth.busy == HELD:
+                self._in_use.add(_leaf(nic))
             if need := self._need(name, now):
                 needs[name] = need
         for name in sorted(needs, key=needs.__getitem__):
@@ -130,6 +133,9 @@ class Scheduler:
     def _plan(self, name: str, taken: Collection[str], now: float) -> Run | None:
         if not (self._is_idle(name) and (need := self._need(name, now))):
             return None
+        nic = self._nics[name]
+        if need is Need.SUSPECT and not nic.neighbour and _leaf(nic) in self._in_use:
+            return None  # Its partners may be behind an uplink that a job is filling.
         attempts, due = self._retries.get((name, need), (0, now))
         candidates = self._candidates(name) if now >= due else []
         if not candidates or self._is_left_to_a_check([name, *candidates], now):

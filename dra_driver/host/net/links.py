@@ -1,4 +1,4 @@
-"""Netdevs, by name, in the calling thread's network namespace."""
+"""Sets a netdev of the host up, without pyroute2."""
 
 import fcntl
 import socket

@@ -1,1 +1,1 @@
-"""Talks to NICs through rdma-core's libraries. Only the agent's child processes import this."""
+"""Talks to NICs through rdma-core's libraries. The agent's own process never loads them."""

@@ -1,5 +1,6 @@
 """Pools of VFs on the agent's own wiring. The kernel's SR-IOV is a stand-in."""
 
+import errno
 import random
 from concurrent.futures import Future
 
@@ -9,6 +10,7 @@ from dra_driver.agent.allocator import preference
 from dra_driver.agent.publish.device_order import DeviceOrder, Place
 from dra_driver.demo.hosts import write
 from dra_driver.host import sriov
+from dra_driver.host.net import host_use, vf_settings
 from dra_driver.model import Ref, UsageError, unit_grant_id
 from tests.support import hosts
 from tests.support.agent import Rig
@@ -189,6 +191,60 @@ def test_a_vf_that_was_reset_as_its_pf_went_down_is_withheld_until_it_has_its_ma
     rig.kernel.pf.set_state("ACTIVE")
     rig.kernel.pf_answers = True
     assert usable(settle(rig)) == VFS[:2]
+
+
+def test_a_vf_that_was_never_moved_is_reset_after_its_holder_too(rig):
+    before = settle(rig, group(count=1))[VFS[0]].device
+    hold(rig, VFS[0])
+    rig.parts.dra.claims.unprepare("claim")
+    assert settle(rig)[VFS[0]].device.kernel_name != before.kernel_name
+
+
+def test_free_vfs_follow_their_pfs_mtu(rig):
+    settle(rig, group(count=2))
+    hold(rig, VFS[0])
+    write(rig.kernel.pf.parent, {"net/pf/mtu": 4200})
+    rig.parts.monitor.scanner.rescan_soon()
+    assert [each.device.attributes["mtu"] for each in settle(rig).values()] == [9000, 4200]
+
+
+def test_one_bad_vf_leaves_the_others_in_service_and_the_first_of_them_stands_for_the_port(rig):
+    def bring_up(netdev, mtu):
+        if netdev == "v0":
+            raise OSError(errno.EIO, "Input/output error")
+        return rig.kernel._bring_up(netdev, mtu)
+
+    rig.patch(vf_settings, "bring_up", bring_up)
+    states = settle(rig, group(count=3))
+    assert usable(states) == VFS[1:3] and states[VFS[1]].vf_index == 0
+
+
+def test_a_refused_resize_never_leads_to_a_reset_of_a_held_vf(rig):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    settle(rig, group(count=2))
+    rig.patch(sriov, "set_count", refuse)
+    assert usable(settle(rig, group(count=3))) == VFS[:2]
+    hold(rig, VFS[0])
+    rig.kernel.steps.clear()
+    assert usable(settle(rig, group(count=2))) == VFS[:2] and not rig.kernel.steps
+
+
+def test_dropping_vfs_from_the_config_keeps_those_that_an_operator_has_made_since(rig):
+    settle(rig, group(count=17))
+    rig.kernel.set_count(2)
+    settle(rig, group())
+    assert rig.kernel.count == 2 and not rig.parts.vfs.records.all()
+
+
+def test_a_vf_that_the_host_uses_is_neither_reset_nor_destroyed(rig):
+    rig.kernel.set_count(1)
+    rig.kernel._bring_up("v0", 1500)
+    rig.patch(host_use, "why_in_use", lambda *_: "carries RDMA for nvme_rdma")
+    rig.kernel.steps.clear()
+    message = settle(rig, group(count=2))[PF].conditions.blocking.message
+    assert "the host, where v0 carries RDMA" in message and not rig.kernel.steps
 
 
 def test_a_pf_and_its_vfs_are_never_on_offer_together(rig):

@@ -8,6 +8,7 @@ import pytest
 from dra_driver.fabric import documents, findings, overview, picture
 from dra_driver.fabric.api import (
     ENFORCE,
+    HELD,
     UNREACHABLE,
     Bandwidth,
     BandwidthResult,
@@ -90,6 +91,17 @@ def test_with_unknown_leaves_a_rail_has_one_test_at_a_time():
     cluster = Cluster(nodes=20, per_leaf=0)
     cluster.run(1)
     assert sorted(cluster.nics[one].rail for one, _ in cluster.tests) == ["0", "1"]
+
+
+def test_with_unknown_leaves_nobody_is_blamed_while_a_job_may_fill_an_uplink():
+    cluster = Cluster(per_leaf=0)
+    cluster.gbps["n1/r0"] = 200
+    cluster.change("n7/r0", busy=HELD)
+    cluster.run(300)
+    assert cluster.figure("n1/r0") == 200 and not cluster.scheduler.faults
+    cluster.change("n7/r0", busy="")
+    cluster.run(300)
+    assert list(cluster.scheduler.faults) == ["n1/r0"]
 
 
 @pytest.mark.parametrize("nodes", [4, 8, 32])

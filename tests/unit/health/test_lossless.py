@@ -145,8 +145,7 @@ def test_an_unknown_map_is_compared_by_its_pfc_alone():
     assert (usual.of("n12"), usual.of("n13")) == ({"nic": "3, x"}, {"nic": "3"})
 
 
-@pytest.mark.parametrize(("first", "in_pod"), [(LOSSLESS, False), (Settings(8), True)])
-def test_a_table_that_a_move_may_have_emptied_is_unknown_until_a_boot(tmp_path, first, in_pod):
+def test_a_map_outlasts_the_move_that_empties_its_table_until_a_boot(tmp_path):
     def checked(settings, boot="one", in_pod=False):
         files = StateFiles(tmp_path)  # Each call is a new agent's.
         found = DscpMaps(files.dscp, boot).checked("nic", settings, in_pod=in_pod)
@@ -154,8 +153,9 @@ def test_a_table_that_a_move_may_have_emptied_is_unknown_until_a_boot(tmp_path, 
         return found.dscp
 
     assert checked(Settings(8)) == ()
-    assert checked(first, in_pod=in_pod) == (None if in_pod else DEFAULT_MAP)
-    assert checked(Settings(8)) is None and checked(LOSSLESS) == DEFAULT_MAP
+    assert checked(Settings(8), in_pod=True) is checked(Settings(8)) is None
+    assert checked(LOSSLESS) == DEFAULT_MAP and checked(Settings(8)) is None
+    assert checked(Settings(8), in_pod=True) == checked(Settings(8)) == DEFAULT_MAP
     assert checked(Settings(8), boot="two") == ()
 
 

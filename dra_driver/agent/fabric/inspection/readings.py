@@ -84,6 +84,7 @@ class Reader:
         self, jobs: Mapping[str, Callable[[], T]], seconds: float
     ) -> tuple[dict[str, T], dict[str, str]]:
         """Returns the results, and why each of the other jobs has none."""
+        self._workers.start_thread()
         self._running = {key: each for key, each in self._running.items() if not each.done()}
         started = {
             k: self._workers.submit(job) for k, job in jobs.items() if k not in self._running

@@ -40,7 +40,6 @@ class Kind(IntEnum):
 class Code(IntEnum):
     """Code is the gRPC status of a response."""
 
-    OK = 0
     # Never DEADLINE_EXCEEDED: the runtime may take that for a dead plugin, and start the pod.
     FAILED = 2
     UNIMPLEMENTED = 12

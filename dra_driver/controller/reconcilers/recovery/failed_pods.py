@@ -121,7 +121,7 @@ class FailedPods:
         return max(min(each.read_at for each in holders.values()) - self.clock.now(), 0.01)
 
     def _update(self, node: str) -> dict[Ref, _Holder]:
-        claims = filter(None, map(self.cache.claims.get, self.cache.claims_on(node)))
+        claims = self.cache.claims_on(node)
         found = defaultdict[Ref, list[Failure]](list)
         for failure in failures.on_node(claims, self.cache.nics(node)):
             found[failure.pod].append(failure)

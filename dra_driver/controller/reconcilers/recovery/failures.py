@@ -33,7 +33,7 @@ def on_node(claims: Iterable[Claim], nics: Mapping[str, Nic]) -> Iterator[Failur
             yield from _of_result(claim, result, nics.get(device_of(result.unit)))
     for nic in nics.values():
         for holder in dict.fromkeys(nic.holders):
-            if found := holder.failure or nic.conditions.affecting_pods:
+            if found := nic.failure_of(holder):
                 futile = "" if holder.failure or found.withholds else _ON_OFFER
                 message = f"{nic.label}: {found.message}"
                 for pod in (each for each in holder.pods if each.name):

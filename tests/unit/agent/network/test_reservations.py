@@ -109,7 +109,7 @@ def test_the_hosts_address_is_reserved_again_and_a_rival_host_costs_no_write(nod
     monitor = SimpleNamespace(snapshot=snapshot)
     interfaces = SimpleNamespace(host_addresses=lambda: ["10.1.0.5/24", "10.1.0.6/24"])
     node.api.add("10.1.0.6", ONE.subnet, Ref())
-    host = HostAddresses(node.api, "n", monitor, node.ledger, interfaces, node.clock.now)
+    host = HostAddresses(node.api, "n", monitor, node.ledger, interfaces, node.clock)
     host.reconcile()
     del node.api.addresses["10.1.0.5"]
     node.api.requests.clear()

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from dra_driver.doctor import machine
 from dra_driver.host.discovery import Host
-from dra_driver.host.gids import ROCE_V2, Address, Gid, table
-
-__all__ = ["ROCE_V2", "Address", "Gid", "local_addresses", "table"]
+from dra_driver.host.gids import Address
 
 _LOCAL_ROUTE = re.compile(r"\|-- (\d+\.\d+\.\d+\.\d+)\n(?: +/.*\n)*? +/32 host LOCAL")
 
