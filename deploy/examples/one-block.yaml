@@ -12,6 +12,10 @@ spec:
           exactly:
             deviceClassName: rdma-compute
             allocationMode: All
+            # Where a port has VFs or shares, this takes its first.
+            selectors:
+              - cel:
+                  expression: device.attributes["rdma.dra.internal"].?replica.orValue(0) == 0
 ---
 apiVersion: batch/v1
 kind: Job
