@@ -65,7 +65,7 @@ def test_what_stops_a_claim(fault, taints, result, reason):
 
 def test_only_an_unbroken_wait_on_a_node_with_an_agent_ends_in_eviction():
     clock, cache, evicts = Mock(), Mock(), Mock(**{"evict.return_value": 0})
-    cache.claims_on.return_value, cache.claims.get.return_value = ["c"], claim()
+    cache.claims_on.return_value = [claim()]
     stuck = StuckPods(SimpleNamespace(find=lambda *_: pod()), cache, evicts, 60, clock)
     for now, fault, absence, current, evictions in (
         (0, DOWN, None, True, 0),

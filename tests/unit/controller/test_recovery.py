@@ -37,8 +37,7 @@ class World:
         self.pods, self.claims, self.nics, self.refusals = {}, {}, {}, {}
         self.evicted, self.size, self.time = [], size, 0
         self.cache = Mock(current=True, **{"absence.return_value": None})
-        self.cache.claims_on = lambda node: [node]
-        self.cache.claims.get = self.claims.get
+        self.cache.claims_on = lambda node: [self.claims[node]] if node in self.claims else []
         self.cache.nics = lambda node: {"nic0": self.nics[node]} if node in self.nics else {}
         self.client = Mock(request=self._evict)
         self.client.find.side_effect = lambda _, name, namespace: self.pods.get(name)
