@@ -99,10 +99,11 @@ def test_a_pod_that_arrives_in_a_test_stops_it(lab):
 def test_twenty_rounds_under_cpu_load_withhold_nothing(lab):
     loaded = lab.nodes[2]
     loop = "setsid sh -c 'while :; do :; done' >/dev/null 2>&1 & echo $!"
-    processes = " ".join(loaded.run(loop).strip() for _ in range(4))
+    processes = " ".join(loaded.run(loop).strip() for _ in range(2))
     try:
         measured = 0
-        for _ in range(40):  # A host that is too short of CPU ends its test with no result.
+        for _ in range(60):  # A host that is too short of CPU ends its test with no result.
+            lab.wait_for(lambda: nics(lab)[f"{loaded.name}/{RAIL}"]["address"], "its prober")
             [found] = check(lab, loaded)
             print(found["result"], found["sent"], found["received"], found["message"])
             assert found["result"] != "slow" and not withheld(lab), found

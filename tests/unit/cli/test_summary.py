@@ -3,7 +3,7 @@
 import pytest
 
 from dra_driver.agent.publish.slices import Features
-from dra_driver.cli import cells, summary
+from dra_driver.cli import summary
 from dra_driver.controller import overview
 from dra_driver.controller.cache import claims, nodes
 from dra_driver.controller.explain.view import View
@@ -45,5 +45,5 @@ def test_a_claim_from_before_its_nic_was_shared_leaves_no_share_free(share, held
         taint_rules=[],
     )
     described = overview.describe(view, {})
-    assert cells.held(described[0]["devices"][0]) == held
+    assert overview.held(described[0]["devices"][0]) == held
     assert summary.table(described).split()[-3:] == [free, "1", "n1"]
