@@ -1229,7 +1229,7 @@ spec:
             timeoutSeconds: 5
           resources:
             limits:
-              memory: 512Mi
+              memory: 2Gi
             requests:
               cpu: 10m
               memory: 128Mi

@@ -7,6 +7,7 @@ answers each check in place of the agents.
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from dra_driver.cli import terminal
 from tests.benchmarks.population import Population
 from tests.benchmarks.stand_in_api import StandInApi
+from tests.benchmarks.usage import AS_INSTALLED
 
 
 def answer_checks(_, item):
@@ -41,7 +43,7 @@ def commands(population):
 def cpu_seconds_of(arguments):
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     command = [sys.executable, "-m", "dra_driver", *arguments]
-    subprocess.run(command, check=True, stdout=subprocess.PIPE)
+    subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | AS_INSTALLED)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
@@ -56,6 +58,8 @@ def main():
         population.load_into(api)
         api.on_write = answer_checks
         kubeconfig = f"--kubeconfig={api.write_kubeconfig(Path(name, 'config'))}"
+        for command in ("status", "fabric", "explain", "check"):  # This writes their bytecode.
+            cpu_seconds_of([command, "--help"])
         rows = [
             [title, f"{cpu_seconds_of([*arguments, kubeconfig]):.2f}"]
             for title, arguments in commands(population).items()

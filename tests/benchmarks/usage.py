@@ -5,6 +5,9 @@ import re
 import time
 from pathlib import Path
 
+# Bytecode is cached, and malloc has one arena, as in the image.
+AS_INSTALLED = {"PYTHONDONTWRITEBYTECODE": "", "MALLOC_ARENA_MAX": "1"}
+
 
 def cpu_seconds(process):
     """With that of threads which have ended."""

@@ -124,10 +124,10 @@ controller:
   # Evicts a running pod that has the annotation rdma.dra.internal/evict-after when its NIC fails.
   # Unless it is set, it follows evictStuckPods. With both off, the controller has no right to evict.
   # evictAnnotatedPods: true
-  # From docs/performance.md, for 1,000 nodes.
+  # From docs/performance.md. The request is for 1,000 nodes, and the limit allows 15,000.
   resources:
     requests: {cpu: 10m, memory: 128Mi}
-    limits: {memory: 512Mi}
+    limits: {memory: 2Gi}
   priorityClassName: ""
   nodeSelector:
     kubernetes.io/os: linux
