@@ -128,6 +128,13 @@ def test_one_lossy_test_needs_the_regular_probes_to_agree():
     job.says(Verdict.NETWORK, "steady share")
 
 
+def test_a_path_whose_two_ends_lose_probes_in_different_ways_is_lossy():
+    job = Job()
+    fabrics.set_path(job.statuses, "n0/nic0", "n1/nic0", State.LOSSY)
+    job.statuses["n0"].nics["nic0"].paths["n1/nic0"] = State.PARTIAL
+    job.says(Verdict.NETWORK, "steady share")
+
+
 def test_two_rails_keep_ranks_apart_only_if_no_probe_crosses():
     job = Job()
     job.held(1, device="nic1", function="nic1")

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.network.host_addresses import HostAddresses
 from dra_driver.agent.network.ipam import Ipam
 from dra_driver.controller.reconcilers.addresses import Sweeper
@@ -58,7 +59,8 @@ class Node:
     def __init__(self):
         self.api, self.grants, self.now = StandInApi(), [], 0
         self.clock = SimpleNamespace(now=lambda: self.now)
-        self.ledger = SimpleNamespace(grants=lambda: self.grants)
+        self.ledger = Ledger(self.clock)
+        self.ledger.grants = lambda: self.grants
         self.ipam = Ipam(self.api, "n", self.ledger, None, self.clock, list)
 
     def reserve(self, network, owner=lambda _: ""):
