@@ -167,7 +167,8 @@ def _as_granted(
     copy = granted.device
     own = {k: v for k, v in copy.attributes.items() if k in ATTRIBUTES or k in _DISCOVERED}
     copy = dataclasses.replace(copy, attributes=own)  # Its group and its role are found anew.
-    if reading is None:
+    # A scan that meets the device as it leaves for the pod finds only some of its files.
+    if reading is None or (granted.device_moved and not _is_whole(reading)):
         # The attribute is rounded down, and would make a link of 2.5 Gb/s look slower than it was.
         whole = int(copy.attributes["rateGbps"])
         best = history.records.get(copy.function_name, NicHistory()).best_rate_gbps
@@ -178,3 +179,9 @@ def _as_granted(
     attributes = {**reading.device.attributes, **netdev}
     device = dataclasses.replace(reading.device, attributes=attributes, netdevs=copy.netdevs)
     return Reading(device, reading.link)
+
+
+def _is_whole(reading: Reading) -> bool:
+    device = reading.device
+    known = reading.link.state is not None and device.attributes["linkLayer"] != "Unknown"
+    return known and bool(device.uverbs)

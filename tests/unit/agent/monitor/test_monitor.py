@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import Counter
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -82,16 +83,28 @@ def test_roles_outlast_a_slow_rail_a_dead_uplink_and_a_restart(rig, tree):
         assert reasons(states) == {"rail0": "SlowLink", "uplink": "LinkDown"}
 
 
-@pytest.mark.parametrize("rate", [2.5, 400])
-def test_a_device_that_has_moved_into_its_pod_is_neither_gone_nor_slow(rig, tree, rate):
+@pytest.mark.parametrize(
+    ("rate", "first_to_go"),
+    [
+        (2.5, ""),
+        (400, ""),
+        (400, "dev/infiniband/uverbs0"),
+        (400, "sys/class/infiniband/*/ports/1/*"),
+    ],
+)
+def test_a_device_that_moves_into_its_pod_is_neither_gone_nor_slow(rig, tree, rate, first_to_go):
     [nic] = add_rails(tree, 1, rate=rate)
     device = rig.start()["rail0"].device
     granted = GrantedDevice(unit=device.name, device=device, device_moved=True)
     with rig.parts.ledger.transaction():
         rig.parts.ledger.put(Grant(holdings=(granted,), resource_name="nvidia.com/ib0"))
-    nic.remove()
+    if first_to_go:
+        for path in filter(Path.is_file, tree.root.glob(first_to_go)):
+            path.unlink()
+    else:
+        nic.remove()
     for states in (rig.after(1, 10), rig.start()):
-        assert not reasons(states)
+        assert not reasons(states) and states["rail0"].device.uverbs == device.uverbs
         assert states["rail0"].device.attributes == device.attributes
 
 
