@@ -35,8 +35,6 @@ RUN pip install --root /out --no-deps --no-compile --no-build-isolation . \
     && python3 -m compileall -q -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
 
 FROM python
-# Python's threads take turns, so an arena of malloc for each of them only costs memory: 5 MiB.
-ENV MALLOC_ARENA_MAX=1
 COPY --from=dependencies /out /
 # Last, so that a change to the source replaces only this small layer.
 COPY --from=source /out /

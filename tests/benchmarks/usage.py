@@ -5,8 +5,7 @@ import re
 import time
 from pathlib import Path
 
-# Bytecode is cached, and malloc has one arena, as in the image.
-AS_INSTALLED = {"PYTHONDONTWRITEBYTECODE": "", "MALLOC_ARENA_MAX": "1"}
+AS_INSTALLED = {"PYTHONDONTWRITEBYTECODE": ""}  # Bytecode is cached, as it is in the image.
 
 
 def cpu_seconds(process):
