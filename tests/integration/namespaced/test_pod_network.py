@@ -257,5 +257,7 @@ def test_an_address_that_another_machine_has_is_not_given(node, switch, new_netn
     runtime, pod = networking.start(node), new_netns()
     run_claimed(node, runtime, pod, RDMA0)
     assert pod.addresses("rdma0") == [f"{prefix}9/{length}"]
+    # If the first claim has skipped an address, that stays reserved until a loop releases it.
+    becomes(lambda: addresses(node), {f"{prefix}9"})
     assert machine.link("eth0")["address"] in node.prepare(node.claim(RDMA1)).error
     becomes(lambda: addresses(node), {f"{prefix}9"})
