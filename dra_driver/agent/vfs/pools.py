@@ -102,7 +102,9 @@ class Pools:
             return
         self.refresh_ledger()
         holders = self.ledger.holders(device.name)
-        if not any(each.grant.claim or each.granted.attachment for each in holders):
+        # The holder of another share may be running, with nothing attached.
+        shared = any(not each.granted.exclusive for each in holders)
+        if not (shared or any(each.grant.claim or each.granted.attachment for each in holders)):
             for vf in sriov.vfs_of(self._directory(pf)):
                 if vf.address == device.pci_path[-1]:
                     self._reset(pf, vf, pf.group.vfs.settings)

@@ -200,6 +200,17 @@ def test_a_vf_that_was_never_moved_is_reset_after_its_holder_too(rig):
     assert settle(rig)[VFS[0]].device.kernel_name != before.kernel_name
 
 
+def test_a_shared_vf_is_not_reset_under_its_other_holders(rig):
+    first, second = settle(rig, group(count=1) | {"shares": 2})[VFS[0]].units
+    allocator = rig.parts.allocator
+    allocator.allocate_units(RESOURCE, [first])
+    [grant] = allocator.allocate_units(RESOURCE, [second])
+    allocator.release(grant.id, grant)
+    rig.kernel.steps.clear()
+    allocator.allocate_units(RESOURCE, [second])
+    assert not rig.kernel.steps
+
+
 def test_free_vfs_follow_their_pfs_mtu(rig):
     settle(rig, group(count=2))
     hold(rig, VFS[0])
