@@ -26,6 +26,9 @@ _KERNEL_OPTIONS = (
     # A guest that lives for one test run needs no hardening, auditing or pressure statistics.
     "init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off lsm=capability audit=0 "
     "psi=0 nowatchdog preempt=none "
+    # QEMU 7.2 emulates CMPXCHG16B with stale flags, so the slab allocator can panic the guest.
+    # QEMU 10 does not, but it runs these guests at little over half the speed.
+    "clearcpuid=cx16 "
     "norandmaps"  # QEMU reuses translated code only when a program loads at the same address
 )
 _KVM = ("-accel", "kvm", "-cpu", "host", "-smp", "2")
