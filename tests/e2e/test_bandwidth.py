@@ -62,6 +62,22 @@ def test_a_nic_at_a_third_of_its_peers_rate_is_withheld_and_returns(lab):
     print(f"back after {time.monotonic() - began:.0f} s")
 
 
+def test_a_link_of_100_kilobits_is_measured_and_its_kernel_survives(lab):
+    """A full load would stay queued for 20 s there, and Soft-RoCE would then crash the kernel."""
+    slow = lab.nodes[1]
+    shape(slow, 100)
+    try:
+        [found] = check(lab, slow)
+        print(found)
+        assert found["result"] == "slow" and 0 < found["sent"] < 200_000
+        time.sleep(30)
+        assert "rxe" not in slow.run("dmesg --level=warn,err | grep -v taint || :")
+    finally:
+        shape(slow)
+    lab.wait_for(lambda: check(lab, slow)[0]["result"] == "ok", "a good result again")
+    lab.wait_for(lambda: not withheld(lab), "the NIC to be on offer")
+
+
 def seconds_to_start(lab, manifest):
     began = time.monotonic()
     lab.apply([manifest])
@@ -77,10 +93,8 @@ def test_a_pod_that_arrives_in_a_test_stops_it(lab):
         print(f"with no test, the pod was ready after {seconds_to_start(lab, manifest):.1f} s")
         lab.kubectl("delete", "pod", "late", "--now")
         lab.wait_for(lambda: check(lab, node)[0]["result"] == "ok", "the NIC to be free")
-    # At this rate a test takes its longest. A far lower one leaves packets queued for over 10 s,
-    # and Soft-RoCE then frees their queue pair too early, which crashes the kernel.
     for each in lab.nodes:
-        shape(each, 600)
+        shape(each, 600)  # At this rate a test takes its longest.
     try:
         with ThreadPoolExecutor() as pool:
             checking = pool.submit(check, lab, node)

@@ -14,6 +14,9 @@ _WINDOW_SECONDS, _WINDOWS = 0.1, 3
 _WINDOW_CHAINS = 2 * CHAINS  # Chains end in bunches, so a slow link needs a longer window.
 _MOST_SECONDS = 4.0
 _DRY_SHARE = 0.2
+# Each trial is a quarter of the next load, so what is posted drains within about 6 s. Soft-RoCE
+# can crash the kernel if a queue pair is destroyed while its packets stay queued for over 10 s.
+_TRIAL_CHAINS, _TRIAL_SECONDS = (CHAINS // 16, CHAINS // 4), 1.5
 
 
 def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
@@ -22,6 +25,29 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
     `pause` sleeps between two polls, and raises to stop the test. The queues are empty on return,
     unless the link is so slow that time has run out.
     """
+    for chains in _TRIAL_CHAINS:
+        if too_slow := _trial(writer, pause, chains):
+            return too_slow
+    return _fill(writer, pause)
+
+
+def _trial(writer: Writer, pause: Callable[[float], None], chains: int) -> tuple[int, bool] | None:
+    """Sends a few small chains. Returns the result if the link is too slow to be given more."""
+    began = now = time.monotonic()
+    for chain in range(chains):
+        writer.post(chain % QUEUE_PAIRS, _MIN_WRITE_BYTES)
+    done, longest_poll = 0, 0.0
+    while done < chains and now - began < _MOST_SECONDS:
+        pause(min(max((now - began) / 10, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS))
+        done += len(writer.completed())
+        polled, now = now, time.monotonic()
+        longest_poll = max(longest_poll, now - polled)
+    if (seconds := now - began) < _TRIAL_SECONDS:
+        return None
+    return round(8 * done * CHAIN * _MIN_WRITE_BYTES / seconds), longest_poll > _DRY_SHARE * seconds
+
+
+def _fill(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
     size, deadline = _MIN_WRITE_BYTES, time.monotonic() + _MOST_SECONDS
     poll = _FASTEST_POLL_SECONDS
     dry = 0.0  # The time before each poll that found all work done.
@@ -42,13 +68,14 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
 
     for chain in range(CHAINS):
         writer.post(chain % QUEUE_PAIRS, size)
+    rate = 1.0
     for _ in range(_WARM_UP_STEPS):
-        rate = run(_WARM_UP_SECONDS, QUEUE_PAIRS) or 1
+        rate = run(_WARM_UP_SECONDS, QUEUE_PAIRS) or rate
         wanted = int(rate * _QUEUED_SECONDS / CHAINS / CHAIN)
         size = min(max(1 << wanted.bit_length(), _MIN_WRITE_BYTES), MAX_WRITE_BYTES)
         poll = min(max(CHAIN * size / rate, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS)
     dry, began = 0.0, time.monotonic()
-    found = [run(_WINDOW_SECONDS, _WINDOW_CHAINS)]
+    found = [run(_WINDOW_SECONDS, _WINDOW_CHAINS) or rate]  # The warm-up may have used the time.
     while len(found) < _WINDOWS and _has_room(began, len(found), deadline):
         found.append(run(_WINDOW_SECONDS, _WINDOW_CHAINS))
     starved, waiting = dry > _DRY_SHARE * (time.monotonic() - began), CHAINS
