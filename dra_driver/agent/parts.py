@@ -28,6 +28,7 @@ from dra_driver.agent.network.interfaces import Interfaces
 from dra_driver.agent.network.ipam import Ipam
 from dra_driver.agent.network.sandboxes import Sandboxes
 from dra_driver.agent.nri_status import NriStatus
+from dra_driver.agent.plugins.device_plugin.handover import Handover
 from dra_driver.agent.plugins.device_plugin.registration import DevicePlugin
 from dra_driver.agent.plugins.device_plugin.service import Backend
 from dra_driver.agent.plugins.dra import service as dra_service
@@ -222,8 +223,10 @@ class Parts:
         )
 
     def _build_device_plugin(self) -> DevicePlugin:
+        ledger, clock = self.ledger, self.clock
+        handover = Handover(ledger, self.kubelet, self.watches, self.attachments, self.vfs, clock)
         backend = Backend(
-            self.monitor, self.ledger, self.allocator, self.nri, self.clock, self.options.use_cdi
+            self.monitor, ledger, self.allocator, handover, self.nri, clock, self.options.use_cdi
         )
         return DevicePlugin(self.kubelet, backend)
 

@@ -108,6 +108,36 @@ def test_a_vf_goes_to_its_next_holder_clean(lab):
     wait_pool(lab, 3)
 
 
+@pytest.mark.parametrize("host_network", [False, True], ids=["moved", "on the host"])
+def test_a_vf_of_a_force_deleted_pod_goes_to_the_next_clean(lab, host_network):
+    node = lab.nodes[0]
+    wait_pool(lab, 3)
+    own = macs(node)[0]
+
+    def start(name):
+        manifest = pod(name, node)
+        manifest["spec"] |= {"hostNetwork": host_network, "terminationGracePeriodSeconds": 60}
+        manifest["spec"]["containers"][0] |= {
+            "command": ["sleep", "infinity"],  # As process 1, it ignores SIGTERM.
+            "resources": {"limits": {driver.ROCE: 3}},
+            "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
+        }
+        lab.apply([manifest])
+        return name
+
+    def links(name):
+        lab.wait_ready(name)
+        found = json.loads(lab.exec(name, "ip -json link"))
+        return {each["ifname"]: each["txqlen"] for each in found if each["address"] in own}
+
+    for name in links(start("first")):
+        lab.exec("first", f"ip link set {name} txqueuelen 7")
+    lab.kubectl("delete", "pod", "first", "--force", "--grace-period=0")
+    assert list(links(start("next")).values()) == [1000] * 3
+    delete(lab, "next")
+    wait_pool(lab, 3)
+
+
 def test_a_pfs_link_going_down_withholds_its_vfs(lab):
     node = lab.nodes[0]
     node.run(f"ip link set {NETDEV} down")

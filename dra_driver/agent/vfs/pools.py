@@ -82,9 +82,12 @@ class Pools:
                     self._hand_over(pf, device)
             yield
 
+    def has(self, device: Device) -> bool:
+        return bool(device.attributes["isVF"]) and device.function_name in self.records.all()
+
     def note_use(self, device: Device) -> None:
         """Call this before a VF's netdev goes into a pod, and before its grant is released."""
-        if device.attributes["isVF"] and device.function_name in self.records.all():
+        if self.has(device):
             address = device.pci_path[-1]
             self.records.change(device.function_name, lambda pool: pool and pool.with_used(address))
 

@@ -7,11 +7,14 @@ from concurrent.futures import Future
 import pytest
 
 from dra_driver.agent.allocator import preference
+from dra_driver.agent.plugins.device_plugin.service import Resource
 from dra_driver.agent.publish.device_order import DeviceOrder, Place
+from dra_driver.agent.watches import Pod
 from dra_driver.demo.hosts import write
 from dra_driver.host import sriov
 from dra_driver.host.net import host_use, vf_settings
 from dra_driver.model import Ref, UsageError, unit_grant_id
+from dra_driver.rpc import device_plugin_pb2 as pb
 from tests.support import hosts
 from tests.support.agent import Rig
 from tests.support.sriov import Kernel, Killed
@@ -198,6 +201,47 @@ def test_a_vf_that_was_never_moved_is_reset_after_its_holder_too(rig):
     hold(rig, VFS[0])
     rig.parts.dra.claims.unprepare("claim")
     assert settle(rig)[VFS[0]].device.kernel_name != before.kernel_name
+
+
+def allocate(rig, unit):
+    """Returns the name of the RDMA device that the kubelet's Allocate gives a container."""
+    service = Resource(RESOURCE, rig.parts.device_plugin._backend, is_pool=False)
+    request = pb.AllocateRequest(container_requests=[{"devices_ids": [unit]}])
+    [name] = service.Allocate(request, None).container_responses[0].envs.values()
+    return name.partition(":")[0]
+
+
+def run_pod(rig, unit):
+    pod, other = (Ref(uid=name, namespace="n", name=name) for name in ("first", "other"))
+    rig.api_pods = {each.uid: Pod(each, False, {}) for each in (pod, other)}
+    name = allocate(rig, unit)
+    rig.kubelet.record(RESOURCE, [unit], pod)
+    rig.parts.unit_gc.reconcile()
+    return pod, name
+
+
+@pytest.mark.parametrize("end", ["finished", "force-deleted", "gone, with no API server"])
+def test_a_vf_that_goes_straight_to_the_next_pod_is_reset_once(rig, end):
+    settle(rig, group(count=1))
+    pod, before = run_pod(rig, VFS[0])
+    if end == "finished":
+        rig.api_pods[pod.uid] = Pod(pod, True, {})
+    elif end == "force-deleted":
+        del rig.api_pods[pod.uid]
+    else:
+        rig.api_pods = None
+        rig.kubelet.remove_pod(pod)
+    assert before != (after := allocate(rig, VFS[0])) == rig.kernel.nic(0).directory.name
+    assert allocate(rig, VFS[0]) == after
+
+
+@pytest.mark.parametrize("api", [True, False])
+def test_a_vf_is_not_reset_under_a_live_pod_that_the_kubelet_has_forgotten(rig, api):
+    settle(rig, group(count=1))
+    _, before = run_pod(rig, VFS[0])
+    rig.api_pods = rig.api_pods if api else None
+    rig.kernel.steps.clear()
+    assert allocate(rig, VFS[0]) == before and not rig.kernel.steps
 
 
 def test_a_shared_vf_is_not_reset_under_its_other_holders(rig):

@@ -15,6 +15,7 @@ from dra_driver.agent.monitor import shared_pools
 from dra_driver.agent.monitor.monitor import Monitor
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.nri_status import NriStatus
+from dra_driver.agent.plugins.device_plugin.handover import Handover
 from dra_driver.agent.publish import metrics
 from dra_driver.model import NUMA_NODE, Device, DeviceNode, Error, Pool, unit_grant_id
 from dra_driver.rpc import device_plugin_pb2 as pb
@@ -45,6 +46,7 @@ class Backend:
     monitor: Monitor
     ledger: Ledger
     allocator: Allocator
+    handover: Handover
     nri: NriStatus
     clock: Clock
     use_cdi: bool  # The shared plugin's --use-cdi, which applies to pools.
@@ -190,6 +192,7 @@ class Resource:
 
     def _allocate_units(self, wanted: list[list[str]]) -> list[pb.ContainerAllocateResponse]:
         every = [unit for units in wanted for unit in units]
+        self._backend.handover.clear(every)
         grants = self._backend.allocator.allocate_units(self.name, every)
         holdings = {grant.holdings[0].unit: grant.holdings[0] for grant in grants}
         replies = []
