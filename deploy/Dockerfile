@@ -3,10 +3,12 @@
 FROM debian:trixie-slim AS python
 # The root file system is read-only in a pod, so whatever is not compiled here is compiled at every
 # start. Debian leaves that to the package `python3` for most of the standard library.
+# `-OO` leaves out docstrings, which would take 3 MiB of each agent's memory.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         ibverbs-providers libibumad3 libpython3-stdlib libudev1 python3-minimal \
-    && python3 -m compileall -q -j 0 -x '/(_pyrepl|pydoc_data|test)/' /usr/lib/python3.* \
+    && find /usr/lib/python3.* -name '*.pyc' -delete \
+    && python3 -B -OO -m compileall -q -j 0 -x '/(_pyrepl|pydoc_data|test)/' /usr/lib/python3.* \
     && rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/log/apt /var/log/dpkg.log
 
 FROM python AS builder
@@ -26,15 +28,16 @@ RUN pip install --root /out --no-deps --no-compile --only-binary :all: -r runtim
     && rm -r kubernetes/aio cel_expr_python/ext/ext_encoders.* cel_expr_python/ext/ext_lists.* \
         cel_expr_python/ext/ext_math.* cel_expr_python/ext/ext_proto.* \
     && find kubernetes/client/api kubernetes/client/models -type f ! -name __init__.py -delete \
-    && python3 -m compileall -q -j 0 -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
+    && python3 -OO -m compileall -q -j 0 -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
 
 FROM builder AS source
 COPY LICENSE README.md pyproject.toml ./
 COPY dra_driver dra_driver
 RUN pip install --root /out --no-deps --no-compile --no-build-isolation . \
-    && python3 -m compileall -q -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
+    && python3 -OO -m compileall -q -s /out -p / --invalidation-mode unchecked-hash /out/usr/local/lib
 
 FROM python
+ENV PYTHONOPTIMIZE=2
 COPY --from=dependencies /out /
 # Last, so that a change to the source replaces only this small layer.
 COPY --from=source /out /

@@ -11,7 +11,7 @@ from dra_driver.kube import fields
 from dra_driver.kube.client import CLAIMS, PODS, SLICES
 from dra_driver.model import DRIVER
 from dra_driver.rpc import dra_pb2, sockets
-from tests.benchmarks.usage import AS_INSTALLED
+from tests.benchmarks.usage import AS_IN_THE_IMAGE
 from tests.support.node import Service
 from tests.support.waiting import eventually
 
@@ -149,7 +149,7 @@ class Ours(Contender):
             "nri-socket": self.directory / "nri.sock",
         }
         arguments = ["node", *(f"--{flag}={value}" for flag, value in flags.items())]
-        self.process = Service(arguments, self.directory / "log", env=AS_INSTALLED)
+        self.process = Service(arguments, self.directory / "log", env=AS_IN_THE_IMAGE)
 
 
 class Peer(Contender):

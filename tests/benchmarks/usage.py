@@ -5,7 +5,8 @@ import re
 import time
 from pathlib import Path
 
-AS_INSTALLED = {"PYTHONDONTWRITEBYTECODE": ""}  # Bytecode is cached, as it is in the image.
+AS_INSTALLED = {"PYTHONDONTWRITEBYTECODE": ""}  # Bytecode is cached, as it is after an install.
+AS_IN_THE_IMAGE = AS_INSTALLED | {"PYTHONOPTIMIZE": "2"}
 
 
 def cpu_seconds(process):

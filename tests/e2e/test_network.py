@@ -137,7 +137,7 @@ RESTORE = """
 import pathlib
 from dra_driver.host.net import moved_links
 from dra_driver.model import *
-assert moved_links.restore(pathlib.Path("/host"), {saved}, "tag")
+raise SystemExit(not moved_links.restore(pathlib.Path("/host"), {saved}, "tag"))
 """
 
 
