@@ -85,7 +85,7 @@ def of(
 def _endpoint(
     port: Port, granted: GrantedDevice | None, root: Path, training: Collection[str]
 ) -> Endpoint:
-    why = ports.why_unprobed(port, root) or MOVING * (port.device.kernel_name in training)
+    why = ports.why_unprobed(port) or MOVING * (port.device.kernel_name in training)
     inside = granted.attachment if granted else None
     path = netns.find(root, inside.sandbox.netns) if inside and inside.ready else None
     return Endpoint(port, granted, path or "", why or MOVING * bool(granted and not path))

@@ -20,6 +20,7 @@ class Port(NamedTuple):
     state: DeviceState  # The function's own device, or else its first VF.
     rail: str
     busy: str  # Why the agent must keep nothing open on this port, or "".
+    real: bool  # Its uverbs node is a device.
     tolerates: tuple[str, ...] = ()  # The probes' reasons that all its offered devices tolerate.
 
     @property
@@ -32,7 +33,7 @@ class Port(NamedTuple):
         return bool(failed and not (self.state.link.active or self.busy))
 
 
-def of(snapshot: Snapshot) -> dict[str, Port]:
+def of(snapshot: Snapshot, root: Path) -> dict[str, Port]:
     functions: dict[str, list[DeviceState]] = defaultdict(list)
     for state in snapshot.states.values():
         functions[state.device.function_name].append(state)
@@ -49,11 +50,13 @@ def of(snapshot: Snapshot) -> dict[str, Port]:
         rails += compute
         tolerated = (each.group.tolerate if each.group else () for each in offered)
         tolerates = tuple(sorted(PROBE_REASONS.intersection(*tolerated)))
-        found[name] = Port(first, rail, why_busy(first, snapshot), tolerates)
+        uverbs = first.device.uverbs
+        real = are_real(root, first.device, [uverbs.path] if uverbs else [])
+        found[name] = Port(first, rail, why_busy(first, snapshot), real, tolerates)
     return found
 
 
-def why_unprobed(port: Port, root: Path) -> str:
+def why_unprobed(port: Port) -> str:
     device = port.device
     if not port.rail:
         return "it is a front-end port"
@@ -65,7 +68,7 @@ def why_unprobed(port: Port, root: Path) -> str:
         return "its driver does not answer"
     if device.attributes["transport"] not in _TRANSPORTS:
         return "only InfiniBand and RoCE have the datagrams that probes use"
-    if not are_real(root, device, [device.uverbs.path] if device.uverbs else []):
+    if not (port.real and device.uverbs):
         return "it is simulated, or its uverbs node is not a device"
     return ""
 

@@ -159,7 +159,7 @@ class FabricReconciler:
     def _follow_ports(self) -> None:
         if (snapshot := self.monitor.snapshot) is self._ports_for:
             return
-        found = ports.of(snapshot)
+        found = ports.of(snapshot, self.root)
         for name, port in found.items():
             old, link = self._ports.get(name, port).state.link, port.state.link
             if (old.active and not link.active) or old.downs not in ((), link.downs):
@@ -309,7 +309,7 @@ class FabricReconciler:
         """Returns the ports that can query their switch: no VFs. No subnet manager is needed."""
         return {
             name: state
-            for name, (state, _, busy, _) in self._ports.items()
+            for name, (state, _, busy, *_) in self._ports.items()
             if state.device.attributes["transport"] == "ib"
             and state.link.state in _TRAINED
             and not (busy or state.device.virtual or self._is_in_pod(name))

@@ -194,7 +194,7 @@ def test_a_cable_follows_its_link_although_only_vfs_are_offered(rig, tree):
         for nic in both:
             nic.set_state(state)
         rig.after(1, 1, 6)
-        (cable,) = ports.of(rig.parts.monitor.snapshot).values()
+        (cable,) = ports.of(rig.parts.monitor.snapshot, rig.tree.root).values()
         assert (cable.device.kernel_name, cable.down) == ("rail0", state == "DOWN")
 
 
