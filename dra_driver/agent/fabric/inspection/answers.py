@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dra_driver.agent.fabric.inspection.holdings import Holding
 from dra_driver.agent.fabric.inspection.readings import DeviceReading, Readings
-from dra_driver.fabric.api import Nic, plain
+from dra_driver.fabric.api import MAX_TEXT, Nic, plain
 from dra_driver.fabric.inspections import (
     FAILED,
     MAX_QUEUE_PAIRS,
@@ -17,7 +17,6 @@ from dra_driver.fabric.inspections import (
 from dra_driver.host import processes
 from dra_driver.host.processes import Process
 
-_MAX_PROBLEM = 320  # The CRD's schema sets this length.
 _STATES = dict(enumerate(QpState))
 
 
@@ -42,7 +41,7 @@ def describe(
             driver=plain(str(device.attributes.get("kernelDriver", ""))),
             rail=plain(port.rail),
             network=plain(holding.network(port.network, on_host_network=on_host)),
-            problem=plain(reading.problem or unseen, _MAX_PROBLEM),
+            problem=plain(reading.problem or unseen, MAX_TEXT),
         )
     return InspectedPod(nics)
 
