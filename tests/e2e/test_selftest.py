@@ -36,6 +36,7 @@ def test_it_passes_on_every_rail_through_both_apis(lab):
         assert any(line.startswith(f"pass {step} RDMA writes arrived intact") for line in lines)
 
 
+@pytest.mark.full
 def test_it_fails_on_a_black_hole_and_names_its_rail(lab):
     with fabric.black_hole(lab, lab.nodes[1], "rdma1"):
         status, output = selftest(lab, "-o", "json")

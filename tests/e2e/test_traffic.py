@@ -80,6 +80,7 @@ def test_each_library_uses_its_own_pods_address_and_the_traffic_class(lab):
     exchange(lab, ["ucx"], "legacy", "sharer")
 
 
+@pytest.mark.full
 def test_open_mpi_reduces_over_ucx(lab):
     one, two = lab.nodes
     lab.apply([*with_claim(pod("a", one), "rdma0"), *with_claim(pod("b", two), "rdma0")])
@@ -106,6 +107,7 @@ def test_open_mpi_reduces_over_ucx(lab):
     assert packets == {(*ends, DSCP), (*ends[::-1], DSCP)}
 
 
+@pytest.mark.full
 def test_the_same_config_serves_nodes_with_a_router_between_them(lab):
     one, two = lab.nodes
     router = [
@@ -130,7 +132,9 @@ def test_the_same_config_serves_nodes_with_a_router_between_them(lab):
             lab.run("ip", *command.split())
 
 
-@pytest.mark.parametrize("group", ["ipvlan", "vlan", "move"])
+@pytest.mark.parametrize(
+    "group", ["move", *(pytest.param(g, marks=pytest.mark.full) for g in ("ipvlan", "vlan"))]
+)
 def test_rping_runs_over_each_other_kind_of_interface(lab, group):
     state = "ip -4 -brief address show dev rdma1; ip -brief link show type vlan"
     before = lab.node(1).run(state)

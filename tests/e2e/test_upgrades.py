@@ -6,6 +6,8 @@ takes 5 minutes to let go of it, and the last test waits for that.
 
 import json
 
+import pytest
+
 from tests.e2e import driver
 from tests.e2e.driver import ROCE, pod, with_claim, with_resource
 from tests.support.chart import NAMESPACE
@@ -81,6 +83,7 @@ def test_four_pods_share_a_nic_a_fifth_waits_and_a_rolling_update_disturbs_none(
     lab.wait_ready("fifth")
 
 
+@pytest.mark.full
 def test_an_unchanged_extended_resource_pod_runs_through_dra(lab):
     driver.install(lab, **DRA_ONLY)
     node = lab.node(1)

@@ -156,6 +156,7 @@ def test_report_mode_tells_and_withholds_nothing_and_each_panel_has_data(
     assert len(queries) == 3
 
 
+@pytest.mark.full
 def test_a_steady_cluster_writes_nothing_and_dead_probers_blame_nobody(wire, nodes, controller):
     start_probing(wire, nodes)
 
