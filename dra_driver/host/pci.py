@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from dra_driver.host import nic_models, sysfs
 
@@ -150,10 +149,3 @@ def closeness(path: Sequence[str], numa_node: int | None, gpu: Gpu) -> tuple[int
     """Ranks by the tree, and then by the NUMA node. All zeros means that the GPU is not near."""
     local = numa_node is not None and gpu.numa_node == numa_node
     return shared_hops(path, gpu.function.path), local
-
-
-def nearest_gpu(function: Function, numa_node: int | None, candidates: Iterable[Gpu]) -> str:
-    """Returns the closest GPU for one function. `pairing` spreads NICs over equally close GPUs."""
-    rank = partial(closeness, function.path, numa_node)
-    best = max(candidates, key=rank, default=None)
-    return best.function.address if best and any(rank(best)) else ""

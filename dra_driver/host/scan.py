@@ -246,7 +246,6 @@ class Scan:
             "isVF": bool(physical),
             "pfAddress": physical,
             "pcieSwitch": function.switch,
-            "nearestGPU": pci.nearest_gpu(function, numa_node, self.gpus),
         }
         return always | {name: value for name, value in standard.items() if value is not None}
 

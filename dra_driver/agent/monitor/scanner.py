@@ -98,7 +98,7 @@ class Scanner:
         fingerprint = self._host.fingerprint(), context
         changed = fingerprint != self._fingerprint
         due = self._clock.now() >= self._rescan_at
-        before, gpus = self.readings, self.gpus
+        before = self.readings
         if changed:
             self._outdated |= self._scans.uncollected()
         if changed or due:
@@ -112,8 +112,6 @@ class Scanner:
             except BaseException:
                 self._fingerprint = None
                 raise
-            if not changed and self.gpus != gpus:  # Each device names its nearest GPU.
-                self.rescan_soon()
         announced = set(filter(None, requests))
         asked = {*announced, *self.to_poll_again, *also}
         families = self._group_families()
