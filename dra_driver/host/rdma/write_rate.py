@@ -25,24 +25,31 @@ def measure(writer: Writer, pause: Callable[[float], None]) -> tuple[int, bool]:
     `pause` sleeps between two polls, and raises to stop the test. The queues are empty on return,
     unless the link is so slow that time has run out.
     """
+    deadline = time.monotonic() + _MOST_SECONDS
     for chains in _TRIAL_CHAINS:
-        if too_slow := _trial(writer, pause, chains):
-            return too_slow
+        slow = _trial(writer, pause, chains, deadline)
+        # One retransmission can make a fast link's trial slow, so a second has to agree.
+        if slow and (time.monotonic() >= deadline or _trial(writer, pause, chains, deadline)):
+            return slow
     return _fill(writer, pause)
 
 
-def _trial(writer: Writer, pause: Callable[[float], None], chains: int) -> tuple[int, bool] | None:
+def _trial(
+    writer: Writer, pause: Callable[[float], None], chains: int, deadline: float
+) -> tuple[int, bool] | None:
     """Sends a few small chains. Returns the result if the link is too slow to be given more."""
     began = now = time.monotonic()
     for chain in range(chains):
         writer.post(chain % QUEUE_PAIRS, _MIN_WRITE_BYTES)
     done, longest_poll = 0, 0.0
-    while done < chains and now - began < _MOST_SECONDS:
+    while True:
         pause(min(max((now - began) / 10, _FASTEST_POLL_SECONDS), _SLOWEST_POLL_SECONDS))
         done += len(writer.completed())
         polled, now = now, time.monotonic()
         longest_poll = max(longest_poll, now - polled)
-    if (seconds := now - began) < _TRIAL_SECONDS:
+        if done == chains or now >= deadline:
+            break
+    if (seconds := now - began) < _TRIAL_SECONDS and done == chains:
         return None
     return round(8 * done * CHAIN * _MIN_WRITE_BYTES / seconds), longest_poll > _DRY_SHARE * seconds
 

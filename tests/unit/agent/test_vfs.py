@@ -3,6 +3,7 @@
 import errno
 import random
 from concurrent.futures import Future
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,7 +14,7 @@ from dra_driver.agent.watches import Pod
 from dra_driver.demo.hosts import write
 from dra_driver.host import sriov
 from dra_driver.host.net import host_use, vf_settings
-from dra_driver.model import Ref, UsageError, unit_grant_id
+from dra_driver.model import Error, Ref, UsageError, unit_grant_id
 from dra_driver.rpc import device_plugin_pb2 as pb
 from tests.support import hosts
 from tests.support.agent import Rig
@@ -242,6 +243,17 @@ def test_a_vf_is_not_reset_under_a_live_pod_that_the_kubelet_has_forgotten(rig, 
     rig.api_pods = rig.api_pods if api else None
     rig.kernel.steps.clear()
     assert allocate(rig, VFS[0]) == before and not rig.kernel.steps
+
+
+def test_a_vf_that_is_slow_to_come_back_fails_no_pod_and_outdates_no_reply(rig, caplog):
+    settle(rig, group(count=1))
+    pod, before = run_pod(rig, VFS[0])
+    del rig.api_pods[pod.uid]
+    rig.patch(rig.parts.attachments, "detach", Mock(side_effect=Error("waiting for the kernel")))
+    assert allocate(rig, VFS[0]) == before
+    assert "without a reset: waiting for the kernel" in caplog.text
+    rig.parts.attachments.detach.side_effect = None
+    assert allocate(rig, VFS[0]) == before
 
 
 def test_a_shared_vf_is_not_reset_under_its_other_holders(rig):

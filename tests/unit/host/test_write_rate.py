@@ -46,4 +46,10 @@ def test_any_link_is_measured_and_no_write_waits_long_enough_to_crash_soft_roce(
 
 
 def test_a_stalled_host_is_not_taken_for_a_slow_link(monkeypatch):
-    assert measure(monkeypatch, Link(4e11, stall=2))[1]
+    assert measure(monkeypatch, Link(4e11, stall=5))[1]
+
+
+def test_a_link_that_pauses_once_is_not_taken_for_a_slow_one(monkeypatch):
+    link = Link(4e11)
+    link.free_at = 2
+    assert measure(monkeypatch, link) == (pytest.approx(4e11, rel=0.1), False)

@@ -5,6 +5,7 @@ collector has released the grant. The reset cannot wait for that release: it may
 device node, and the reply to Allocate fixes that number for the new pod.
 """
 
+import logging
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.network.attachments import Attachments
 from dra_driver.agent.vfs.pools import Pools
 from dra_driver.agent.watches import Watches
-from dra_driver.model import Grant, Ref, unit_grant_id
+from dra_driver.model import Error, Grant, Ref, unit_grant_id
 from dra_driver.runtime.clock import Clock
 
+log = logging.getLogger(__name__)
+
 # The kubelet can learn of a pod's end before our watch does. It admits no pod while it waits.
-_CATCH_UP_SECONDS, _POLL_SECONDS = 2.0, 0.05
+_PATIENCE_SECONDS, _POLL_SECONDS = 2.0, 0.05
 
 
 @dataclass
@@ -34,30 +37,39 @@ class Handover:
     clock: Clock
 
     def __post_init__(self) -> None:
-        # The kubelet asks again for each container of the new pod, and one reset is enough.
-        self._cleared_of: dict[str, set[Ref]] = {}
+        # The kubelet asks again for each container of the new pod. A reset at a later call would
+        # outdate the earlier replies, so the pods of a grant are dealt with only once.
+        self._dealt_with: dict[str, set[Ref]] = {}
 
     def clear(self, units: Iterable[str]) -> None:
-        """Takes each VF back from a pod that has ended, and marks it for a reset. Raises Error."""
-        deadline = self.clock.now() + _CATCH_UP_SECONDS
+        """Takes each VF back from a pod that has ended, and marks it for a reset.
+
+        It never refuses, since a refused Allocate fails the new pod for good.
+        """
+        deadline = self.clock.now() + _PATIENCE_SECONDS
         for unit in units:
-            grant = self.ledger.get(unit_grant_id(unit))
-            if grant and self._is_due(grant) and self._wait_ended(grant.pods, deadline):
-                self.attachments.detach(grant.id)
-                self.vfs.note_use(grant.holdings[0].device)
-                self._cleared_of[grant.id] = set(grant.pods)
+            if (grant := self.ledger.get(unit_grant_id(unit))) and self._is_due(grant):
+                self._dealt_with[grant.id] = set(grant.pods)
+                while (problem := self._take_back(grant)) and self.clock.now() < deadline:
+                    self.clock.wait(threading.Event(), _POLL_SECONDS)
+                if problem:
+                    log.warning("%s goes to its next pod without a reset: %s", unit, problem)
 
     def _is_due(self, grant: Grant) -> bool:
         [granted] = grant.holdings
-        cleared = self._cleared_of.get(grant.id, set()).issuperset(grant.pods)
-        return granted.exclusive and not cleared and self.vfs.has(granted.device)
+        dealt_with = self._dealt_with.get(grant.id, set()).issuperset(grant.pods)
+        return granted.exclusive and not dealt_with and self.vfs.has(granted.device)
 
-    def _wait_ended(self, pods: tuple[Ref, ...], deadline: float) -> bool:
-        while not all(map(self._has_ended, pods)):
-            if not self.watches or (left := deadline - self.clock.now()) <= 0:
-                return False
-            self.clock.wait(threading.Event(), min(left, _POLL_SECONDS))
-        return True
+    def _take_back(self, grant: Grant) -> str:
+        """Returns what is in the way, or ""."""
+        if not all(map(self._has_ended, grant.pods)):
+            return f"{grant.holder} seems to be running still"
+        try:
+            self.attachments.detach(grant.id)
+            self.vfs.note_use(grant.holdings[0].device)
+        except Error as error:
+            return str(error)
+        return ""
 
     def _has_ended(self, pod: Ref) -> bool:
         """A force-deleted pod counts as ended, although its processes may run a moment longer."""
