@@ -170,10 +170,9 @@ class Pools:
         """A holder whose VF a reboot or a reload has destroyed waits for the pool, and not it."""
         holders: list[Holder] = list(self.ledger.holders(pf.device.name))
         others: list[str] = []
-        pool = self.records.all()[pf.device.name]
         for vf in sriov.vfs_of(self._directory(pf)):
             holders += (own := self.ledger.holders(names.for_function(vf.address)))
-            others += [] if own else filter(None, [self._other_user(pool, vf)])
+            others += [] if own else filter(None, [vf.other_user() or self._host_user(vf)])
         damaged = ["a damaged grant"] if self.ledger.damaged() else []
         return list(dict.fromkeys([*(each.grant.holder for each in holders), *others, *damaged]))
 
@@ -186,7 +185,10 @@ class Pools:
         pool, mtu = self.records.all()[name], int(pf.device.attributes["mtu"])
         if pool.pf_mtu != mtu:
             follows = not settings.mtu and pf.device.attributes["linkLayer"] == "Ethernet"
-            outdated = tuple(pool.ready) if follows else ()
+            vfs = sriov.vfs_of(directory) if follows else ()
+            outdated = [
+                v.address for v in vfs if v.address in pool.ready and not self._host_user(v)
+            ]
             self.records.change(name, lambda p: p and replace(p.with_used(*outdated), pf_mtu=mtu))
         pool, errors = self.records.all()[name], []
         for vf in sriov.vfs_of(directory):
@@ -201,11 +203,10 @@ class Pools:
         if errors:
             raise errors[0]
 
-    def _other_user(self, pool: VfPool, vf: Vf) -> str:
-        """A VF that another program made may carry the host's own traffic."""
+    def _host_user(self, vf: Vf) -> str:
         state = self.monitor.snapshot.states.get(names.for_function(vf.address))
-        if (user := vf.other_user()) or pool.made or not (state and vf.is_up()):
-            return user
+        if not (state and vf.is_up()):
+            return ""
         with contextlib.suppress(OSError):  # Its netdev has just gone, and so has no user.
             if use := host_use.why_in_use(self.host.path, state.device, ()):
                 return f"the host, where {vf.netdev} {use}"
@@ -216,7 +217,10 @@ class Pools:
             return False
         new = pool.made and vf.address not in pool.ready
         held = self.ledger.holders(names.for_function(vf.address)) or self.ledger.damaged()
-        return (new or not held) and not self._other_user(pool, vf)
+        if (held and not new) or vf.other_user():
+            return False
+        # What a holder on the host's network has left on one of our VFs is no use by the host.
+        return new or (pool.made and vf.address in pool.used) or not self._host_user(vf)
 
     def _reset(self, pf: DeviceState, vf: Vf, settings: VfSettings) -> None:
         with self.monitor.resetting(names.for_function(vf.address)):

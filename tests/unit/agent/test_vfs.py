@@ -314,6 +314,15 @@ def test_a_vf_that_the_host_uses_is_neither_reset_nor_destroyed(rig):
     assert "the host, where v0 carries RDMA" in message and not rig.kernel.steps
 
 
+def test_a_vf_of_the_pool_is_also_left_alone_once_the_host_uses_it(rig):
+    settle(rig, group(count=1))
+    rig.patch(host_use, "why_in_use", lambda *_: "carries RDMA for nvme_rdma")
+    rig.kernel.steps.clear()
+    write(rig.kernel.pf.parent, {"net/pf/mtu": 4200})
+    message = settle(rig, group(count=2, vlan=7))[PF].conditions.blocking.message
+    assert "the host, where v0 carries RDMA" in message and not rig.kernel.steps
+
+
 def test_a_pf_and_its_vfs_are_never_on_offer_together(rig):
     every = {"name": "all"}
     rig.kernel.set_count(2)
