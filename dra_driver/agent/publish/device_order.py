@@ -47,8 +47,7 @@ def _in_turns(places: Sequence[Place]) -> list[Place]:
 
 
 def _spreads(places: Sequence[Place]) -> bool:
-    for frontend in (False, True):
-        ports = [each.port for each in places if each.free and each.frontend == frontend]
-        if len(set(ports[: len(set(ports))])) < len(set(ports)):
-            return False
-    return True
+    """Every turn counts, since the scheduler can allocate several claims before one is prepared."""
+    free = [each for each in places if each.free]
+    first = {place.port: n for n, place in reversed(list(enumerate(free)))}
+    return free == _in_turns(sorted(free, key=lambda each: first[each.port]))

@@ -387,3 +387,10 @@ def test_the_first_free_devices_are_on_distinct_ports_and_seldom_move():
             held.pop(chance.randrange(len(held)))
         moves += free()[0] != before
     assert 0 < moves < 250
+
+
+def test_two_claims_that_are_scheduled_together_each_get_different_ports():
+    order, names = DeviceOrder(), [f"{port}{vf}" for port in "ab" for vf in range(3)]
+    order.arrange([Place(name, name[0], False, True) for name in names])
+    arranged = order.arrange([Place(name, name[0], False, name != "b1") for name in names])
+    assert [name[0] for name in arranged if name != "b1"][:4] == ["a", "b", "a", "b"]
