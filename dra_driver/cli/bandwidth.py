@@ -24,6 +24,9 @@ _UNPROVEN = (
     "is slow, but three other nodes on its leaf did not show that the fault is its own: try again "
     "when more of them are idle. If its leaf is unknown, turn on LLDP at the switch"
 )
+_STARVED = (
+    "read slow while its host or its partner's was short of CPU: try again when they are idle"
+)
 _COLOURS = {"ok": "green", "slow": "red", "unproven": "yellow", "unknown": "yellow", "skipped": ""}
 
 
@@ -96,7 +99,7 @@ def _message(name: str, nic: Nic, outcome: Outcome) -> str:
     if outcome.fault:
         return f"{label} is slow, as {findings.why_faulty(outcome.fault, nic.neighbour)}"
     if outcome.rates:
-        return f"{label} {_UNPROVEN}" if outcome.looks_slow else ""
+        return f"{label} {_STARVED if outcome.starved else _UNPROVEN}" if outcome.looks_slow else ""
     return f"{label} was not tested, as {outcome.skipped or outcome.problem}"
 
 

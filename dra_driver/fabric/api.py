@@ -22,7 +22,8 @@ CORDONED = "it is cordoned"  # A cordon is deliberate, so `check` does not fail 
 # Switches leave the factory with these names, so many can have the same one.
 _FACTORY_NAMES = ("cumulus", "localhost", "localhost.localdomain", "sonic", "switch")
 _FACTORY_SUFFIX = "mellanox technologies"
-HELD = "a pod holds it"  # One of the reasons why a NIC is busy.
+# These two reasons why a NIC is busy are no fault, so `check` does not fail on them either.
+HELD, CARD_HELD = "a pod holds it", "a pod holds another port of its card"
 MAX_TEXT = 320  # Enough for a NIC's ID, or for the reason why it is not probed.
 
 

@@ -41,7 +41,7 @@ def classify(
 ) -> dict[str, Classified]:
     """`readings` includes the NICs that are gone, so that the others keep their roles and rails."""
     functions = _functions(readings, known)
-    cards = Counter(_card(each.device) for each in functions.values())
+    cards = Counter(each.device.card for each in functions.values())
     nics = {key: _nic(each, cards, known, gpus) for key, each in functions.items()}
     undriven = {card for gpu in gpus for card in gpu.undriven_cards} - cards.keys()
     inferred = roles.frontend(list(nics.values()), known.gpus, len(undriven))
@@ -104,7 +104,7 @@ def _nic(
         uplink=bool(device.attributes["defaultRoute"]),
         beside_gpu=nic_history.is_beside_gpu(device, gpus),
     )
-    card = _card(device)
+    card = device.card
     model = (record.attributes.get(key) for key in ("vendorID", "deviceID", "linkLayer"))
     return roles.Nic(
         function=device.function,
@@ -116,10 +116,6 @@ def _nic(
         uplink=record.uplink,
         gpu_switch=device.pci_path[1] if record.beside_gpu else "",
     )
-
-
-def _card(device: Device) -> str:
-    return device.function[:-2] if device.pci_path else device.function
 
 
 def _marks(

@@ -94,6 +94,11 @@ class Device(Stored):
         return str(self.attributes.get("pfAddress") or own)
 
     @property
+    def card(self) -> str:
+        """Returns what the physical functions of one card have in common."""
+        return self.function[:-2] if self.pci_path else self.function
+
+    @property
     def function_name(self) -> str:
         """Returns the device name of its physical function, which is its own unless it is a VF."""
         return "pci-" + re.sub("[:.]", "-", self.function) if self.virtual else self.name

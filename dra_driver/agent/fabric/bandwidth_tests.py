@@ -8,6 +8,7 @@ from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.snapshot import Snapshot
 from dra_driver.agent.watches import Watches
 from dra_driver.fabric.api import (
+    CARD_HELD,
     HELD,
     MAX_TEXT,
     POD,
@@ -48,10 +49,17 @@ class BandwidthTests:
         self, orders: Mapping[str, BandwidthTest], found: Mapping[str, Endpoint], snapshot: Snapshot
     ) -> None:
         """Takes the tests that the RdmaNode asks for, and chooses the one to run."""
-        held = filter(None, map(snapshot.states.get, self._held(snapshot)))
-        wanted = {state.device.function_name for state in held}
+        held = [
+            each.device for each in filter(None, map(snapshot.states.get, self._held(snapshot)))
+        ]
+        # The ports of a card share its PCIe link, so a test would slow the job and be slowed by it.
+        cards = {device.card: CARD_HELD for device in held}
+        wanted = {device.function_name: HELD for device in held}
         self._busy = {
-            name: _UNPROBED if each.unprobed else HELD if name in wanted else _why_unfit(each)
+            name: (each.unprobed and _UNPROBED)
+            or wanted.get(name)
+            or cards.get(each.device.card)
+            or _why_unfit(each)
             for name, each in found.items()
             if not name.endswith(POD)
         }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from dra_driver.fabric.api import Nic, ProbeFault
+from dra_driver.fabric.api import CARD_HELD, HELD, Nic, ProbeFault
 from dra_driver.fabric.bandwidth import rates
 from dra_driver.fabric.bandwidth.rates import Rates
 from dra_driver.fabric.bandwidth.runs import Run
@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     expected: int = 0  # What NICs like it move, or 0 if that is not known.
     looks_slow: bool = False
     fault: ProbeFault | None = None
+    starved: bool = False  # A host was short of CPU in its latest test.
     skipped: str = ""  # Why it was not to be tested.
     problem: str = ""  # Why it could not be.
 
@@ -49,12 +50,15 @@ class Survey(Scheduler):
         if self._is_measured(name):
             own = tuple(each for each in bandwidth.results if each.test.startswith(self._term))
             found, usual = rates.best(bandwidth._replace(results=own)), self.expected
-            slow = self._looks_slow(name)
-            return Outcome(found, usual.get(bandwidth.model, 0), slow, self.faults.get(name))
+            slow, fault = self._looks_slow(name), self.faults.get(name)
+            starved = rates.measured(bandwidth)[0].starved
+            return Outcome(found, usual.get(bandwidth.model, 0), slow, fault, starved)
         if not nic.address:
             return Outcome(problem=nic.unprobed)
-        if bandwidth.busy:
+        if bandwidth.busy in (HELD, CARD_HELD):
             return Outcome(skipped=bandwidth.busy)
+        if bandwidth.busy:
+            return Outcome(problem=bandwidth.busy)
         return Outcome(problem=self._problems.get(name, _ALONE if nic.bandwidth else _UNTESTABLE))
 
     def _conclude(self, run: Run) -> None:

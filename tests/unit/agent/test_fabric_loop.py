@@ -18,7 +18,7 @@ from dra_driver.fabric.topology.lldp import Announcement
 from dra_driver.host.link_quality import Quality
 from dra_driver.host.net.dcb import Settings
 from dra_driver.model import Attachment, Grant, Ref, Sandbox
-from tests.support.hosts import ETHERNET, add_rails, add_vf
+from tests.support.hosts import ETHERNET, add_card, add_rails, add_vf
 from tests.unit.agent.monitor.test_mtu import reasons
 
 NIC, NAMESPACE = "pci-0000-20-00-0", "/proc/self/ns/net"
@@ -212,3 +212,12 @@ def test_the_settings_are_published_and_what_the_switch_and_controller_say_reach
     neighbours.link_dropped(NIC)
     loop.step(usual_qos={})
     assert not (audit.switch_pfc or audit.usual_qos)
+
+
+def test_no_port_of_a_card_is_idle_for_a_bandwidth_test_while_a_pod_holds_one(rig, tree):
+    for bus in ("30", "31"):
+        add_card(tree, f"card{bus}_", bus)
+    (loop := Loop(rig)).start()
+    loop.hold(1, "card30_0")
+    busy = [nic.bandwidth.busy for nic in loop.fabric.status.nics.values()]
+    assert busy == ["a pod holds it", "a pod holds another port of its card", "", ""]

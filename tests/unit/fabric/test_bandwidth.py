@@ -185,6 +185,18 @@ def test_a_survey_tests_the_chosen_nics_now_and_the_controller_waits_for_it():
     assert list(cluster.scheduler.faults) == ["n1/r0"]
 
 
+def test_a_survey_tells_a_sick_nic_from_a_held_one_and_a_starved_host_from_a_slow_nic():
+    cluster = Cluster(6)
+    cluster.run(100)
+    cluster.change("n1/r0", busy="it has the condition SlowLink")
+    cluster.starved.add("n2")
+    survey = Survey("check", cluster.nics, {"n1/r0", "n2/r0"}, 30)
+    cluster.run(10, survey)
+    sick, starved = survey.outcome("n1/r0"), survey.outcome("n2/r0")
+    assert (sick.skipped, sick.problem) == ("", "it has the condition SlowLink")
+    assert starved.looks_slow and starved.starved and not starved.fault
+
+
 def test_a_node_that_does_not_answer_frees_its_leaf():
     cluster = Cluster(2, rails=1)
     survey = Survey("check", cluster.nics, {"n0/r0"}, 30)
