@@ -131,7 +131,8 @@ class Parts:
         boot = self.host.boot_id() or ("" if options.cdi_dir.exists() else secrets.token_hex(8))
         self.nri = NriStatus(self.files.nri, boot, clock)
         self.traffic_classes = TrafficClasses(options.host_root, ledger, self.files.rdma_cm, boot)
-        self.audit = LinkAudit(options.host_root, ledger, DscpMaps(self.files.dscp, boot), clock)
+        maps = DscpMaps(self.files.dscp, boot)
+        self.audit = LinkAudit(options.host_root, ledger, maps, self.files.links, clock)
         self.sources = Sources(
             config_file=self.config_file,
             files=self.files,

@@ -11,6 +11,7 @@ from pydantic import Field
 from dra_driver.config import node_selector
 from dra_driver.fabric import findings
 from dra_driver.fabric.api import Neighbour, ProbeFault, ShortText, without_pod
+from dra_driver.health.link_trend import Usual
 from dra_driver.host.discovery import Host
 from dra_driver.host.nic_history import NodeHistory
 from dra_driver.host.vf_pools import VfPool, VfPools
@@ -103,6 +104,13 @@ class DscpRecord:
 
 
 @dataclass(frozen=True)
+class UsualLinks:
+    """UsualLinks has each port's usual FEC ratio and light, by the device name of its PF."""
+
+    ports: Mapping[str, Usual] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class ChangedClass:
     """ChangedClass is a port's default traffic class for rdma_cm, as the host had it."""
 
@@ -130,12 +138,22 @@ class StateFiles:
         self.fabric = StateFile(directory / "fabric.json", FabricCache, version=1, durable=False)
         self.nri = StateFile(directory / "nri.json", NriRecord, version=1, durable=False)
         self.dscp = StateFile(directory / "dscp.json", DscpRecord, version=1, durable=False)
+        self.links = StateFile(directory / "links.json", UsualLinks, version=1)
         # Its one user writes this file at once, so `sync` leaves it out.
         self.rdma_cm = StateFile(
             directory / "rdma-cm.json", ChangedClasses, version=1, durable=False
         )
         self.vfs = StateFile(directory / "vfs.json", VfPools, version=1, durable=False)
-        self.all = self.nri, self.vfs, self.cordons, self.labels, self.nics, self.fabric, self.dscp
+        self.all = (
+            self.nri,
+            self.vfs,
+            self.cordons,
+            self.labels,
+            self.nics,
+            self.fabric,
+            self.dscp,
+            self.links,
+        )
         for each in self.all:
             each.load()
 

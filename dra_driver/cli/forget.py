@@ -3,7 +3,7 @@
 import argparse
 
 from dra_driver import phrases
-from dra_driver.agent.state_files import StateFiles, plugin_directory
+from dra_driver.agent.state_files import StateFiles, UsualLinks, plugin_directory
 from dra_driver.cli import flags, terminal
 from dra_driver.model import UsageError
 
@@ -20,7 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    file = StateFiles(plugin_directory(options.kubelet_dir)).nics
+    files = StateFiles(plugin_directory(options.kubelet_dir))
+    file = files.nics
     if not ((known := file.value) and known.records):
         raise UsageError(
             f"{file.path} lists no NIC: run this in the agent's pod, or as root with the agent's "
@@ -34,6 +35,9 @@ def run(options: argparse.Namespace) -> int:
         trouble = "several NICs" if found else "no NIC"
         names = phrases.name_some(found or sorted(known.records), _NAMED)
         raise UsageError(f"this node remembers {trouble} as {options.device}: give one of {names}")
+    files.links.update(
+        lambda old: old and UsualLinks({n: each for n, each in old.ports.items() if n != found[0]})
+    )
     label = known.records.pop(found[0]).device(found[0]).label
     file.set(known)
     file.sync()

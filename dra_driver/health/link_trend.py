@@ -4,7 +4,8 @@ No message has a measured value in it, since each new message rewrites the NIC's
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
@@ -32,13 +33,37 @@ class Sample(NamedTuple):
     training: object  # It changes whenever the link has dropped.
 
 
+@dataclass(frozen=True)
+class Usual:
+    """Usual is what is normal for one module at one rate. It is stored in links.json."""
+
+    serial: str = ""  # In hexadecimal.
+    rate_gbps: float = 0
+    ratio: float | None = None
+    light: Mapping[int, float] = field(default_factory=dict)  # In watts, by lane.
+
+
 class LinkTrend:
     """LinkTrend remembers one port's past, until its module or its rate changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual: Usual | None = None) -> None:
+        """With `usual`, a fault that began before a restart is not learned as normal."""
+        usual = usual or Usual()
         self._last: Sample | None = None
-        self._serial = b""
+        self._serial, self._rate_gbps = usual.serial, usual.rate_gbps
         self._forget()
+        if usual.ratio is not None:
+            self._past_ratios.extend([usual.ratio] * _LEAST_PAST)
+        for lane, watts in usual.light.items():
+            self._past_light[lane] = deque([watts] * _LEAST_PAST, _PAST_READINGS)
+
+    @property
+    def usual(self) -> Usual:
+        ratio = median(self._past_ratios) if len(self._past_ratios) >= _LEAST_PAST else None
+        light = {
+            n: median(past) for n, past in self._past_light.items() if len(past) >= _LEAST_PAST
+        }
+        return Usual(self._serial, self._rate_gbps, ratio, light)
 
     @property
     def ratio(self) -> float | None:
@@ -48,9 +73,10 @@ class LinkTrend:
     def add(self, sample: Sample) -> None:
         last, self._last = self._last, sample
         optics = sample.quality.optics
-        replaced = optics and self._serial not in (b"", optics.serial)
-        self._serial = optics.serial if optics else self._serial
-        if replaced or (last and last.rate_gbps != sample.rate_gbps):
+        serial = optics.serial.hex() if optics else self._serial
+        changed = self._serial not in ("", serial) or self._rate_gbps not in (0, sample.rate_gbps)
+        self._serial, self._rate_gbps = serial, sample.rate_gbps
+        if changed:
             self._forget()
         elif last and last.training == sample.training:  # A link makes errors as it trains.
             self._add_fec(last, sample)

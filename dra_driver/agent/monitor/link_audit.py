@@ -14,8 +14,9 @@ from typing import NamedTuple
 from dra_driver.agent.ledger.ledger import Ledger
 from dra_driver.agent.monitor.dscp_maps import DscpMaps
 from dra_driver.agent.monitor.snapshot import Snapshot
+from dra_driver.agent.state_files import UsualLinks
 from dra_driver.health import qos
-from dra_driver.health.link_trend import LinkTrend, Sample
+from dra_driver.health.link_trend import LinkTrend, Sample, Usual
 from dra_driver.health.qos import PortQos
 from dra_driver.host import link_quality
 from dra_driver.host.blocking_reads import BlockingReads
@@ -25,6 +26,7 @@ from dra_driver.host.net.devlink import Reporter
 from dra_driver.model import Condition, DeviceState, Reason
 from dra_driver.runtime.clock import Clock
 from dra_driver.runtime.signals import Signal
+from dra_driver.runtime.state_file import StateFile
 
 PERIOD_SECONDS = 300.0
 _LEAST_SECONDS = 30.0  # Neither a flapping link nor a switch can cause more reads than this allows.
@@ -52,7 +54,7 @@ class _Occasion(NamedTuple):
 class _Port:
     identity: object
     calls: Calls
-    trend: LinkTrend = field(default_factory=LinkTrend)
+    trend: LinkTrend
     asked_at: float = -math.inf
     occasion: _Occasion | None = None  # That of `quality`.
     quality: Quality = field(default_factory=Quality)
@@ -61,7 +63,9 @@ class _Port:
 class LinkAudit:
     """LinkAudit's public values are replaced whole, so any thread may read them."""
 
-    def __init__(self, root: Path, ledger: Ledger, maps: DscpMaps, clock: Clock) -> None:
+    def __init__(
+        self, root: Path, ledger: Ledger, maps: DscpMaps, file: StateFile[UsualLinks], clock: Clock
+    ) -> None:
         self.changed = Signal()
         self.findings = Findings()
         self.readings: Mapping[str, Quality] = {}
@@ -70,6 +74,7 @@ class LinkAudit:
         self.switch_pfc: Mapping[str, int] = {}
         self.usual_qos: Mapping[str, str] = {}
         self._root, self._ledger, self._maps, self._clock = root, ledger, maps, clock
+        self._file = file
         self._ports: dict[str, _Port] = {}
         self._reads = BlockingReads[tuple[_Occasion, Sample]]()
         self._dumps = BlockingReads[dict[str, list[Reporter]]]()
@@ -106,8 +111,15 @@ class LinkAudit:
     def _port(self, name: str, state: DeviceState) -> _Port:
         """A new driver or firmware may have the calls that the old one lacked."""
         identity = state.device.kernel_name, state.device.attributes["firmware"]
-        known = self._ports.get(name)
-        return known if known and known.identity == identity else _Port(identity, Calls(name))
+        known, usual = self._ports.get(name), self._usual().get(name)
+        if not (known and known.identity == identity):
+            return _Port(identity, Calls(name), LinkTrend(usual))
+        if not usual:  # Each reading is stored, so `rdma-dra forget` has erased this port's past.
+            known.trend = LinkTrend()
+        return known
+
+    def _usual(self) -> Mapping[str, Usual]:
+        return (self._file.value or UsualLinks()).ports
 
     def _occasion(self, name: str, state: DeviceState) -> _Occasion | None:
         """Returns None for a port that cannot be read now."""
@@ -143,6 +155,7 @@ class LinkAudit:
                     settings = self._maps.checked(name, settings, in_pod=bool(occasion.namespace))
                     known.quality = replace(sample.quality, settings=settings)
                 known.trend.add(sample)
+                self._file.set(UsualLinks({**self._usual(), name: known.trend.usual}))
 
     def _sample(self, occasion: _Occasion, calls: Calls) -> tuple[_Occasion, Sample]:
         quality = link_quality.read(self._root, occasion.namespace, occasion.netdev, calls)

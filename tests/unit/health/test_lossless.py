@@ -13,13 +13,14 @@ import pytest
 from dra_driver.agent.monitor.dscp_maps import DscpMaps
 from dra_driver.agent.monitor.link_audit import LinkAudit
 from dra_driver.agent.monitor.snapshot import Snapshot
-from dra_driver.agent.state_files import StateFiles
+from dra_driver.agent.state_files import StateFiles, UsualLinks
 from dra_driver.fabric.api import Nic, State
 from dra_driver.fabric.usual_qos import UsualQos
 from dra_driver.health import checks, qos
 from dra_driver.health.link_trend import LinkTrend, Sample
 from dra_driver.health.observation import NodeFacts, Observation
 from dra_driver.health.qos import PortQos
+from dra_driver.host import link_quality
 from dra_driver.host.link_quality import Quality
 from dra_driver.host.net import dcb, devlink, ethtool, ethtool_netlink, netns, raw_rtnetlink
 from dra_driver.host.net.dcb import Settings
@@ -196,7 +197,13 @@ def driver(tree, states, monkeypatch, tmp_path):
     monkeypatch.setattr(raw_rtnetlink, "links", lambda: [link])
     monkeypatch.setattr(devlink, "reporters", list)
     ledger, clock = SimpleNamespace(holders=lambda _: ()), SimpleNamespace(now=lambda: rig.now)
-    rig.audit = LinkAudit(tree.root, ledger, DscpMaps(StateFiles(tmp_path).dscp, "boot"), clock)
+
+    def start():
+        rig.files = files = StateFiles(tmp_path)
+        rig.audit = LinkAudit(tree.root, ledger, DscpMaps(files.dscp, "boot"), files.links, clock)
+
+    rig.start = start
+    start()
     rig.make_real = lambda: monkeypatch.setattr(netns, "has_host", lambda _: True)
 
     def run(seconds, each_pass=lambda: None):
@@ -207,6 +214,34 @@ def driver(tree, states, monkeypatch, tmp_path):
 
     rig.run = run
     return rig
+
+
+@pytest.mark.parametrize("change", [{"ratio": 1e-5}, {"light": 4e-4}])
+def test_a_sign_outlasts_a_restart_but_not_a_new_module(change):
+    cable = Cable()
+    cable.read(20)
+    cable.trend = LinkTrend(cable.trend.usual)
+    assert cable.read(30, **change)
+    cable.trend = LinkTrend(cable.trend.usual)
+    assert not cable.read(30, serial=b"another", **change)
+
+
+def test_faded_light_is_named_after_a_restart_until_its_past_is_erased(driver, monkeypatch):
+    def receive(watts):
+        quality = Quality(optics=Optics(b"a", 50, (watts,)))
+        monkeypatch.setattr(link_quality, "read", lambda *_: quality)
+
+    driver.make_real()
+    receive(1e-3)
+    driver.run(4000)
+    driver.files.sync()
+    receive(4e-4)
+    driver.start()
+    driver.run(700)
+    assert driver.audit.findings.link_errors
+    StateFiles(driver.files.links.path.parent).links.update(lambda _: UsualLinks())
+    driver.run(700, driver.files.sync)
+    assert not driver.audit.findings.link_errors
 
 
 def test_a_sample_host_asks_nothing_of_this_machine(driver):
