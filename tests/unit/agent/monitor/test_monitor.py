@@ -10,9 +10,11 @@ import pytest
 
 from dra_driver.agent.fabric import ports
 from dra_driver.agent.monitor.scan_once import scan_once
+from dra_driver.agent.state_files import UsualLinks
 from dra_driver.cli.main import main
 from dra_driver.demo.hosts import write
 from dra_driver.health import holder_health
+from dra_driver.health.link_trend import Usual
 from dra_driver.host import sysfs
 from dra_driver.host.discovery import Host
 from dra_driver.host.scan import Scan
@@ -35,8 +37,11 @@ def test_a_nic_that_is_absent_after_a_reboot_is_missing_until_it_is_forgotten(ri
     assert states["rail2"].device.attributes["rail"] == 2
     assert forget(rig, "rail9") == 2
     assert "give one of pci-0000-20-00-0" in capsys.readouterr().err
+    links, kept, gone = rig.parts.files.links, "pci-0000-20-00-0", "pci-0000-21-00-0"
+    links.update(lambda _: UsualLinks({kept: Usual(), gone: Usual()}))
     assert forget(rig, "rail1") == 0
     states = rig.after(1)
+    assert list(links.value.ports) == [kept]
     assert not reasons(states)
     assert states["rail2"].device.attributes["rail"] == 1
     assert "rail1" not in rig.start()
