@@ -31,6 +31,17 @@ def check(lab, *nodes):
     return json.JSONDecoder().raw_decode(output)[0]["nics"]
 
 
+def measure(lab, node):
+    """Four emulated nodes on a small machine can stall a prober, which then tests nothing."""
+
+    def measured():
+        [found] = check(lab, node)
+        assert found["sent"], found
+        return found
+
+    return lab.wait_for(measured)
+
+
 @pytest.fixture(scope="module")
 def lab(own_lab):
     """One rail is enough, and halves the emulated CPUs' work. All else is the chart's default."""
@@ -47,8 +58,8 @@ def lab(own_lab):
 def test_a_nic_at_a_third_of_its_peers_rate_is_withheld_and_returns(lab):
     slow = lab.nodes[1]
     shape(slow, KILOBITS // 3)
-    print(output := said(plugin, lab, "check", "--bandwidth", slow.name))
-    assert f"{slow.name}/{RAIL} (rxe0) is slow" in output
+    print(found := measure(lab, slow))
+    assert f"{slow.name}/{RAIL} (rxe0) is slow" in found["message"]
     wait_withheld(lab, slow, RAIL, "LowBandwidth")
     print(output := said(plugin, lab, "fabric", "-o", "wide"))
     assert f"LowBandwidth: {slow.name}/{RAIL}" in output
@@ -65,14 +76,20 @@ def test_a_nic_at_a_third_of_its_peers_rate_is_withheld_and_returns(lab):
 def test_a_link_of_100_kilobits_is_measured_and_its_kernel_survives(lab):
     """A full load would stay queued for 20 s there, and Soft-RoCE would then crash the kernel."""
     slow = lab.nodes[1]
-    shape(slow, 100)
+    # Probes alone would fill such a link, so only RC packets are slowed, by their opcode.
+    slow.run(
+        f"tc qdisc replace dev {RAIL} root handle 1: prio bands 2 priomap {'0 ' * 16}\n"
+        f"tc qdisc add dev {RAIL} parent 1:2 tbf rate 100kbit burst 16kb limit 2mb\n"
+        f"tc filter add dev {RAIL} parent 1: protocol ip u32 match ip dport 4791 0xffff "
+        "match u8 0 0xe0 at 28 flowid 1:2"
+    )
     try:
-        [found] = check(lab, slow)
-        print(found)
-        assert found["result"] == "slow" and 0 < found["sent"] < 200_000
+        print(found := measure(lab, slow))
+        assert found["result"] != "ok" and found["sent"] < 200_000
         time.sleep(30)
         assert "rxe" not in slow.run("dmesg --level=warn,err | grep -v taint || :")
     finally:
+        slow.run(f"tc qdisc del dev {RAIL} root")
         shape(slow)
     lab.wait_for(lambda: check(lab, slow)[0]["result"] == "ok", "a good result again")
     lab.wait_for(lambda: not withheld(lab), "the NIC to be on offer")

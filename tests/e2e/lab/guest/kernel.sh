@@ -5,7 +5,8 @@ set -euo pipefail
 suite=$1
 modules=(
   virtio_pci virtio_blk virtio_net 9pnet_virtio 9p ext4 overlay
-  bridge veth dummy macvlan ipvlan bonding 8021q sch_ingress cls_u32 act_gact sch_netem sch_tbf igb igbvf
+  bridge veth dummy macvlan ipvlan bonding 8021q sch_ingress cls_u32 act_gact sch_netem sch_tbf
+  sch_prio igb igbvf
   rdma_rxe rdma_ucm ib_uverbs ib_umad
 )
 
