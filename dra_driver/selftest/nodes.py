@@ -76,6 +76,8 @@ def read(client: Client, name: str, label: str, redact: Redactor) -> Node:
     served = {each for each, amount in item["status"].get("capacity", {}).items() if amount != "0"}
     served |= set(classes.values())
     resource_names = _resource_names(client, seen["config"])
+    if _has_device_plugin(agent):  # The kubelet reports a new resource up to 10 s after an install.
+        served |= set(resource_names.values())
     rails = defaultdict(list)
     for rail, device in _compute_devices(seen["devices"]):
         redact.hide_devices(device["name"], device["rdmaDevice"], device["ifName"])
@@ -104,6 +106,11 @@ def _agent(client: Client, name: str, label: str) -> Object:
         )
     # During an upgrade a node has two agents, and the newer one stays.
     return max(cast(list[Object], running), key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+
+def _has_device_plugin(agent: Object) -> bool:
+    variables = (each for c in agent["spec"]["containers"] for each in c.get("env", ()))
+    return any(v["name"] == "RDMA_DRA_MODE" and v.get("value") != "dra" for v in variables)
 
 
 def _read_dra(client: Client, name: str) -> tuple[dict[str, str], dict[str, dict[str, Value]]]:

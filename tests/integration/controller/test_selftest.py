@@ -49,7 +49,13 @@ class Pair:
 
 
 @pytest.fixture
-def pair(cluster, make_node):
+def mode():
+    """The mode in the agents' pods. No kubelet reports their extended resources here."""
+    return "dra"
+
+
+@pytest.fixture
+def pair(cluster, make_node, mode):
     pair = Pair([make_node(cluster), make_node(cluster)])
     labels = {"app.kubernetes.io/name": "rdma-dra", "app.kubernetes.io/component": "node"}
     for node in pair.nodes:
@@ -57,6 +63,7 @@ def pair(cluster, make_node):
         spec = {"imagePullSecrets": [{"name": "acme"}], "tolerations": [{"operator": "Exists"}]}
         pod = objects.pod(node.namespace, "agent", nodeName=node.name, **spec)
         pod["metadata"]["labels"], pod["spec"]["containers"][0]["image"] = labels, IMAGE
+        pod["spec"]["containers"][0]["env"] = [{"name": "RDMA_DRA_MODE", "value": mode}]
         pair.client.replace(
             PODS, pair.client.create(PODS, pod) | {"status": {"phase": "Running"}}, "status"
         )
@@ -101,6 +108,12 @@ def test_an_extended_resource_is_asked_for_once_for_each_free_rail(pair, plugin)
     assert "The scheduler says" in message and "Too many pods" in message
     limits = [pod["spec"]["containers"][0]["resources"]["limits"] for pod in pair.seen.values()]
     assert [each[ROCE_RESOURCE] for each in limits if ROCE_RESOURCE in each] == ["2", "2"]
+
+
+@pytest.mark.parametrize("mode", ["both"])
+def test_a_resource_that_the_kubelet_has_yet_to_report_is_waited_for_and_not_skipped(pair, plugin):
+    step = failing(plugin, pair, "--timeout=4")["extended resource"]
+    assert step["result"] == "fail" and "is still Pending" in step["message"]
 
 
 def test_a_signal_leaves_nothing_behind(pair, plugin):
