@@ -17,7 +17,8 @@ spec:
           exactly:
             deviceClassName: rdma-compute
             allocationMode: All
-            # Where a port has VFs or shares, this takes its first.
+            # Where a port has VFs or shares, this takes its first. If an extended resource holds
+            # that one, All leaves the rail out, and `count: 8` waits for it.
             selectors:
               - cel:
                   expression: device.attributes["rdma.dra.internal"].?replica.orValue(0) == 0
