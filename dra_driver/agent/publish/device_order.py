@@ -30,10 +30,9 @@ class DeviceOrder:
         kept = [by_name[name] for name in self._names if name in by_name]
         if len(kept) < len(places) or kept != sorted(kept, key=lambda each: each.frontend):
             kept = _in_turns(places)
-        if not _spreads(kept):
-            # A stable sort keeps the ports in their order, and puts each one's free devices first.
-            first = {place.port: n for n, place in reversed(list(enumerate(places)))}
-            kept = _in_turns(sorted(places, key=lambda each: (first[each.port], not each.free)))
+        # Every turn counts, since the scheduler can allocate several claims before one is prepared.
+        if (free := [each for each in kept if each.free]) != _spread(free):
+            kept = _spread(places)
         self._names = [each.name for each in kept]
         return self._names
 
@@ -46,8 +45,7 @@ def _in_turns(places: Sequence[Place]) -> list[Place]:
     return sorted(places, key=lambda each: (each.frontend, turns[each.name]))
 
 
-def _spreads(places: Sequence[Place]) -> bool:
-    """Every turn counts, since the scheduler can allocate several claims before one is prepared."""
-    free = [each for each in places if each.free]
-    first = {place.port: n for n, place in reversed(list(enumerate(free)))}
-    return free == _in_turns(sorted(free, key=lambda each: first[each.port]))
+def _spread(places: Sequence[Place]) -> list[Place]:
+    """A stable sort keeps the ports in their order, and puts each one's free devices first."""
+    first = {place.port: n for n, place in reversed(list(enumerate(places)))}
+    return _in_turns(sorted(places, key=lambda each: (first[each.port], not each.free)))
